@@ -1,0 +1,1 @@
+"""Simulated datasets. README.md is their codebook; iqlearn.load_dataset reads them."""

@@ -1,0 +1,43 @@
+"""What every layer shares: the array type, the warning class and helpers for errors."""
+
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+class IQLearnWarning(UserWarning):
+    """The result is as specified, but probably not what was meant."""
+
+
+@contextmanager
+def naming(subject: str) -> Iterator[None]:
+    """Say which model a ``ValueError`` is about."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{subject}: {error}") from error.__cause__
+
+
+def check_choice(option: str, value: object, choices: Collection[object]) -> None:
+    if value not in tuple(choices):
+        raise ValueError(f"{option} must be one of {quote(choices, most=10)}, not {value!r}.")
+
+
+def check_alpha(alpha: float) -> None:
+    if not 0 < alpha < 1:
+        raise ValueError(f"alpha must lie between 0 and 1 (0.05 for 95%), not {alpha!r}.")
+
+
+def quote(values: Iterable[object], most: int = 6) -> str:
+    """The first few values, for a message."""
+    shown = [repr(value) for value in values]
+    rest = f" and {len(shown) - most:,} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + rest
+
+
+def count(number: float, noun: str = "row") -> str:
+    return f"{int(number):,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""A DataFrame and formulas become checked arrays, once."""

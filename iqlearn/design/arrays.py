@@ -1,0 +1,73 @@
+"""What the estimators see of a regression. Every array has one entry for each row of the data."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from iqlearn.common import Array
+from iqlearn.numerics.least_squares import LeastSquares
+
+
+@dataclass(frozen=True)
+class Features:
+    """Patients' terms in one formula, from which the design under any treatment follows.
+
+    Attributes
+    ----------
+    main : (n, p) array
+        Terms without the stage's treatment.
+    contrast : (n, q) array
+        Terms that multiply the treatment.
+    coding : (J, J − 1) array
+        The code of each of the J treatments.
+    covered : (n,) array of bool
+        Rows that have every term. The others are zero.
+    """
+
+    main: Array
+    contrast: Array
+    coding: Array
+    covered: Array
+
+    def __getitem__(self, rows: Array | slice) -> "Features":
+        return Features(self.main[rows], self.contrast[rows], self.coding, self.covered[rows])
+
+    @property
+    def size(self) -> int:
+        """The number of coefficients."""
+        return int(self.main.shape[1] + self.contrast.shape[1] * self.coding.shape[1])
+
+    def matrix(self, arms: Array | int) -> Array:
+        """The (n, size) design when the patients receive ``arms``."""
+        matrix = np.empty((len(self.main), self.size), order="F")
+        main, contrasts = np.split(matrix, [self.main.shape[1]], axis=1)
+        main[:] = self.main
+        blocks = np.split(contrasts, self.coding.shape[1], axis=1)
+        for block, code in zip(blocks, self.coding.T, strict=True):
+            np.multiply(self.contrast, code[arms, None], out=block)
+        return matrix
+
+    def main_effect(self, coef: Array) -> Array:
+        """(B, n), for coefficients (B, size)."""
+        return np.asarray(coef[:, : self.main.shape[1]] @ self.main.T)
+
+    def contrasts(self, coef: Array) -> Array:
+        """(J − 1, B, n), for coefficients (B, size)."""
+        blocks = np.split(coef[:, self.main.shape[1] :], self.coding.shape[1], axis=1)
+        return np.stack([block @ self.contrast.T for block in blocks])
+
+    def predict(self, coef: Array) -> Array:
+        """(J, B, n): the prediction under each treatment."""
+        predictions = np.tensordot(self.coding, self.contrasts(coef), axes=1)
+        predictions += self.main_effect(coef)
+        return predictions
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The training rows of one regression: their terms, their treatments and which are used."""
+
+    features: Features
+    arms: Array
+    used: Array
+    solver: LeastSquares

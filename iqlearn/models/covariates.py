@@ -1,0 +1,71 @@
+"""Covariates as plots need them: an axis, groups of patients, and a reference patient."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array, quote
+from iqlearn.design.trial import Trial
+from iqlearn.reporting.effects import Covariate
+
+# A number with no more values than this is drawn and held fixed as a label would be.
+_FEW_VALUES = 7
+
+
+def levels_of(trial: Trial, name: Hashable, *, is_factor: bool = False) -> Any:
+    """The column as a Categorical if it is a label or nearly one, else ``None``."""
+    column = trial.table[name]
+    if (
+        column.kind == "number"
+        and not is_factor
+        and pd.Series(column.values).nunique() > _FEW_VALUES
+    ):
+        return None
+    return column.labels
+
+
+def axis_for(trial: Trial, name: str, rows: Array, *, is_factor: bool = False) -> Covariate:
+    column = trial.table[name]
+    if column.doubt and not is_factor:
+        raise ValueError(f"{column.doubt}.")
+    labels = levels_of(trial, name, is_factor=is_factor)
+    if labels is None:
+        return Covariate(name, column.values[rows], None)
+    labels = labels[rows].remove_unused_categories()
+    return Covariate(name, labels.codes.astype(float), labels.categories.tolist())
+
+
+def groups_for(trial: Trial, name: str, rows: Array) -> dict[str, Array]:
+    labels = levels_of(trial, name)
+    if labels is None or len(labels.categories) > _FEW_VALUES:
+        raise ValueError(f"{name!r} has more than {_FEW_VALUES} values. Group it first.")
+    return {
+        f"{name} = {level}": labels.codes[rows] == i for i, level in enumerate(labels.categories)
+    }
+
+
+def reference_patient(
+    trial: Trial, names: Iterable[Hashable], rows: Array, at: Mapping[str, Any]
+) -> dict[Hashable, Any]:
+    """The median of each number and the commonest of each label, unless ``at`` gives a value."""
+    patient: dict[Hashable, Any] = {}
+    for name in names:
+        labels = levels_of(trial, name)
+        if labels is None:
+            # An observed value, in case the formula treats the number as a factor.
+            patient[name] = np.quantile(trial.table[name].values[rows], 0.5, method="lower").item()
+        else:
+            patient[name] = labels.categories.tolist()[np.bincount(labels.codes[rows]).argmax()]
+    if unused := [name for name in at if name not in patient]:
+        raise ValueError(f"at= can fix only {quote(patient, most=20)}, not {quote(unused)}.")
+    patient.update(at.items())
+    return patient
+
+
+def describe(patient: Mapping[Hashable, Any]) -> str:
+    return ", ".join(
+        f"{name} = {value:.4g}" if isinstance(value, float) else f"{name} = {value}"
+        for name, value in patient.items()
+    )

@@ -1,0 +1,229 @@
+"""The results of one regression in a regime."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from iqlearn.common import Array, check_alpha, check_choice, count
+from iqlearn.design.regression import Regression, describe_left_out, design_last_stage
+from iqlearn.design.trial import Trial
+from iqlearn.estimators.steps import Fit, OutcomeStep, Step
+from iqlearn.inference import sandwich
+from iqlearn.models.covariates import axis_for, groups_for
+from iqlearn.reporting import diagnostics, effects
+from iqlearn.reporting.summary import Section, Summary
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+Results = TypeVar("Results", bound="RegressionResults")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class RegressionResults:
+    """One fitted regression, in statsmodels' vocabulary.
+
+    Coefficients are named as patsy names them, with the treatment first in a contrast term.
+    Standard errors before the last stage carry the uncertainty of the stages after it.
+    """
+
+    _design: Regression
+    _step: Step
+    _fit: Fit
+    _source: "RegressionResults | None"
+    cov_type: str
+
+    @property
+    def formula(self) -> str:
+        return self._design.formula.text
+
+    @property
+    def nobs(self) -> int:
+        """The number of rows used."""
+        return int(self._design.sample.used.sum())
+
+    @property
+    def df_resid(self) -> int:
+        return sandwich.residual_df(self._step)
+
+    @property
+    def params(self) -> "pd.Series[float]":
+        return self._by_term(self._fit.coef[0])
+
+    @property
+    def bse(self) -> "pd.Series[float]":
+        """Standard errors."""
+        return self._by_term(np.sqrt(np.diag(self._covariance)))
+
+    @property
+    def tvalues(self) -> "pd.Series[float]":
+        return self.params / self.bse
+
+    @property
+    def pvalues(self) -> "pd.Series[float]":
+        """Two-sided p-values for a zero coefficient."""
+        return self._by_term(2 * special.stdtr(self.df_resid, -np.abs(self.tvalues.to_numpy())))
+
+    @property
+    def resid(self) -> "pd.Series[float]":
+        """Residuals of the rows used."""
+        return self._by_row(sandwich.residuals(self._step, self._fit))
+
+    @property
+    def fittedvalues(self) -> "pd.Series[float]":
+        """Fitted values of the rows used."""
+        return self._by_row(self._design.sample.solver.fitted(self._fit.coef)[0])
+
+    def cov_params(self) -> pd.DataFrame:
+        """The covariance of the coefficients."""
+        names = list(self._design.names)
+        return pd.DataFrame(self._covariance, index=names, columns=names, copy=True)
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Intervals for the coefficients, as columns ``lower`` and ``upper``."""
+        check_alpha(alpha)
+        margin = special.stdtrit(self.df_resid, 1 - alpha / 2) * self.bse
+        return pd.DataFrame({"lower": self.params - margin, "upper": self.params + margin})
+
+    def summary(self, alpha: float = 0.05) -> Summary:
+        """The coefficient table."""
+        return Summary(self._design.title, [self._section(alpha)], [self._coding_note()])
+
+    def plot_diagnostics(self) -> "Figure":
+        """Residuals against fitted values, normal Q-Q, scale and location, and leverage."""
+        return diagnostics.plot_residuals([self._residuals()])
+
+    def __repr__(self) -> str:
+        return f"<{self._design.title}: {self.formula}, on {count(self.nobs)}>"
+
+    def _then(self, kind: type[Results], design: Regression, step: Step) -> Results:
+        """Fit a regression whose response comes from this one."""
+        return kind(design, step, step.fit(self._fit.weights, self._fit), self, self.cov_type)
+
+    @cached_property
+    def _covariance(self) -> Array:
+        to_coef = self._design.sample.solver.to_coef
+        in_basis = sandwich.covariance(self._step, self._fit, self.cov_type)
+        return np.asarray(to_coef @ in_basis @ to_coef.T)
+
+    def _by_term(self, values: Array) -> "pd.Series[float]":
+        return pd.Series(values, index=list(self._design.names), copy=True)
+
+    def _by_row(self, values: Array) -> "pd.Series[float]":
+        used = self._design.sample.used
+        return pd.Series(values[used], index=self._design.trial.table.frame.index[used])
+
+    def _table(self, alpha: float) -> pd.DataFrame:
+        limits = self.conf_int(alpha)
+        columns = {"coef": self.params, "std err": self.bse, "t": self.tvalues}
+        columns |= {"P>|t|": self.pvalues, "lower": limits["lower"], "upper": limits["upper"]}
+        return pd.DataFrame(columns)
+
+    def _method(self, alpha: float) -> str:
+        level = f"{100 * (1 - alpha):g}% intervals"
+        if self._step.source is not None:
+            return f"Standard errors and {level} carry the uncertainty of stage 2."
+        kind = "classical" if self.cov_type == "nonrobust" else f"robust ({self.cov_type})"
+        return f"Standard errors and {level} are {kind}."
+
+    def _section(self, alpha: float) -> Section:
+        left_out = self._design.left_out
+        lost = f" (left out, {describe_left_out(left_out)})" if left_out else ""
+        above = [self.formula, f"{count(self.nobs)} used{lost}"]
+        return Section(self._design.title, self._table(alpha), above, [self._method(alpha)])
+
+    def _coding_note(self) -> str:
+        treatments = self._design.trial.treatments[: self._design.stage]
+        return " ".join(
+            f"{each.name} is coded -1 for {each.labels[0]} and +1 for {each.labels[1]}."
+            if len(each.labels) == 2
+            else f"{each.name} is a factor with reference level {each.labels[0]}."
+            for each in treatments
+        )
+
+    def _residuals(self) -> diagnostics.Residuals:
+        sample = self._design.sample
+        fitted, resid = self.fittedvalues.to_numpy(), self.resid.to_numpy()
+        is_exact = not np.abs(resid).max() > 1e-9 * np.abs(fitted).max()
+        leverage = sample.solver.leverage[sample.used]
+        title = self._design.title
+        return diagnostics.Residuals(title, fitted, resid, leverage, sample.features.size, is_exact)
+
+
+class EstimatesOnly(RegressionResults):
+    """A regression for which the sandwich is not valid, so that it reports no uncertainty."""
+
+    @cached_property
+    def _covariance(self) -> Array:
+        return np.full((len(self._design.names),) * 2, np.nan)
+
+    def _table(self, alpha: float) -> pd.DataFrame:
+        return pd.DataFrame({"coef": self.params})
+
+    def _method(self, alpha: float) -> str:
+        return "Estimates only: least-squares standard errors are not valid here."
+
+
+class LastStageResults(RegressionResults):
+    """The regression of the outcome, split into a main effect and a treatment contrast.
+
+    With two treatments, Q = ``main_effect`` ± ``contrast``: the contrast is half of the second
+    level's advantage. With more, the main effect is the first level's Q-value.
+    """
+
+    @property
+    def main_effect(self) -> "pd.Series[float]":
+        """The fitted main effect of every row; missing where the row lacks a term."""
+        values = self._design.sample.features.main_effect(self._fit.coef)
+        return self._by_patient(values.T, ["main_effect"])["main_effect"]
+
+    @property
+    def contrast(self) -> Any:
+        """The fitted contrast of every row: a Series, or with more than two levels a DataFrame."""
+        values = self._design.sample.features.contrasts(self._fit.coef)[:, 0].T
+        if values.shape[1] == 1:
+            return self._by_patient(values, ["contrast"])["contrast"]
+        return self._by_patient(values, list(self._design.treatment.labels[1:]))
+
+    def plot_contrast(self, x: str, by: str | None = None, *, ax: "Axes | None" = None) -> "Figure":
+        """The fitted contrast against the column ``x``, with a smooth for each level of ``by``.
+
+        Curves suggest terms for the contrast mean, and changes of spread for its variance.
+        """
+        trial, treatment = self._design.trial, self._design.treatment
+        features = self._design.sample.features
+        rows = features.covered & trial.table.complete([x] if by is None else [x, by])
+        contrasts = features.contrasts(self._fit.coef)[:, 0, rows]
+        groups = (
+            {"": np.ones(rows.sum(), dtype=bool)} if by is None else groups_for(trial, by, rows)
+        )
+        first, *others = treatment.labels
+        name = f"Contrast: half of Q({others[0]}) − Q({first})"
+        if len(others) > 1:
+            name = f"Contrast with {first}"
+            level = np.repeat(np.arange(len(others)), rows.sum())
+            groups = {
+                f"{treatment.name} = {label}; {group}".rstrip("; "): np.tile(members, len(others))
+                & (level == position)
+                for position, label in enumerate(others)
+                for group, members in groups.items()
+            }
+        axis = axis_for(trial, x, np.tile(np.flatnonzero(rows), len(others)))
+        return effects.plot_contrast(axis, contrasts.ravel(), groups, name, ax)
+
+    def _by_patient(self, values: Array, columns: list[Any]) -> pd.DataFrame:
+        covered = self._design.sample.features.covered
+        index = self._design.trial.table.frame.index
+        return pd.DataFrame(np.where(covered[:, None], values, np.nan), index, columns)
+
+
+def fit_last_stage(kind: type[Results], trial: Trial, formula: str, cov_type: str) -> Results:
+    check_choice("cov_type", cov_type, sandwich.COV_TYPES)
+    design, outcome = design_last_stage(trial, formula)
+    step = OutcomeStep(design.sample, None, outcome)
+    return kind(design, step, step.fit(np.ones((1, len(outcome)))), None, cov_type)

@@ -1,0 +1,1 @@
+"""Tables and plots, drawn from numbers that the results hand over."""

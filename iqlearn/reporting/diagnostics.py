@@ -1,0 +1,154 @@
+"""Plots that criticise a regression or the density model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy import special
+
+from iqlearn.common import Array
+from iqlearn.reporting.canvas import (
+    GUIDE,
+    colour,
+    finish,
+    literal,
+    new_figure,
+    scatter,
+    smooth,
+    thin,
+)
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Residuals:
+    """One regression's rows. ``size`` is its number of coefficients.
+
+    ``is_log_square`` marks a regression of log r², whose errors are skewed even when r is normal.
+    """
+
+    title: str
+    fitted: Array
+    resid: Array
+    leverage: Array
+    size: int
+    is_exact: bool
+    is_log_square: bool = False
+
+
+def plot_residuals(regressions: Sequence[Residuals]) -> "Figure":
+    """Four panels a regression: a square for one, a row each for several."""
+    is_single = len(regressions) == 1
+    figure = new_figure(8, 6.4) if is_single else new_figure(13, 3.1 * len(regressions))
+    rows = figure.subfigures(len(regressions), 1, squeeze=False).ravel()
+    for row, regression in zip(rows, regressions, strict=True):
+        row.suptitle(literal(regression.title), fontweight="bold")
+        _four_panels(row.subplots(*((2, 2) if is_single else (1, 4))).ravel(), regression)
+    return figure
+
+
+def _four_panels(axes: Sequence["Axes"], regression: Residuals) -> None:
+    standard = "Standardised residual"
+    finish(axes[0], "Fitted value", "Residual", "Residuals against fitted")
+    law = "Log χ²" if regression.is_log_square else "Normal"
+    finish(axes[1], f"{law} quantile", standard, f"{law} Q-Q")
+    finish(axes[2], "Fitted value", "√|standardised residual|", "Scale and location")
+    finish(axes[3], "Leverage", standard, "Residuals against leverage")
+    if regression.is_exact:
+        for ax in axes:
+            _say(ax, "Exact fit: no residuals")
+        return
+    fitted, resid, leverage = regression.fitted, regression.resid, regression.leverage
+    if np.ptp(fitted) < 1e-9 * np.ptp(resid):
+        fitted = np.full_like(fitted, fitted[0])
+    scale = np.sqrt(np.sum(resid**2) / (len(resid) - regression.size))
+    standardized = resid / (scale * np.sqrt(np.maximum(1 - leverage, 1e-9)))
+    for ax, values in ((axes[0], resid), (axes[2], np.sqrt(np.abs(standardized)))):
+        scatter(ax, fitted, values)
+        smooth(ax, fitted, values)
+    _qq(axes[1], standardized, _log_square_quantile if regression.is_log_square else special.ndtri)
+    scatter(axes[3], leverage, standardized)
+    axes[3].set_xlim(0, min(1.02, 1.08 * leverage.max()))
+    axes[3].locator_params(axis="x", nbins=5)
+    _cook_contours(axes[3], regression.size)
+    for ax in (axes[0], axes[3]):
+        ax.axhline(0, **GUIDE)
+
+
+def _cook_contours(ax: "Axes", size: int) -> None:
+    right, (bottom, top) = ax.get_xlim()[1], ax.get_ylim()
+    leverage = np.linspace(right / 100, min(right, 1), 100)
+    bound = np.sqrt(0.5 * size * (1 - leverage) / leverage)
+    if bound.min() < max(top, -bottom):
+        ax.plot(leverage, bound, ":", color=colour(1), label="Cook's distance 0.5")
+        ax.plot(leverage, -bound, ":", color=colour(1))
+        ax.set_ylim(bottom, top)
+        ax.legend(frameon=False, fontsize="small")
+
+
+def _log_square_quantile(level: Array) -> Array:
+    """Quantiles of log Z², standardised by its mean −γ − log 2 and variance π²/2."""
+    log_square = 2 * np.log(special.ndtri((1 + level) / 2))
+    return np.asarray((log_square + np.euler_gamma + np.log(2)) * np.sqrt(2) / np.pi)
+
+
+def _qq(
+    ax: "Axes",
+    values: Array,
+    quantile: Callable[[Array], Array],
+    group: int = 0,
+    *,
+    envelope: bool = False,
+) -> None:
+    size = len(values)
+    ranks = np.unique(np.r_[thin(size), : min(size, 50), max(size - 50, 0) : size]) + 1
+    quantiles = quantile((ranks - 0.375) / (size + 0.25))
+    if envelope:
+        # The k-th smallest of n uniforms is Beta(k, n + 1 − k).
+        edges = special.betaincinv(ranks, size + 1 - ranks, np.array([[0.025], [0.975]]))
+        band = quantile(edges)
+        ax.fill_between(quantiles, *band, color="0.88", label="95% pointwise envelope")
+        ax.legend(frameon=False, fontsize="small", loc="upper left")
+    scatter(ax, quantiles, np.sort(values)[ranks - 1], group)
+    ax.axline((0, 0), slope=1, **GUIDE)
+
+
+def _say(ax: "Axes", text: str) -> None:
+    ax.text(0.5, 0.5, text, ha="center", va="center", color="0.4", transform=ax.transAxes)
+    ax.set(xticks=[], yticks=[])
+
+
+def plot_density(arms: Mapping[str, tuple[Array, Array]], density: str) -> "Figure":
+    """One row for each arm, given its fitted contrast means and standardised residuals."""
+    figure = new_figure(11, 0.3 + 3.1 * len(arms))
+    grid = figure.subplots(len(arms), 3, squeeze=False, sharex="col", sharey="col")
+    everyone = np.concatenate([resid for _, resid in arms.values()])
+    edges = np.histogram_bin_edges(everyone, bins=int(np.clip(len(everyone) ** 0.5, 10, 60)))
+    points = np.linspace(min(edges[0], -3.5), max(edges[-1], 3.5), 300)
+    standard = "Standardised residual"
+    for group, (name, (fitted, resid)) in enumerate(arms.items()):
+        qq, histogram, spread = grid[group]
+        finish(qq, "Normal quantile", standard, f"{name}: normal Q-Q")
+        finish(histogram, standard, "Density", f"{name}: density")
+        finish(spread, "Fitted contrast mean", "|standardised residual|", f"{name}: spread")
+        for ax in grid[group]:
+            ax.tick_params(labelbottom=True)
+            if not everyone.any():
+                _say(ax, "Exact fit: no residuals")
+        if not everyone.any():
+            continue
+        _qq(qq, resid, special.ndtri, group, envelope=True)
+        marks = {each: " (fitted)" * (each == density) for each in ("empirical", "normal")}
+        style = {"color": colour(group), "alpha": 0.45, "edgecolor": "white"}
+        histogram.hist(resid, edges, density=True, label="Empirical" + marks["empirical"], **style)
+        normal = np.exp(-(points**2) / 2) / np.sqrt(2 * np.pi)
+        histogram.plot(points, normal, color="black", lw=1.2, label="Normal" + marks["normal"])
+        histogram.legend(frameon=False, fontsize="small", loc="upper right")
+        scatter(spread, fitted, np.abs(resid), group)
+        smooth(spread, fitted, np.abs(resid), group)
+    grid[0, 1].set_ylim(top=1.25 * grid[0, 1].get_ylim()[1])
+    return figure

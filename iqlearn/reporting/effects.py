@@ -1,0 +1,91 @@
+"""Plots of treatment effects against a covariate."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from textwrap import fill
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from iqlearn.common import Array
+from iqlearn.reporting.canvas import GUIDE, colour, finish, literal, scatter, single_axes, smooth
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Covariate:
+    """The horizontal axis. For labels, ``values`` are positions in ``levels``."""
+
+    name: str
+    values: Array
+    levels: Sequence[str] | None
+
+    def spread_out(self) -> Array:
+        """Positions for points, with labels fanned out so that patients do not overlap."""
+        if self.levels is None:
+            return self.values
+        golden_ratio = (np.sqrt(5) - 1) / 2
+        return np.asarray(
+            self.values + 0.4 * (np.arange(len(self.values)) * golden_ratio % 1 - 0.5)
+        )
+
+    def label_axis(self, ax: "Axes") -> None:
+        if self.levels is not None:
+            ax.set_xticks(range(len(self.levels)), [literal(level) for level in self.levels])
+            ax.set_xlim(-0.6, len(self.levels) - 0.4)
+
+
+@dataclass(frozen=True)
+class Curve:
+    """An effect over a grid of the covariate, for a patient who is otherwise fixed."""
+
+    name: str
+    grid: Array
+    estimate: Array
+
+
+def plot_contrast(
+    x: Covariate, contrast: Array, groups: Mapping[str, Array], name: str, ax: "Axes | None"
+) -> "Figure":
+    figure, ax = single_axes(ax)
+    positions = x.spread_out()
+    for group, (label, rows) in enumerate(groups.items()):
+        scatter(ax, positions[rows], contrast[rows], group, literal(label))
+        smooth(ax, x.values[rows], contrast[rows], group)
+    ax.axhline(0, **GUIDE)
+    x.label_axis(ax)
+    finish(ax, x.name, name)
+    if len(groups) > 1:
+        ax.legend(frameon=False)
+    return figure
+
+
+def plot_rule(
+    x: Covariate,
+    effects: Array,
+    groups: Mapping[str, Array],
+    curves: Sequence[Curve],
+    texts: tuple[str, str],
+    ax: "Axes | None",
+) -> "Figure":
+    """Each patient's effects (n, J − 1), grouped by recommendation, under the curves.
+
+    ``texts`` are the label of the vertical axis and the caption.
+    """
+    figure, ax = single_axes(ax, height=4.8)
+    positions = np.repeat(x.spread_out()[:, None], effects.shape[1], axis=1)
+    for group, (label, rows) in enumerate(groups.items()):
+        scatter(ax, positions[rows].ravel(), effects[rows].ravel(), group, literal(label))
+    for position, curve in enumerate(curves):
+        shade = "black" if len(curves) == 1 else colour(position + 1)
+        style = "-" if x.levels is None else "D"
+        ax.plot(curve.grid, curve.estimate, style, color=shade, label=literal(curve.name))
+    ax.axhline(0, **GUIDE)
+    x.label_axis(ax)
+    finish(ax, x.name, texts[0])
+    ax.set_title(literal(fill(texts[1], 85)), loc="left", fontsize="small")
+    ax.legend(frameon=False, fontsize="small")
+    return figure

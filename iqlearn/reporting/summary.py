@@ -1,0 +1,183 @@
+"""Summaries: DataFrames first, with text, HTML and LaTeX as views of them."""
+
+import html
+import re
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+_WIDTH = 78
+_LATEX = {
+    **{character: "\\" + character for character in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+    "\n": " ",
+    # After the end of a row, LaTeX would read these as options of the line break.
+    "[": "{[}",
+    "*": "{*}",
+}
+
+
+@dataclass(frozen=True)
+class Section:
+    """A table, with lines of text above and below it."""
+
+    title: str
+    table: pd.DataFrame
+    above: Sequence[str] = ()
+    below: Sequence[str] = ()
+
+
+class Summary:
+    """The tables that describe a fit. Printing shows them as text, and notebooks as HTML.
+
+    Attributes
+    ----------
+    tables : list of DataFrame
+        The numbers at full precision, in the order shown.
+    titles : list of str
+        The title of each table.
+    """
+
+    def __init__(self, title: str, sections: Sequence[Section], notes: Sequence[str] = ()) -> None:
+        self._title = title
+        self._sections = tuple(sections)
+        self._notes = tuple(notes)
+
+    @property
+    def tables(self) -> list[pd.DataFrame]:
+        return [section.table.copy() for section in self._sections]
+
+    @property
+    def titles(self) -> list[str]:
+        return [section.title for section in self._sections]
+
+    def as_text(self) -> str:
+        """The summary as plain text."""
+        grids = [_text_grid(_cells(section.table)) for section in self._sections]
+        width = max(_WIDTH, *(len(grid[0]) for grid in grids))
+
+        def wrap(lines: Sequence[str]) -> list[str]:
+            return [textwrap.fill(line, width, subsequent_indent="  ") for line in lines]
+
+        lines = [self._title.center(width).rstrip()]
+        for section, (header, *body) in zip(self._sections, grids, strict=True):
+            lines += ["=" * width, section.title, *wrap(section.above), "-" * width]
+            lines += [header.rstrip(), *(row.rstrip() for row in body)]
+            lines += ["-" * width, *wrap(section.below)] if section.below else []
+        return "\n".join([*lines, "=" * width, *wrap(self._notes)])
+
+    def as_html(self) -> str:
+        """The summary as an HTML fragment."""
+
+        def paragraphs(lines: Sequence[str]) -> list[str]:
+            return [f"<p>{html.escape(line)}</p>" for line in lines]
+
+        parts = [f"<h3>{html.escape(self._title)}</h3>"]
+        for section in self._sections:
+            parts += [f"<h4>{html.escape(section.title)}</h4>", *paragraphs(section.above)]
+            parts += [_html_table(_cells(section.table)), *paragraphs(section.below)]
+        # These classes keep a notebook's MathJax from typesetting labels with dollar signs.
+        opening = '<div class="iqlearn-summary tex2jax_ignore mathjax_ignore">'
+        return "\n".join([opening, *parts, *paragraphs(self._notes), "</div>"])
+
+    def as_latex(self) -> str:
+        """The summary as LaTeX that needs no package."""
+
+        def paragraphs(lines: Sequence[str], style: str) -> list[str]:
+            return [rf"\noindent{{{style} {_escape_latex(line)}\par}}" for line in lines]
+
+        parts = paragraphs([self._title], r"\large\bfseries")
+        for section in self._sections:
+            parts += [r"\bigskip", *paragraphs([section.title], r"\bfseries")]
+            parts += paragraphs(section.above, r"\small")
+            parts += [_latex_table(_cells(section.table)), *paragraphs(section.below, r"\small")]
+        return "\n".join([*parts, r"\bigskip", *paragraphs(self._notes, r"\small")])
+
+    def __repr__(self) -> str:
+        return self.as_text()
+
+    def _repr_html_(self) -> str:
+        return self.as_html()
+
+
+@dataclass(frozen=True)
+class _Cells:
+    """A table as text, header first. The first ``stubs`` columns are the index."""
+
+    rows: list[list[str]]
+    stubs: int
+
+
+def _cells(table: pd.DataFrame) -> _Cells:
+    stubs = table.index.nlevels
+    columns = [
+        ["" if name is None else str(name), *map(str, table.index.get_level_values(level))]
+        for level, name in enumerate(table.index.names)
+    ]
+    for name, values in table.items():
+        columns.append([str(name), *(_format(value, str(name)) for value in values)])
+    return _Cells([list(row) for row in zip(*columns, strict=True)], stubs)
+
+
+def _format(value: object, column: str) -> str:
+    if not isinstance(value, float):
+        return f"{value:,}" if type(value) is int else str(value)
+    if np.isnan(value):
+        return ""
+    if column.startswith("P>"):
+        return "<0.001" if value < 0.001 else f"{value:.3f}"
+    if column in ("t", "z", "width ratio"):
+        return f"{value:.2f}"
+    if column.startswith("share"):
+        return f"{value:.1%}"
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.3e}"
+
+
+def _text_grid(cells: _Cells) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*cells.rows, strict=True)]
+    spare = max(0, _WIDTH - sum(widths) - 2 * (len(widths) - 1)) // (len(widths) - cells.stubs)
+    return [
+        "  ".join(
+            cell.ljust(width) if position < cells.stubs else cell.rjust(width + min(spare, 6))
+            for position, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in cells.rows
+    ]
+
+
+def _html_table(cells: _Cells) -> str:
+    def row(values: list[str], is_header: bool) -> str:
+        parts = []
+        for position, value in enumerate(values):
+            is_stub = position < cells.stubs
+            tag = "th" if is_header or is_stub else "td"
+            style = f"text-align: {'left' if is_stub else 'right'}; padding: 0.15em 0.6em"
+            parts.append(f'<{tag} style="{style}">{html.escape(value)}</{tag}>')
+        return f"<tr>{''.join(parts)}</tr>"
+
+    body = "\n".join(row(values, False) for values in cells.rows[1:])
+    return (
+        f"<table>\n<thead>{row(cells.rows[0], True)}</thead>\n<tbody>\n{body}\n</tbody>\n</table>"
+    )
+
+
+def _latex_table(cells: _Cells) -> str:
+    header, *body = (" & ".join(map(_escape_latex, row)) + r" \\" for row in cells.rows)
+    alignment = "l" * cells.stubs + "r" * (len(cells.rows[0]) - cells.stubs)
+    opening = rf"\smallskip\noindent\begin{{tabular}}{{{alignment}}}"
+    closing = r"\end{tabular}\par\smallskip"
+    return "\n".join([opening, r"\hline", header, r"\hline", *body, r"\hline", closing])
+
+
+def _escape_latex(text: str) -> str:
+    escaped = text.translate(str.maketrans(_LATEX)).replace("--", "-{}-")
+    return re.sub(r"^-(?=\d)", "$-$", escaped)
