@@ -1,0 +1,43 @@
+"""Trials and fits that several test files use."""
+
+import numpy as np
+import pandas as pd
+
+import iqlearn as iq
+
+TREATMENTS = ("A1", "A2")
+STAGE2 = "y ~ age + female + score + A1 + mid + A2 * (female + mid)"
+STAGE1 = "~ age + female + A1 * score"
+
+
+def fit_iq(data, formula=STAGE2, main=STAGE1, **options):
+    options = {"treatments": TREATMENTS, "contrast_variance": "~ score + A1", **options}
+    return iq.IQLearning(formula, data, main=main, **options).fit()
+
+
+def fit_q(data, formula=STAGE2, main=STAGE1, **options):
+    return iq.QLearning([main, formula], data, **{"treatments": TREATMENTS, **options}).fit()
+
+
+def random_trial(seed, size=160, gaps=False):
+    """The columns of the reference trial, with skewed noise whose spread differs by arm."""
+    rng = np.random.default_rng(seed)
+    first, second = rng.choice([-1, 1], (2, size))
+    score, female = rng.normal(size=size), rng.integers(2, size=size)
+    mid = 0.6 * score - 0.3 * first + np.exp(0.3 * first) * (rng.exponential(size=size) - 1)
+    noise = (1 + 0.5 * female) * rng.normal(size=size)
+    y = 2 + 0.5 * mid + 0.3 * first * score + second * (0.2 - 0.4 * female + 0.8 * mid) + noise
+    age = rng.integers(20, 80, size)
+    columns = {"age": age, "female": female, "score": score, "A1": first, "mid": mid}
+    trial = pd.DataFrame({**columns, "A2": second, "y": y})
+    for name in ("age", "mid", "y") if gaps else ():
+        trial[name] = trial[name].mask(rng.random(size) < 0.06)
+    return trial
+
+
+def all_q_values(fit, new=None):
+    return np.hstack([fit.predict(new, stage=stage) for stage in (1, 2)])
+
+
+def assert_close(actual, expected, tolerance=1e-9):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)

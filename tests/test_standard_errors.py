@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+import statsmodels.formula.api as smf
+from helpers import STAGE1, STAGE2, TREATMENTS, assert_close, fit_iq, random_trial
+
+import iqlearn as iq
+
+
+@pytest.mark.parametrize("cov_type", ["HC0", "HC1", "HC2", "HC3", "nonrobust"])
+def test_stage_2_equals_statsmodels(trial, cov_type):
+    model = iq.QLearning([STAGE1, STAGE2], trial, treatments=TREATMENTS)
+    ours = model.fit(cov_type=cov_type).stage(2)
+    expected = smf.ols(STAGE2, trial).fit(cov_type=cov_type, use_t=True)
+    names = ours.params.index
+    assert_close(ours.cov_params(), expected.cov_params().loc[names, names])
+    assert_close(ours.pvalues, expected.pvalues[names])
+    assert_close(ours.conf_int(0.1), expected.conf_int(0.1).loc[names])
+
+
+@pytest.mark.parametrize("name", ["main", "contrast_mean"])
+def test_stage_1_equals_the_infinitesimal_jackknife(name):
+    trial = random_trial(0, gaps=True)
+    regression = getattr(fit_iq(trial, cov_type="HC0"), name)
+    nudge = 1e-4 * np.eye(len(trial))
+    up, down = (regression._step.refit(1 + sign * nudge).coef for sign in (1, -1))
+    slopes = (up - down) / 2e-4
+    assert_close(regression.cov_params(), slopes.T @ slopes, 1e-7)
+
+
+def test_stage_1_agrees_with_the_spread_over_trials():
+    trials = 150
+    estimates, variances = [], []
+    for seed in range(trials):
+        stage2 = iq.fit_stage2(STAGE2, random_trial(seed, size=250), treatments=TREATMENTS)
+        fits = stage2.fit_main(STAGE1), stage2.fit_contrast_mean(STAGE1)
+        estimates.append(np.concatenate([fit.params for fit in fits]))
+        variances.append(np.concatenate([fit.bse**2 for fit in fits]))
+    ratio = np.sqrt(np.mean(variances, axis=0)) / np.std(estimates, axis=0, ddof=1)
+    assert_close(ratio, 1, 3.5 / np.sqrt(2 * trials))
+
+
+def test_a_level_with_one_patient_is_not_given_a_tiny_error(trial):
+    trial["site"] = np.where(trial.index == 0, "rare", "common")
+    stage2 = fit_iq(trial, STAGE2 + " + site").stage2
+    assert stage2.bse["site[T.rare]"] > stage2.resid.std()
