@@ -27,6 +27,13 @@ def data(trial):
         ("I((k > 1) + (age > 50))", lambda d: 1 * (d.k > 1) + 1 * (d.age > 50)),
         ("I(score * (A1 == 1))", lambda d: d.score * (d.A1 == 1)),
         ("pmax(score, 0)", lambda d: d.score.clip(lower=0)),
+        (
+            "pmin(score, mid, k - 2)",
+            lambda d: d.assign(k=d.k - 2)[["score", "mid", "k"]].min(axis=1),
+        ),
+        ("scale(age, center=30, scale=5)", lambda d: (d.age - 30) / 5),
+        ("center(k > 1L)", lambda d: (d.k > 1) - (d.k > 1).mean()),
+        ("I(-(k > 1))", lambda d: -1 * (d.k > 1)),
         ("scale(age)", lambda d: (d.age - d.age.mean()) / d.age.std()),
     ],
 )
@@ -47,6 +54,11 @@ def test_expressions(data, term, by_hand):
         ("y ~ A2 * poly(age, 2)", "y ~ A2 * (age + I(age**2))"),
         ("y ~ A2 * poly(age, 2, raw=TRUE)", "y ~ A2 * (age + I(age**2))"),
         ("y ~ . - code + mid:A2", "y ~ age + female + score + A1 + k + A2 * mid"),
+        ("y ~ A1 / A2", "y ~ A1 * A2"),
+        ("y ~ A2 / mid", "y ~ A2 * mid"),
+        ("y ~ A2 + mid + -1", "y ~ 0 + A2 + mid"),
+        ("y ~ A2 * factor(k, [3, 1, 2])", "y ~ A2 * factor(k)"),
+        ("y ~ A2 + bs(age, knots=50)", "y ~ A2 + poly(age, 3) + pmax(age - 50, 0):I((age - 50)^2)"),
         ("y - score ~ A2 * mid", "I(y - score) ~ A2 * mid"),
         ("y > 3 ~ A2 * mid", "ifelse(y > 3, 1, 0) ~ A2 * mid"),
     ],
@@ -106,6 +118,9 @@ def test_only_declared_functions_are_used(data):
     [
         ("ns(age, 3)", r"Write cr\("),
         ("I(k %in% c(1, 2))", r"np\.isin"),
+        ("splines::bs(age)", "without its package"),
+        ("C(k, contr.sum)", "C.g, Sum"),
+        ("factor(k, ordered=TRUE)", "takes only levels"),
         ("offset(age)", "into the outcome"),
         ("(1 | k)", "Random effects"),
         ("age group", "backticks"),
@@ -131,3 +146,18 @@ def test_columns_and_names_are_those_of_patsy(data):
     ours = fit_q(data, f"y ~ {terms} + A2").stage(2).params
     expected = smf.ols(f"y ~ {terms} + A2", data).fit().params
     assert_close(ours, expected[ours.index], 1e-7)
+
+
+def test_ifelse_needs_only_the_branch_taken(data):
+    dose = data.score.where((data.k == 1) & (data.index > 0))
+    fit = fit_q(data.assign(dose=dose), "y ~ A2 * ifelse(k == 1 & age > 0, dose, 0)")
+    expected = fit_q(data.assign(z=dose.where(data.k == 1, 0)), "y ~ A2 * z")
+    assert fit.stage(2).nobs == len(data) - 1
+    assert_close(all_q_values(fit, data.assign(dose=dose)), all_q_values(expected))
+
+
+def test_a_spline_goes_on_as_a_straight_line(data):
+    fit = fit_q(data, "y ~ bs(mid, df=5) + A2")
+    edge = data.mid.max()
+    values = fit.predict(data[:4].assign(mid=[edge - 1e-3, edge, edge + 1, edge + 2]), stage=2)[1]
+    assert_close(np.diff(values)[1:], np.diff(values)[0] / 1e-3, 0.01)

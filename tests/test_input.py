@@ -86,6 +86,8 @@ BAD_DATA = {
     "'y' looks like numbers.*'<1'": lambda d: with_cells(d, "y", ["<1"]),
     "'site' holds ' ' in 1 row": lambda d: with_cells(d, "site", [" "]),
     r"'A1' looks like numbers.*'\.'": lambda d: with_cells(d, "A1", ["."]),
+    "'mid' looks like numbers": lambda d: d.assign(mid=d.mid.map(str).astype("category")),
+    "'A2' holds ''": lambda d: d.assign(A2=pd.Categorical(np.resize(["a", "b", ""], len(d)))),
     "'age' holds datetime": lambda d: d.assign(age=pd.to_datetime(d.age, unit="D")),
     "'A2' is missing in 30 rows.*eligible": lambda d: d.assign(
         A2=d.A2.mask(d.index < 30), y=d.score
@@ -178,3 +180,9 @@ def test_a_gap_at_prediction_spoils_only_its_row(data):
     assert_close(fit.predict(gappy).dropna(), fit.predict(new).iloc[[0, 2, 3]])
     assert fit.predict(new.assign(site=None)).isna().all(axis=None)
     assert fit.predict(new[:0]).shape == (0, 2)
+
+
+def test_dummies_made_from_a_treatment_are_not_taken_for_responders(trial):
+    trial["A2"] = np.resize(["a", "b", "c"], len(trial))
+    with_dummies = trial.join(pd.get_dummies(trial.A2))
+    assert_close(all_q_values(fit_q(with_dummies)), all_q_values(fit_q(trial)))

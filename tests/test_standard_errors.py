@@ -43,3 +43,11 @@ def test_a_level_with_one_patient_is_not_given_a_tiny_error(trial):
     trial["site"] = np.where(trial.index == 0, "rare", "common")
     stage2 = fit_iq(trial, STAGE2 + " + site").stage2
     assert stage2.bse["site[T.rare]"] > stage2.resid.std()
+
+
+def test_an_exact_fit_passes_on_the_errors_of_stage_2(trial):
+    fit = fit_iq(trial, "y ~ mid + A2 * age")
+    expected = fit.stage2.bse[["A2", "A2:age"]]
+    assert_close(fit.contrast_mean.bse[["Intercept", "age"]], expected)
+    assert (fit.contrast_mean.bse.drop(["Intercept", "age"]) == 0).all()
+    assert fit.contrast_mean.pvalues.drop(["Intercept", "age"]).isna().all()

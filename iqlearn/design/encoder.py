@@ -11,9 +11,9 @@ import pandas as pd
 import patsy
 
 from iqlearn.common import Array, count
-from iqlearn.design.formula import Term, Variable, columns_of, variables_of
+from iqlearn.design.formula import Term, Variable, variables_of
 from iqlearn.design.table import Table, match_levels, recode
-from iqlearn.design.variable import LearnedVariable
+from iqlearn.design.variable import LearnedVariable, complete
 
 MAX_LEVELS = 2_000
 MAX_CELLS = 200_000_000
@@ -35,7 +35,7 @@ class Encoder:
     ) -> None:
         self._arguments = (term_lists, table, rows, functions, treatments)
         terms = [term for terms in term_lists for term in terms]
-        self.columns = columns_of(terms)
+        self._functions = functions
         positions = np.flatnonzero(rows)
         self._variables: dict[str, LearnedVariable | _CodedTreatment] = {}
         self._parsed = variables_of(terms)
@@ -64,7 +64,7 @@ class Encoder:
         A level that the fit never saw is an error for new patients. A training row can hold one
         only if the fit left it out, and then it is not covered.
         """
-        covered = table.complete(self.columns)
+        covered = complete(self._parsed, table, self._functions)
         rows = np.flatnonzero(covered)
         matrices = [np.zeros((len(table), len(names)), order="F") for names in self.names]
         if not len(rows):

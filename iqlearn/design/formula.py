@@ -4,21 +4,22 @@ import ast
 import keyword
 import re
 import warnings
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import patsy
 
 from iqlearn.common import IQLearnWarning
+from iqlearn.design import expression
 from iqlearn.design.functions import FUNCTIONS, INSTEAD
 from iqlearn.design.table import unknown_column
 
 _TOKEN = re.compile(
     r"""(?P<quoted>`[^`]*`|Q\(\s*(?:'[^']*'|"[^"]*")\s*\))
       | (?P<string>'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")
-      | (?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)
+      | (?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?L?)
       | (?P<name>(?:[^\W\d]|\.)[\w.]*)
-      | (?P<operator>%[a-z/*]*%|\*\*|[=!<>]=|&&|\|\||//|\S)""",
+      | (?P<operator>%[a-z/*]*%|\*\*|[=!<>]=|&&|\|\||//|::|\S)""",
     re.VERBOSE,
 )
 _ALGEBRA = {"+", "-", "*", ":", "/", "**", "(", ")"}
@@ -34,7 +35,8 @@ class Variable:
     """A column, or an expression in columns.
 
     ``code`` is Python that calls the columns ``_0_``, ``_1_`` and so on, so that no column name
-    can clash with a function. It is ``None`` for a bare column.
+    can clash with a function. It is ``None`` for a bare column. ``guards`` holds, for each column
+    that stands only in branches of ``ifelse``, the code that says which rows need it.
     """
 
     label: str
@@ -42,6 +44,7 @@ class Variable:
     code: str | None = None
     declared_factors: frozenset[Hashable] = field(default=frozenset(), compare=False)
     only_compared: frozenset[Hashable] = field(default=frozenset(), compare=False)
+    guards: Mapping[Hashable, str] = field(default_factory=dict, compare=False)
 
 
 Term = tuple[Variable, ...]
@@ -55,6 +58,7 @@ class Formula:
     outcome: Variable | None
     terms: tuple[Term, ...]
     mentioned: frozenset[Hashable]
+    has_nesting: bool
 
 
 def bare(column: Hashable) -> Variable:
@@ -87,7 +91,8 @@ def parse_formula(
     excluded = {*not_in_dot, *(outcome.columns if outcome else ())}
     terms, variables = reader.terms(right, excluded)
     mentioned = columns_of([tuple(variables), (outcome,) if outcome else ()])
-    return Formula(text, outcome, terms, frozenset(mentioned))
+    has_nesting = any(atom[0].text == "/" for atom in _atoms(right))
+    return Formula(text, outcome, terms, frozenset(mentioned), has_nesting)
 
 
 def split_sides(text: str) -> tuple[str, str]:
@@ -128,6 +133,7 @@ def _tokenize(text: str) -> list[_Token]:
         kind, word = str(match.lastgroup), match.group()
         if kind == "operator" and word in INSTEAD:
             raise ValueError(f"{word} is not supported. Write {INSTEAD[word]}.")
+        word = word.removesuffix("L") if kind == "number" else word
         tokens.append(_Token(kind, _R_OPERATORS.get(word, word)))
     return tokens
 
@@ -172,7 +178,7 @@ class _Reader:
                     "not supported."
                 )
         try:
-            parsed = patsy.ModelDesc.from_formula("~ " + " ".join(words))
+            parsed = patsy.ModelDesc.from_formula("~ " + " ".join(words).replace("+ -", "-"))
         except patsy.PatsyError as error:
             raise ValueError(f"the formula cannot be read: {error.message}.") from None
         variables = {name: variable for variable, name in placeholders.items()}
@@ -201,9 +207,8 @@ class _Reader:
             ) from None
         if not used:
             raise ValueError(f"{label} uses no column of the data.")
-        declared, compared = (frozenset(used[i] for i in role) for role in _roles(tree, len(used)))
-        code = ast.unparse(_AsInR().visit(tree))
-        return Variable(label, tuple(used), code, declared, compared)
+        roles = expression.roles(tree, {alias(i): name for i, name in enumerate(used)})
+        return Variable(label, tuple(used), expression.as_in_r(tree), *roles)
 
     def _word(self, token: _Token, after: str, used: list[Hashable]) -> str:
         def refer(name: str) -> str:
@@ -221,12 +226,12 @@ class _Reader:
         is_known = owner in self.functions and (after == "(" or not _needs_call(name))
         if is_known or keyword.iskeyword(name) or not owner:
             return name
+        if name in INSTEAD and (after == "(" or name.startswith(("NA", "contr."))):
+            raise ValueError(f"{name} is not supported. Write {INSTEAD[name]}.")
         if after != "(":
             return refer(name)
-        if dot and owner in self.columns and name not in INSTEAD:
+        if dot and owner in self.columns:
             return f"{refer(owner)}.{attribute}"
-        if name in INSTEAD:
-            raise ValueError(f"{name}() is not supported. Write {INSTEAD[name]}.")
         raise ValueError(
             f"{name}() is not a known function. Use NumPy's, as in np.tanh(x), or pass your own "
             f"with functions={{{owner!r}: ...}}."
@@ -272,43 +277,3 @@ def _warn_bare_power(label: str) -> None:
         IQLearnWarning,
         stacklevel=2,
     )
-
-
-def _roles(tree: ast.AST, size: int) -> tuple[list[int], list[int]]:
-    """The columns that appear only in ``factor()``, and those that appear only in comparisons."""
-    declared: list[ast.AST] = []
-    compared: list[ast.AST] = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("C", "factor"):
-            declared += node.args[:1]
-        elif isinstance(node, ast.Compare):
-            compared += [node.left, *node.comparators]
-
-    def only_in(places: list[ast.AST]) -> list[int]:
-        others = {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and n not in places}
-        return [position for position in range(size) if alias(position) not in others]
-
-    return only_in(declared), only_in(compared)
-
-
-class _AsInR(ast.NodeTransformer):
-    """Make logic work element by element, and arithmetic treat booleans as numbers."""
-
-    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
-        function = "_and" if isinstance(node.op, ast.And) else "_or"
-        result: ast.expr = self.visit(node.values[0])
-        for value in node.values[1:]:
-            result = _call(function, result, self.visit(value))
-        return result
-
-    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
-        self.generic_visit(node)
-        return _call("_not", node.operand) if isinstance(node.op, ast.Not) else node
-
-    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
-        self.generic_visit(node)
-        return ast.BinOp(_call("_number", node.left), node.op, node.right)
-
-
-def _call(function: str, *arguments: ast.expr) -> ast.expr:
-    return ast.Call(ast.Name(function, ast.Load()), list(arguments), [])

@@ -1,5 +1,6 @@
 """The functions that a formula may call, with the meanings that R gives them."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,12 @@ class Factor:
     values: Any
     contrast: Any = None
     levels: Sequence[Any] | None = None
+
+
+def factor(x: Any, levels: Sequence[Any] | None = None, **others: Any) -> Factor:
+    if others:
+        raise ValueError("factor() takes only levels=[...]; for contrasts, write C(g, Poly)")
+    return Factor(x, levels=levels)
 
 
 def log(x: Array, base: float = np.e) -> Array:
@@ -53,18 +60,49 @@ class _Polynomial:
 class _Scale:
     """R's ``scale``, which divides by the n − 1 standard deviation; patsy's divides by n."""
 
-    def memorize_chunk(self, x: Array, center: bool = True, scale: bool = True) -> None:
-        self.centre = x.mean() if center else 0.0
-        self.spread = np.sqrt(np.sum((x - self.centre) ** 2) / (len(x) - 1)) if scale else 1.0
+    def memorize_chunk(self, x: Array, center: float = True, scale: float = True) -> None:
+        self.centre = x.mean() if center is True else float(center)
+        spread = np.sqrt(np.sum((x - self.centre) ** 2) / (len(x) - 1))
+        self.spread = spread if scale is True else 1.0 if scale is False else scale
 
     def memorize_finish(self) -> None:
         """Nothing is left to learn, as the rows come in one chunk."""
 
-    def transform(self, x: Array, center: bool = True, scale: bool = True) -> Array:
+    def transform(self, x: Array, center: float = True, scale: float = True) -> Array:
         return np.asarray((x - self.centre) / self.spread)
 
 
-_FROM_PATSY = ("I", "center", "standardize", "bs", "cr", "cc", "te")
+class _Center(_Scale):
+    """Unlike patsy's, this takes booleans."""
+
+    def memorize_chunk(self, x: Array, center: float = True, scale: float = False) -> None:
+        super().memorize_chunk(x, center, scale)
+
+
+class _BSpline:
+    """patsy's B-splines, continued as straight lines beyond the range of the training rows."""
+
+    def memorize_chunk(
+        self, x: Array, df: int | None = None, knots: Any = None, **options: Any
+    ) -> None:
+        self.lower = options.get("lower_bound", x.min())
+        self.upper = options.get("upper_bound", x.max())
+        self.basis = patsy.splines.BS()
+        self.basis.memorize_chunk(x, df, None if knots is None else np.atleast_1d(knots), **options)
+
+    def memorize_finish(self) -> None:
+        self.basis.memorize_finish()
+
+    def transform(self, x: Array, *_: Any, **__: Any) -> Array:
+        inside = np.clip(x, self.lower, self.upper)
+        step = 1e-6 * (self.upper - self.lower)
+        ends = self.basis.transform(np.array([self.lower, self.upper]))
+        near = self.basis.transform(np.array([self.lower + step, self.upper - step]))
+        beyond = np.column_stack([np.maximum(inside - x, 0), np.maximum(x - inside, 0)])
+        return np.asarray(self.basis.transform(inside) + beyond @ (ends - near) / step)
+
+
+_FROM_PATSY = ("I", "standardize", "cr", "cc", "te")
 _CONTRASTS = ("Treatment", "Sum", "Helmert", "Diff", "Poly")
 _FROM_NUMPY = ("abs", "exp", "sqrt", "log2", "log10", "log1p", "sin", "cos", "floor", "round")
 
@@ -73,11 +111,13 @@ FUNCTIONS: dict[str, Any] = {
     **{name: getattr(np, name) for name in _FROM_NUMPY},
     "np": np,
     "C": Factor,
-    "factor": Factor,
+    "factor": factor,
     "log": log,
     "ifelse": np.where,
-    "pmin": np.minimum,
-    "pmax": np.maximum,
+    "pmin": lambda *columns: functools.reduce(np.minimum, columns),
+    "pmax": lambda *columns: functools.reduce(np.maximum, columns),
+    "center": patsy.stateful_transform(_Center),
+    "bs": patsy.stateful_transform(_BSpline),
     "poly": patsy.stateful_transform(_Polynomial),
     "scale": patsy.stateful_transform(_Scale),
 }
@@ -96,7 +136,14 @@ INSTEAD = {
     "ordered": "C(g, Poly)",
     "interaction": "a:b",
     "cut": "factor(np.digitize(x, [10, 20]))",
-    "as.numeric": "I(1 * x)",
+    "as.numeric": "the column alone, once pd.to_numeric has converted it",
+    "as.character": "factor(x)",
+    "::": "the function without its package",
+    "NA": "a column made beforehand, with NaN for its gaps",
+    "contr.sum": "C(g, Sum)",
+    "contr.poly": "C(g, Poly)",
+    "contr.helmert": "C(g, Helmert)",
+    "contr.treatment": "C(g, Treatment)",
     "as.integer": "floor(x)",
     "ceiling": "np.ceil(x)",
     "mean": "center(x)",

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from iqlearn.design.encoder import Encoder
 from iqlearn.design.formula import Formula, Term, Variable, bare, columns_of, variables_of
 from iqlearn.design.table import Table
 from iqlearn.design.trial import Treatment, Trial, check_everyone_treated, read_outcome
+from iqlearn.design.variable import available
 from iqlearn.numerics.least_squares import CollinearError, LeastSquares
 
 
@@ -55,7 +57,7 @@ def design_last_stage(trial: Trial, text: str) -> tuple[Regression, Array]:
             )
         outcome = read_outcome(trial.table, formula.outcome, trial.functions)
         check_everyone_treated(trial, ~np.isnan(outcome))
-        needs = _present(trial, formula.outcome.columns)
+        needs = _present(trial, [formula.outcome])
         regression = _design(title, trial, stage, formula, formula.outcome, needs, True)
     return regression, np.nan_to_num(outcome)
 
@@ -93,13 +95,13 @@ def _design(
 ) -> Regression:
     treatment = trial.treatment(stage)
     _check_time_order(formula, trial, stage, outcome)
-    main, contrast = _split_terms(formula, treatment)
+    main, contrast = _split_terms(formula, trial, stage)
     if needs_treatment and not contrast:
         raise ValueError(
             f"{formula.text!r} leaves out the treatment {treatment.name!r}. Add it, alone or with "
             f"the covariates that may tailor it: {treatment.name} * (...)."
         )
-    needs = needs | _present(trial, [treatment.name, *columns_of(formula.terms)])
+    needs = needs | _present(trial, [bare(treatment.name), *variables_of(formula.terms)])
     used, left_out = settle_rows(trial.table, needs)
     _check_arms(treatment, used)
     labels: dict[Hashable, Sequence[Hashable]] = {t.name: t.labels for t in trial.treatments}
@@ -135,14 +137,17 @@ def describe_left_out(left_out: Mapping[str, int]) -> str:
     return "; ".join(f"{reason}: {rows:,}" for reason, rows in left_out.items())
 
 
-def present_rows(table: Table, names: Sequence[Hashable], missing: str) -> dict[str, Array]:
+def present_rows(
+    variables: Sequence[Variable], table: Table, functions: Mapping[str, Any], missing: str
+) -> dict[str, Array]:
     """For each column, the rows that have it, keyed by the reason for leaving out the rest."""
-    for name in names if missing == "raise" else ():
-        if gaps := (table.occupied & ~table[name].present).sum():
+    masks = available(variables, table, functions)
+    for name, mask in masks.items() if missing == "raise" else ():
+        if gaps := (table.occupied & ~mask).sum():
             raise ValueError(
                 f"{name!r} is missing in {count(gaps)}. Fill them in, or pass missing='drop'."
             )
-    return {f"{name} missing": table[name].present for name in names}
+    return {f"{name} missing": mask for name, mask in masks.items()}
 
 
 def check_enough_rows(
@@ -178,8 +183,8 @@ def prepare_solver(design: Array, used: Array, names: Sequence[str]) -> LeastSqu
 _SPLINE_HINT = ' Beside an intercept, cr() needs constraints="center".'
 
 
-def _present(trial: Trial, names: Sequence[Hashable]) -> dict[str, Array]:
-    return present_rows(trial.table, names, trial.missing)
+def _present(trial: Trial, variables: Sequence[Variable]) -> dict[str, Array]:
+    return present_rows(variables, trial.table, trial.functions, trial.missing)
 
 
 def _encode(encoder: Encoder, table: Table, treatment: Treatment) -> Features:
@@ -209,15 +214,23 @@ def _check_time_order(formula: Formula, trial: Trial, stage: int, outcome: Varia
                 )
 
 
-def _split_terms(formula: Formula, treatment: Treatment) -> tuple[list[Term], list[Term]]:
+def _split_terms(formula: Formula, trial: Trial, stage: int) -> tuple[list[Term], list[Term]]:
     """The terms without the treatment, and those with it, from which it is then removed."""
-    own = bare(treatment.name)
-    main = [term for term in formula.terms if own not in term]
-    contrast = [tuple(v for v in term if v != own) for term in formula.terms if own in term]
-    if len(treatment.labels) > 2:
-        # As for any factor in R, A:x without x gives every arm a slope, the first included.
-        main += [term for term in contrast if set(term) not in map(set, main)]
-    return sorted(main, key=bool), sorted(contrast, key=bool)
+
+    def without(treatment: Treatment, terms: list[Term]) -> list[Term]:
+        own = bare(treatment.name)
+        return [tuple(each for each in term if each != own) for term in terms if own in term]
+
+    terms, own = list(formula.terms), trial.treatment(stage)
+    # For a factor in R, A:x without x gives every arm its own slope. A code of ±1 does that only
+    # beside x, so x is added where a factor is plainly meant.
+    for treatment in trial.treatments[:stage]:
+        if formula.has_nesting or (treatment is own and len(own.labels) > 2):
+            terms += [
+                term for term in without(treatment, terms) if set(term) not in map(set, terms)
+            ]
+    main = [term for term in terms if bare(own.name) not in term]
+    return sorted(main, key=bool), sorted(without(own, terms), key=bool)
 
 
 def _check_arms(treatment: Treatment, used: Array) -> None:

@@ -134,7 +134,11 @@ def _read(name: Hashable, series: "pd.Series[Any]") -> Column:
     if isinstance(series.dtype, pd.CategoricalDtype):
         labels = as_categorical(series.array)
         _check_spellings(name, labels.categories)
-        return Column("label", labels)
+        # Choosing the dtype declares a factor, but read_csv(dtype="category") makes them too.
+        levels = labels.categories
+        is_odd = len(levels) > _MANY_LABELS or levels.isin(["", " ", "."]).any()
+        is_text = levels.inferred_type == "string"
+        return Column("label", labels, _doubt(name, labels) if is_text and is_odd else None)
     inferred = pd.api.types.infer_dtype(series, skipna=True)
     if inferred in _NUMERIC or inferred == "boolean" or series.isna().all():
         present = series.notna().to_numpy()

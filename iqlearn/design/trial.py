@@ -10,7 +10,7 @@ import pandas as pd
 from iqlearn.common import Array, check_choice, count, naming, quote
 from iqlearn.design.formula import Formula, Variable, parse_formula
 from iqlearn.design.table import Table
-from iqlearn.design.variable import LearnedVariable
+from iqlearn.design.variable import LearnedVariable, complete
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def read_trial(
 
 def read_outcome(table: Table, outcome: Variable, functions: Mapping[str, Any]) -> Array:
     """The outcome as floats, with NaN for gaps."""
-    rows = np.flatnonzero(table.complete(outcome.columns))
+    rows = np.flatnonzero(complete([outcome], table, functions))
     if not len(rows):
         raise ValueError(f"the outcome {outcome.label!r} is missing in all {count(len(table))}.")
     for name in outcome.columns if outcome.code is None else ():
@@ -130,7 +130,7 @@ def _read_treatment(table: Table, name: str) -> Treatment:
     levels = tuple(labels.categories.tolist())
     # Text such as "1" and "2" makes good labels; a "." among them does not.
     if column.doubt and pd.to_numeric(pd.Series(levels), errors="coerce").isna().any():
-        raise ValueError(f"{column.doubt}. If these are all treatments, make it a Categorical.")
+        raise ValueError(f"{column.doubt}. If these are all treatments, name each in words.")
     if len(levels) < 2:
         held = f"is {levels[0]!r} in all {count(column.present.sum())}" if levels else "is empty"
         raise ValueError(f"{name!r} {held}. A stage needs at least two treatments to compare.")
@@ -148,16 +148,21 @@ def _check_no_placeholder(table: Table, treatment: Treatment) -> None:
         return
     treated = treatment.arms >= 0
     arms = treatment.arms[treated]
+    marked = {}
     for name, series in table.frame.loc[treated].items():
-        if not pd.api.types.is_hashable(series.iloc[0]):
+        if series.dtype == object and not series.map(pd.api.types.is_hashable).all():
             continue
         codes, levels = pd.factorize(series)
         for side in (0, 1) if len(levels) == 2 else ():
             inside, outside = np.unique(arms[codes == side]), arms[codes == 1 - side]
             # A handful of patients can line up with some column by chance.
             if len(inside) == 1 and inside[0] not in outside and (codes == side).sum() >= 5:
-                raise ValueError(
-                    f"{treatment.name!r} is {treatment.labels[inside[0]]!r} exactly when {name!r} "
-                    f"is {levels.tolist()[side]!r} ({count((codes == side).sum())}), so that label "
-                    f"was not randomised. {_NEEDS_ELIGIBLE}"
-                )
+                marked[inside[0]] = name, levels.tolist()[side]
+    # Several marked labels are a set of dummy columns, made from the treatment.
+    if len(marked) == 1:
+        ((arm, (name, level)),) = marked.items()
+        raise ValueError(
+            f"{treatment.name!r} is {treatment.labels[arm]!r} exactly when {name!r} is {level!r} "
+            f"({count(np.sum(arms == arm))}), as if that label was not randomised. "
+            f"{_NEEDS_ELIGIBLE} If {name!r} was only derived from {treatment.name!r}, drop it."
+        )

@@ -1,6 +1,6 @@
 """Evaluating one variable of a formula, on training rows and on new ones."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,6 +21,50 @@ _OPERATORS = {
 }
 
 
+def available(
+    variables: Iterable[Variable], table: Table, functions: Mapping[str, Any]
+) -> dict[Hashable, Array]:
+    """For each column, the rows that have it or, by the branch of an ``ifelse``, do not need it."""
+    masks: dict[Hashable, Array] = {}
+    for variable in variables:
+        for name in variable.columns:
+            mask = table[name].present
+            if name in variable.guards and not mask.all():
+                inputs = _inputs(variable, table, np.arange(len(table)))
+                with _explained(variable):
+                    mask = mask | ~_scope(functions).eval(
+                        variable.guards[name], inner_namespace=inputs
+                    )
+            masks[name] = masks.get(name, True) & mask
+    return masks
+
+
+def complete(variables: Iterable[Variable], table: Table, functions: Mapping[str, Any]) -> Array:
+    masks = available(variables, table, functions).values()
+    return np.asarray(np.logical_and.reduce([np.ones(len(table), dtype=bool), *masks]))
+
+
+def _scope(functions: Mapping[str, Any]) -> Any:
+    return patsy.EvalEnvironment([_OPERATORS, dict(functions), FUNCTIONS])
+
+
+def _inputs(variable: Variable, table: Table, rows: Array) -> dict[str, Any]:
+    return {alias(i): table[name].take(rows) for i, name in enumerate(variable.columns)}
+
+
+@contextmanager
+def _explained(variable: Variable) -> Iterator[None]:
+    try:
+        # Values that come out non-finite are reported afterwards, with their count.
+        with np.errstate(all="ignore"):
+            yield
+    except Exception as error:
+        cause = error.__cause__ or error
+        raise ValueError(
+            f"{variable.label} cannot be computed: {str(cause).rstrip('.')}."
+        ) from cause
+
+
 class LearnedVariable:
     """A variable with what it learned from the training rows: means, knots and levels.
 
@@ -35,7 +79,7 @@ class LearnedVariable:
             if doubt := table[name].doubt:
                 raise ValueError(f"{doubt}. If these are labels, write factor({name}).")
         if variable.code is not None:
-            self._memorize(self._inputs(table, rows), functions)
+            self._memorize(_inputs(self.variable, table, rows), functions)
         result = self._compute(table, rows)
         self.contrast = result.contrast if isinstance(result, Factor) else None
         values = self._checked(result, len(rows))
@@ -55,34 +99,18 @@ class LearnedVariable:
     def _memorize(self, inputs: dict[str, Any], functions: Mapping[str, Any]) -> None:
         self._factor = patsy.EvalFactor(self.variable.code)
         self._state: dict[str, Any] = {}
-        scope = patsy.EvalEnvironment([_OPERATORS, dict(functions), FUNCTIONS])
-        with self._explained():
+        scope = _scope(functions)
+        with _explained(self.variable):
             for sweep in range(self._factor.memorize_passes_needed(self._state, scope)):
                 self._factor.memorize_chunk(self._state, sweep, inputs)
                 self._factor.memorize_finish(self._state, sweep)
 
-    def _inputs(self, table: Table, rows: Array) -> dict[str, Any]:
-        return {alias(i): table[name].take(rows) for i, name in enumerate(self.variable.columns)}
-
     def _compute(self, table: Table, rows: Array) -> Any:
-        inputs = self._inputs(table, rows)
+        inputs = _inputs(self.variable, table, rows)
         if self.variable.code is None:
             return inputs[alias(0)]
-        with self._explained():
+        with _explained(self.variable):
             return self._factor.eval(self._state, inputs)
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            # Values that come out non-finite are reported afterwards, with their count.
-            with np.errstate(all="ignore"):
-                yield
-        except Exception as error:
-            cause = error.__cause__ or error
-            reason = str(cause).rstrip(".")
-            if "outermost knots" in reason:
-                reason = "some values lie outside its range. Widen lower_bound= and upper_bound="
-            raise ValueError(f"{self.variable.label} cannot be computed: {reason}.") from cause
 
     def _checked(self, result: Any, size: int) -> Any:
         values = result.values if isinstance(result, Factor) else result

@@ -62,7 +62,7 @@ class RegressionResults:
 
     @property
     def tvalues(self) -> "pd.Series[float]":
-        return self.params / self.bse
+        return self.params / self.bse.where(self.bse > 0)
 
     @property
     def pvalues(self) -> "pd.Series[float]":
@@ -109,7 +109,10 @@ class RegressionResults:
     def _covariance(self) -> Array:
         to_coef = self._design.sample.solver.to_coef
         in_basis = sandwich.covariance(self._step, self._fit, self.cov_type)
-        return np.asarray(to_coef @ in_basis @ to_coef.T)
+        covariance = to_coef @ in_basis @ to_coef.T
+        # In an exact fit, a term that the response does not hold has a coefficient of exactly 0.
+        varies = np.diag(covariance) > 1e-14 * np.trace(in_basis) * np.sum(to_coef**2, axis=1)
+        return np.asarray(covariance * np.outer(varies, varies))
 
     def _by_term(self, values: Array) -> "pd.Series[float]":
         return pd.Series(values, index=list(self._design.names), copy=True)
