@@ -1,8 +1,12 @@
-"""Timing, memory and verdicts for the benchmark scripts."""
+"""Timing, memory, coverage and verdicts for the benchmark scripts."""
 
 import time
 import tracemalloc
 from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
 
 
 def best_seconds(*tasks: Callable[[], object], repeats: int = 3) -> list[float]:
@@ -23,6 +27,15 @@ def peak_megabytes(task: Callable[[], object]) -> float:
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return peak / 1e6
+
+
+def covers(limits: pd.DataFrame, truth: ArrayLike) -> float:
+    truth = np.ravel(truth)
+    return np.mean((limits["lower"].to_numpy() <= truth) & (truth <= limits["upper"].to_numpy()))
+
+
+def width(limits: pd.DataFrame) -> float:
+    return np.mean(limits["upper"].to_numpy() - limits["lower"].to_numpy())
 
 
 def report(targets: dict[str, bool]) -> None:

@@ -1,5 +1,6 @@
 """Treatment regimes from multi-stage trials, by Interactive Q-learning and Q-learning."""
 
+from iqlearn import simulate
 from iqlearn.common import IQLearnWarning
 from iqlearn.example_data import load_dataset
 from iqlearn.models.iq_learning import IQLearning, IQLearningResults, combine, fit_stage2
@@ -20,4 +21,5 @@ __all__ = [
     "combine",
     "fit_stage2",
     "load_dataset",
+    "simulate",
 ]

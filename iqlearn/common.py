@@ -1,12 +1,15 @@
-"""What every layer shares: the array type, the warning class and helpers for errors."""
+"""What every layer shares: types, the warning class, progress bars and helpers for errors."""
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
+from tqdm.auto import tqdm
 
 Array = NDArray[Any]
+Seed = int | np.random.Generator | None
 
 
 class IQLearnWarning(UserWarning):
@@ -20,6 +23,11 @@ def naming(subject: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{subject}: {error}") from error.__cause__
+
+
+def progress_bar(total: int, description: str) -> "tqdm[Any]":
+    """Shown on a terminal or in a notebook, and only once the work has taken two seconds."""
+    return tqdm(total=total, desc=description, delay=2, leave=False, disable=None)
 
 
 def check_choice(option: str, value: object, choices: Collection[object]) -> None:

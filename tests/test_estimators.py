@@ -61,7 +61,9 @@ def test_count_weights_equal_a_refit_on_repeated_rows(fit_regime):
     stage = fit_regime(trial)._stages[0]
     counts = np.random.default_rng(1).poisson(1, (12, len(trial)))
     fits = stage.q_function.refit(counts.astype(float))
-    batched = stage.q_function.q_values(fits, stage.features(None))
+    batched = stage.q_function.q_values(
+        fits, [each.sample.features for each in stage.q_function.steps]
+    )
     known = trial.age.notna().to_numpy()
     for resample in (0, 5, 11):
         refit = fit_regime(trial.loc[trial.index.repeat(counts[resample])])

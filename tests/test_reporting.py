@@ -84,7 +84,7 @@ def test_plots_survive_exact_fits_and_three_arms(trial):
     assert "Exact fit" in render(exact.plot_density()).axes[0].texts[0].get_text()
     render(exact.plot_diagnostics())
     three = fit_q(trial.assign(A2=np.resize(["a", "b", "c"], len(trial))))
-    assert len(render(three.plot_rule("female", stage=2)).axes[0].get_legend().get_texts()) == 5
+    assert len(render(three.plot_rule("female", stage=2)).axes[0].get_legend().get_texts()) == 7
     render(three.stage(2).plot_contrast("mid", by="A1"))
 
 

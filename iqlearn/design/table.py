@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import pandas as pd
@@ -107,7 +107,7 @@ class Table:
         series = self.frame[name]
         if isinstance(series, pd.DataFrame):
             raise ValueError(f"{series.shape[1]} columns are named {name!r}. Rename or drop one.")
-        return pd.Series(series)
+        return cast("pd.Series[Any]", series)
 
 
 def unknown_column(name: Hashable, columns: Iterable[Hashable]) -> str:
@@ -140,8 +140,8 @@ def _read(name: Hashable, series: "pd.Series[Any]") -> Column:
         is_text = levels.inferred_type == "string"
         return Column("label", labels, _doubt(name, labels) if is_text and is_odd else None)
     inferred = pd.api.types.infer_dtype(series, skipna=True)
-    if inferred in _NUMERIC or inferred == "boolean" or series.isna().all():
-        present = series.notna().to_numpy()
+    present = np.asarray(pd.notna(series.array))
+    if inferred in _NUMERIC or inferred == "boolean" or not present.any():
         values = np.full(len(series), np.nan)
         values[present] = series.array[present].to_numpy(dtype=float)
         if infinite := np.isinf(values).sum():

@@ -14,7 +14,7 @@ from iqlearn.common import Array
 from iqlearn.design.arrays import Features
 from iqlearn.estimators.steps import CarriedStep, Fit, Step
 from iqlearn.numerics.densities import empirical_mean_abs, normal_mean_abs
-from iqlearn.numerics.least_squares import weighted_sd
+from iqlearn.numerics.least_squares import row_dot, weighted_sd
 
 DENSITIES = ("empirical", "normal")
 # A residual below this share of the contrast's size is rounding noise.
@@ -30,8 +30,8 @@ class MainEffectStep(CarriedStep):
     def response(self, later: Features, coef: Array) -> Array:
         return later.main_effect(coef)
 
-    def response_gradient(self, later: Features, coef: Array) -> Array:
-        return np.hstack([later.main, np.zeros_like(later.contrast)])
+    def response_gradient(self, later: Features, coef: Array) -> tuple[Array, slice]:
+        return later.main, slice(later.main.shape[1])
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class ContrastMeanStep(CarriedStep):
     def response(self, later: Features, coef: Array) -> Array:
         return np.asarray(later.contrasts(coef)[0])
 
-    def response_gradient(self, later: Features, coef: Array) -> Array:
-        return np.hstack([np.zeros_like(later.main), later.contrast])
+    def response_gradient(self, later: Features, coef: Array) -> tuple[Array, slice]:
+        return later.contrast, slice(later.main.shape[1], None)
 
 
 @dataclass(frozen=True)
@@ -65,23 +65,27 @@ class VarianceStep(Step):
     def fit(self, weights: Array, source: Fit | None) -> VarianceFit:
         assert source is not None
         used = self.sample.used
-        counts = weights * used
-        resid = (source.response - self.source.sample.solver.fitted(source.coef)) * used
-        total = np.maximum(counts.sum(axis=1), 1)
-        size = np.sqrt(np.einsum("bn,bn,bn->b", counts, source.response, source.response) / total)
-        spread = weighted_sd(resid, counts)
+        resid = self.source.sample.solver.fitted(source.coef)
+        np.subtract(source.response, resid, out=resid)
+        resid[:, ~used] = 0
+        total = np.maximum(weights @ used.astype(float), 1)
+        size = np.sqrt(row_dot(source.response, source.response) / len(used))
+        spread = weighted_sd(resid, weights, total)
         exact = spread <= _ROUNDING * size
         spread[exact] = 1
-        zero = (np.abs(resid) <= _ROUNDING * size[:, None]) | exact[:, None]
-        resid[zero] = 0
-        log_square = 2 * np.log(np.where(zero, _ZERO_RESIDUAL * spread[:, None], np.abs(resid)))
-        raw = self._regress(weights, log_square, source)
+        log_square = np.square(resid)
+        zero = log_square <= np.where(exact, np.inf, (_ROUNDING * size) ** 2)[:, None]
+        if zero.any():
+            resid[zero] = 0
+            np.copyto(log_square, (_ZERO_RESIDUAL * spread[:, None]) ** 2, where=zero)
+        raw = self._regress(weights, np.log(log_square, out=log_square), source)
         raw.coef[raw.singular] = 0
 
-        standardized = resid * _exp_half(-self.sample.solver.fitted(raw.coef))
-        excess = weighted_sd(standardized, counts)
+        standardized = _bounded_exp(self.sample.solver.fitted(-raw.coef / 2))
+        standardized *= resid
+        excess = weighted_sd(standardized, weights, total)
         excess[excess == 0] = 1
-        standardized /= excess[:, None]
+        standardized *= 1 / excess[:, None]
         shift = 2 * np.log(excess)
         raw.coef[:, 0] += shift
         log_square += shift[:, None]
@@ -89,12 +93,12 @@ class VarianceStep(Step):
 
     def scale(self, fit: VarianceFit, features: Features) -> Array:
         """(J, B, k): σ under each first treatment."""
-        return np.asarray(_exp_half(features.predict(fit.coef)) * ~fit.exact[:, None])
+        return np.asarray(_bounded_exp(features.predict(fit.coef / 2)) * ~fit.exact[:, None])
 
 
-def _exp_half(log_variance: Array) -> Array:
+def _bounded_exp(workspace: Array) -> Array:
     # A resample can extrapolate wildly to rows that it gives no weight; 0 × inf would spoil it.
-    return np.asarray(np.exp(np.minimum(log_variance / 2, 300)))
+    return np.asarray(np.exp(np.minimum(workspace, 300, out=workspace), out=workspace))
 
 
 @dataclass(frozen=True)
@@ -128,5 +132,7 @@ class InteractiveQFunction:
             return normal_mean_abs(centre, scale)
         sample = self.variance.sample
         rows = np.flatnonzero(sample.used & (sample.arms == arm))
-        resid, weights = variance.standardized[:, rows], variance.weights[:, rows]
+        resid, weights = (
+            each.take(rows, axis=1) for each in (variance.standardized, variance.weights)
+        )
         return empirical_mean_abs(centre, scale, resid, weights)

@@ -17,5 +17,6 @@ class BestValueStep(CarriedStep):
         best = np.max if self.direction > 0 else np.min
         return np.asarray(best(later.predict(coef), axis=0))
 
-    def response_gradient(self, later: Features, coef: Array) -> Array:
-        return later.matrix(np.argmax(self.direction * later.predict(coef)[:, 0], axis=0))
+    def response_gradient(self, later: Features, coef: Array) -> tuple[Array, slice]:
+        best = np.argmax(self.direction * later.predict(coef)[:, 0], axis=0)
+        return later.matrix(best), slice(None)

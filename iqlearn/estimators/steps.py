@@ -64,8 +64,8 @@ class CarriedStep(Step):
         """(B, n) responses, from the next stage's terms and coefficients."""
 
     @abstractmethod
-    def response_gradient(self, later: Features, coef: Array) -> Array:
-        """(n, p) derivatives of the response in the next stage's coefficients, for one fit."""
+    def response_gradient(self, later: Features, coef: Array) -> tuple[Array, slice]:
+        """For one fit, the response's derivatives in a slice of the next stage's coefficients."""
 
     def fit(self, weights: Array, source: Fit | None) -> Fit:
         assert source is not None

@@ -55,9 +55,13 @@ def reference_patient(
         labels = levels_of(trial, name)
         if labels is None:
             # An observed value, in case the formula treats the number as a factor.
-            patient[name] = np.quantile(trial.table[name].values[rows], 0.5, method="lower").item()
+            patient[name] = np.nanquantile(
+                trial.table[name].values[rows], 0.5, method="lower"
+            ).item()
         else:
-            patient[name] = labels.categories.tolist()[np.bincount(labels.codes[rows]).argmax()]
+            patient[name] = labels.categories.tolist()[
+                np.bincount(labels.codes[rows & (labels.codes >= 0)]).argmax()
+            ]
     if unused := [name for name in at if name not in patient]:
         raise ValueError(f"at= can fix only {quote(patient, most=20)}, not {quote(unused)}.")
     patient.update(at.items())

@@ -18,8 +18,9 @@ from iqlearn.models.iq_steps import (
     VarianceResults,
 )
 from iqlearn.models.learner import Learner
-from iqlearn.models.regime import RegimeResults, Stage
+from iqlearn.models.regime import RegimeResults
 from iqlearn.models.regression import fit_last_stage
+from iqlearn.models.stage import Stage
 from iqlearn.reporting import diagnostics
 
 if TYPE_CHECKING:

@@ -14,9 +14,9 @@ from iqlearn.estimators.iq_learning import (
     VarianceStep,
 )
 from iqlearn.models.regression import (
-    EstimatesOnly,
     LastStageResults,
     RegressionResults,
+    ResampledResults,
 )
 from iqlearn.reporting.diagnostics import Residuals
 
@@ -25,7 +25,7 @@ class MainEffectResults(RegressionResults):
     """The regression of the fitted stage-2 main effect on the stage-1 terms."""
 
 
-class VarianceResults(EstimatesOnly):
+class VarianceResults(ResampledResults):
     """The model for the log variance of the contrast, given the stage-1 terms.
 
     ``params`` are on the scale of log σ². They are missing when the contrast is an exact function

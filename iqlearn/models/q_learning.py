@@ -10,13 +10,14 @@ from iqlearn.design.regression import design_earlier_stage
 from iqlearn.estimators.q_learning import BestValueStep
 from iqlearn.estimators.steps import LinearQFunction
 from iqlearn.models.learner import Learner
-from iqlearn.models.regime import RegimeResults, Stage
+from iqlearn.models.regime import RegimeResults
 from iqlearn.models.regression import (
-    EstimatesOnly,
     LastStageResults,
     RegressionResults,
+    ResampledResults,
     fit_last_stage,
 )
+from iqlearn.models.stage import Stage
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +67,7 @@ class QLearning(Learner[Sequence[str]]):
             title = f"Stage-{stage} model"
             design = design_earlier_stage(title, formulas[stage - 1], stage, later._design)
             step = BestValueStep(design.sample, later._step, trial.direction)
-            fits.insert(0, later._then(EstimatesOnly, design, step))
+            fits.insert(0, later._then(ResampledResults, design, step))
         return QLearningResults(tuple(Stage(LinearQFunction(fit._step), (fit,)) for fit in fits))
 
 

@@ -1,22 +1,20 @@
 """What a fitted regime offers, whichever method learned it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array, check_choice
-from iqlearn.design.arrays import Features
-from iqlearn.design.formula import columns_of
-from iqlearn.design.table import Table
+from iqlearn.common import Array, Seed, check_choice
 from iqlearn.design.trial import Trial
-from iqlearn.estimators.steps import QFunction
-from iqlearn.models.covariates import axis_for, describe, reference_patient
-from iqlearn.models.regression import RegressionResults
-from iqlearn.reporting import diagnostics, effects
+from iqlearn.inference.intervals import XI, Intervals, Options
+from iqlearn.models.regression import RegressionResults, with_details
+from iqlearn.models.rule import plot_rule
+from iqlearn.models.stage import Stage
+from iqlearn.reporting import diagnostics
 from iqlearn.reporting.summary import Section, Summary
 
 if TYPE_CHECKING:
@@ -26,23 +24,6 @@ if TYPE_CHECKING:
 Regime = TypeVar("Regime", bound="RegimeResults")
 # Q-values closer than this share of the outcome's range differ only by rounding: they tie.
 _TIE = 1e-10
-
-
-@dataclass(frozen=True)
-class Stage:
-    """One stage's Q-function, with the fitted regression behind each of its steps."""
-
-    q_function: QFunction
-    regressions: Sequence[RegressionResults]
-
-    def features(self, new: Table | None) -> list[Features]:
-        return [each._design.features(new) for each in self.regressions]
-
-    def q_values(self, features: Sequence[Features]) -> Array:
-        """(k, J), missing for patients who lack a term."""
-        values = self.q_function.q_values([each._fit for each in self.regressions], features)
-        covered = np.logical_and.reduce([each.covered for each in features])
-        return np.where(covered, values[:, 0], np.nan).T
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -63,17 +44,109 @@ class RegimeResults(ABC):
         DataFrame
             One column for each treatment label. A row that lacks a covariate is missing.
         """
-        treatment = self._trial.treatment(stage)
-        table, index = self._patients(new)
-        fitted = self._stages[stage - 1]
-        columns = pd.Index(treatment.labels, name=treatment.name)
-        return pd.DataFrame(fitted.q_values(fitted.features(table)), index, columns)
+        fitted = self._stage(stage)
+        return pd.DataFrame(fitted.q_values(new), self._index(new), fitted.labels)
 
     def recommend(self, new: pd.DataFrame | None = None, *, stage: int = 1) -> "pd.Series[Any]":
         """The treatment with the best Q-value. A tie goes to the first level."""
         values = self.predict(new, stage=stage)
         labels = pd.Series(values.columns, name=values.columns.name)
         return labels.reindex(self._best(values.to_numpy())).set_axis(values.index)
+
+    def q_conf_int(
+        self,
+        new: pd.DataFrame | None = None,
+        *,
+        stage: int = 1,
+        alpha: float = 0.05,
+        method: str | None = None,
+        reps: int = 1000,
+        rng: Seed = 0,
+        xi: float | Literal["auto"] = XI,
+    ) -> pd.DataFrame:
+        """Confidence intervals for the Q-values. They cover the working models' target.
+
+        Parameters
+        ----------
+        method : {"m_out_of_n", "wald", "percentile", "basic", "aci"}, optional
+            By default ``"wald"`` at the last stage and ``"m_out_of_n"`` before it, where the
+            others can under-cover if some patients have no later treatment effect. ``"aci"``, the
+            adaptive confidence interval, is for Q-learning.
+        reps : int
+            The number of resamples. Each refits every stage.
+        rng : int or Generator
+            The default is a fixed seed, so a script gives the same numbers on every run.
+        xi : float or "auto"
+            How far m falls below n. ``"auto"`` chooses it by a double bootstrap.
+
+        Returns
+        -------
+        DataFrame
+            ``estimate``, ``lower`` and ``upper``, indexed by row and treatment. ``attrs`` holds
+            the method and, for resampling, ``m``, ``no_effect_share`` and ``singular``.
+        """
+        fitted = self._stage(stage)
+        options = Options(alpha, method or fitted.default_method, reps, rng, xi)
+        intervals = fitted.intervals(new, np.eye(len(fitted.labels)), options)
+        return _interval_frame(intervals, _by_treatment(self._index(new), fitted.labels))
+
+    def effect_conf_int(
+        self,
+        new: pd.DataFrame | None = None,
+        *,
+        stage: int = 1,
+        alpha: float = 0.05,
+        method: str | None = None,
+        reps: int = 1000,
+        rng: Seed = 0,
+        xi: float | Literal["auto"] = XI,
+    ) -> pd.DataFrame:
+        """Confidence intervals for Q(second level) − Q(first level), one row for each patient.
+
+        With more levels, each is set against the first, and rows are indexed by treatment too.
+        The options are those of :meth:`q_conf_int`.
+        """
+        fitted, index = self._stage(stage), self._index(new)
+        options = Options(alpha, method or fitted.default_method, reps, rng, xi)
+        intervals = fitted.intervals(new, fitted.against_first, options)
+        is_pair = len(fitted.labels) == 2
+        return _interval_frame(
+            intervals, index if is_pair else _by_treatment(index, fitted.labels[1:])
+        )
+
+    def recommend_set(
+        self,
+        new: pd.DataFrame | None = None,
+        *,
+        stage: int = 1,
+        alpha: float = 0.05,
+        margin: float = 0,
+        method: str | None = None,
+        reps: int = 1000,
+        rng: Seed = 0,
+        xi: float | Literal["auto"] = XI,
+    ) -> pd.DataFrame:
+        """The treatments that the data cannot rule out, as a boolean column for each.
+
+        A treatment is ruled out when an interval shows another to be better by more than
+        ``margin``. With J treatments, each interval has level alpha / (J − 1). The recommended
+        treatment always stays, and a row that lacks a covariate is missing.
+        """
+        if not margin >= 0:
+            raise ValueError(f"margin must be a difference in outcome from 0 up, not {margin!r}.")
+        fitted = self._stage(stage)
+        arms = np.eye(len(fitted.labels))
+        first, second = np.triu_indices(len(arms), 1)
+        options = Options(alpha, method or fitted.default_method, reps, rng, xi)
+        options = replace(options, alpha=alpha / (len(arms) - 1))
+        gains = fitted.intervals(new, self._trial.direction * (arms[second] - arms[first]), options)
+        defeats = (gains.lower > margin) @ arms[first] + (gains.upper < -margin) @ arms[second]
+        best = self._best(fitted.q_values(new))[:, None]
+        kept = (defeats == 0) | (best == np.arange(len(arms)))
+        frame = pd.DataFrame(kept, self._index(new), fitted.labels)
+        if (best < 0).any():
+            frame = frame.astype("boolean").mask(np.broadcast_to(best < 0, kept.shape))
+        return with_details(frame, gains)
 
     @abstractmethod
     def update(self: Regime, **changes: Any) -> Regime:
@@ -99,46 +172,22 @@ class RegimeResults(ABC):
         *,
         stage: int = 1,
         at: Mapping[str, Any] | None = None,
+        bands: bool = True,
+        alpha: float = 0.05,
+        reps: int = 1000,
+        rng: Seed = 0,
         ax: "Axes | None" = None,
     ) -> "Figure":
         """The treatment effect against the column ``x``; the rule changes where it crosses zero.
 
         Points are the patients, marked by recommendation. The curve is for a reference patient,
-        with the median or commonest value of each other covariate unless ``at`` gives one.
+        with the median or commonest value of each other covariate unless ``at`` gives one. The
+        inner band is ``effect_conf_int`` at each point; the outer covers the whole curve at once.
         """
-        trial, treatment = self._trial, self._trial.treatment(stage)
-        if x in [each.name for each in trial.treatments[stage - 1 :]]:
-            raise ValueError(f"{x!r} is not known when the stage-{stage} treatment is chosen.")
-        values = self.predict(stage=stage).to_numpy()
-        rows = ~np.isnan(values[:, 0]) & trial.table.complete([x])
-        values = values[rows]
-        designs = [each._design for each in self._stages[stage - 1].regressions]
-        axis = axis_for(trial, x, rows, is_factor=any(d.encoder.is_factor(x) for d in designs))
-        names = columns_of(term for design in designs for term in design.formula.terms)
-        others = [name for name in names if name not in (x, treatment.name)]
-        patient = reference_patient(trial, others, rows, at or {})
-
-        if axis.levels is None:
-            grid = np.linspace(axis.values.min(), axis.values.max(), 101)
-        else:
-            grid = np.arange(len(axis.levels))
-        profile = pd.DataFrame({x: grid if axis.levels is None else axis.levels, **patient})
-        along = self.predict(profile, stage=stage).to_numpy()
-        first, *rest = treatment.labels
-        curves = [
-            effects.Curve(
-                "Reference patient" + f": {label}" * (len(rest) > 1),
-                grid,
-                along[:, arm] - along[:, 0],
-            )
-            for arm, label in enumerate(rest, start=1)
-        ]
-        best = self._best(values)
-        groups = {f"Recommended {each}": best == arm for arm, each in enumerate(treatment.labels)}
-        effect = f"Q({rest[0] if len(rest) == 1 else treatment.name}) − Q({first})"
-        caption = f"Stage {stage}." + f" Reference patient: {describe(patient)}" * bool(patient)
-        differences = values[:, 1:] - values[:, :1]
-        return effects.plot_rule(axis, differences, groups, curves, (effect, caption), ax)
+        fitted = self._stage(stage)
+        options = Options(alpha, fitted.default_method, reps, rng) if bands else None
+        values = fitted.q_values(None)
+        return plot_rule(fitted, values, self._best(values), x, at or {}, options, ax)
 
     def __repr__(self) -> str:
         return "\n  ".join([self._title(), *map(repr, self._regressions)])
@@ -174,10 +223,8 @@ class RegimeResults(ABC):
             "cov_type": self._regressions[0].cov_type,
         }
 
-    def _patients(self, new: pd.DataFrame | None) -> "tuple[Table | None, pd.Index[Any]]":
-        if new is None:
-            return None, self._trial.table.frame.index
-        return self._trial.new_table(new), new.index
+    def _index(self, new: pd.DataFrame | None) -> "pd.Index[Any]":
+        return (self._trial.table.frame if new is None else new).index
 
     def _best(self, values: Array) -> Array:
         """The position of the best of (k, J) Q-values; −1 where they are missing."""
@@ -201,3 +248,18 @@ class RegimeResults(ABC):
                 }
         index = pd.MultiIndex.from_tuples(list(rows), names=["treatment", "level"])
         return pd.DataFrame(list(rows.values()), index=index)
+
+
+def _by_treatment(rows: "pd.Index[Any]", labels: "pd.Index[Any]") -> pd.MultiIndex:
+    """Each row's own index, of however many levels, with the treatment as one more."""
+    rows = rows if isinstance(rows, pd.MultiIndex) else pd.MultiIndex.from_arrays([rows])
+    codes: list[Any] = [np.repeat(each, len(labels)) for each in rows.codes]
+    codes.append(np.tile(np.arange(len(labels)), len(rows)))
+    name = "treatment" if labels.name in rows.names else labels.name
+    levels: list[Any] = [*rows.levels, labels]
+    return pd.MultiIndex(levels, codes, names=[*rows.names, name], verify_integrity=False)
+
+
+def _interval_frame(intervals: Intervals, index: "pd.Index[Any]") -> pd.DataFrame:
+    columns = {name: getattr(intervals, name).ravel() for name in ("estimate", "lower", "upper")}
+    return with_details(pd.DataFrame(columns, index=index), intervals)

@@ -2,17 +2,27 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
-from iqlearn.common import Array, check_alpha, check_choice, count
+from iqlearn.common import Array, Seed, check_choice, count
 from iqlearn.design.regression import Regression, describe_left_out, design_last_stage
 from iqlearn.design.trial import Trial
 from iqlearn.estimators.steps import Fit, OutcomeStep, Step
 from iqlearn.inference import sandwich
+from iqlearn.inference.intervals import (
+    XI,
+    Intervals,
+    Options,
+    Resampled,
+    confidence_intervals,
+    plan_resampling,
+)
+from iqlearn.inference.resampling import Units, describe_singular, resampling_units
+from iqlearn.inference.targets import Target
 from iqlearn.models.covariates import axis_for, groups_for
 from iqlearn.reporting import diagnostics, effects
 from iqlearn.reporting.summary import Section, Summary
@@ -37,6 +47,7 @@ class RegressionResults:
     _fit: Fit
     _source: "RegressionResults | None"
     cov_type: str
+    _default_method: ClassVar[str] = "wald"
 
     @property
     def formula(self) -> str:
@@ -84,11 +95,22 @@ class RegressionResults:
         names = list(self._design.names)
         return pd.DataFrame(self._covariance, index=names, columns=names, copy=True)
 
-    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Intervals for the coefficients, as columns ``lower`` and ``upper``."""
-        check_alpha(alpha)
-        margin = special.stdtrit(self.df_resid, 1 - alpha / 2) * self.bse
-        return pd.DataFrame({"lower": self.params - margin, "upper": self.params + margin})
+    def conf_int(
+        self,
+        alpha: float = 0.05,
+        *,
+        method: str | None = None,
+        reps: int = 1000,
+        rng: Seed = 0,
+        xi: float | Literal["auto"] = XI,
+    ) -> pd.DataFrame:
+        """Intervals for the coefficients, as columns ``lower`` and ``upper``.
+
+        The default method is ``"m_out_of_n"`` for the variance model and Q-learning's earlier
+        stages, and ``"wald"`` for the rest. The options are those of ``q_conf_int``.
+        """
+        options = Options(alpha, method or self._default_method, reps, rng, xi)
+        return self._limits(confidence_intervals(self._target, lambda: self._units, options))
 
     def summary(self, alpha: float = 0.05) -> Summary:
         """The coefficient table."""
@@ -104,6 +126,26 @@ class RegressionResults:
     def _then(self, kind: type[Results], design: Regression, step: Step) -> Results:
         """Fit a regression whose response comes from this one."""
         return kind(design, step, step.fit(self._fit.weights, self._fit), self, self.cov_type)
+
+    @property
+    def _target(self) -> Target:
+        return Target.coefficients(self._step, self._fit, self.cov_type)
+
+    @property
+    def _chain(self) -> "list[RegressionResults]":
+        """This regression and those that it depends on, the last stage first."""
+        return [*(self._source._chain if self._source else ()), self]
+
+    @cached_property
+    def _units(self) -> Units:
+        return resampling_units([each._design for each in self._chain])
+
+    def _limits(self, intervals: Intervals) -> pd.DataFrame:
+        ends = {
+            "lower": self._by_term(intervals.lower[0]),
+            "upper": self._by_term(intervals.upper[0]),
+        }
+        return with_details(pd.DataFrame(ends), intervals)
 
     @cached_property
     def _covariance(self) -> Array:
@@ -158,18 +200,42 @@ class RegressionResults:
         return diagnostics.Residuals(title, fitted, resid, leverage, sample.features.size, is_exact)
 
 
-class EstimatesOnly(RegressionResults):
-    """A regression for which the sandwich is not valid, so that it reports no uncertainty."""
+class ResampledResults(RegressionResults):
+    """A regression for which the sandwich is not reliable, so that it resamples by default.
+
+    ``bse``, ``pvalues`` and the summary come from the resamples of ``conf_int()``'s defaults.
+    """
+
+    _default_method = "m_out_of_n"
+
+    @property
+    def pvalues(self) -> "pd.Series[float]":
+        """The least alpha at which each interval leaves out zero."""
+        return self._by_term(self._resampled.pvalues()[0])
+
+    @cached_property
+    def _resampled(self) -> Resampled:
+        target, options = self._target, Options(0.05, self._default_method)
+        return Resampled(target, self._units, *plan_resampling(target, self._units, options))
 
     @cached_property
     def _covariance(self) -> Array:
-        return np.full((len(self._design.names),) * 2, np.nan)
+        return self._resampled.covariance()
 
     def _table(self, alpha: float) -> pd.DataFrame:
-        return pd.DataFrame({"coef": self.params})
+        Options(alpha, self._default_method)
+        limits = self._limits(self._resampled.intervals(alpha))
+        columns = {"coef": self.params, "std err": self.bse, "p-value": self.pvalues}
+        return pd.DataFrame({**columns, "lower": limits["lower"], "upper": limits["upper"]})
 
     def _method(self, alpha: float) -> str:
-        return "Estimates only: least-squares standard errors are not valid here."
+        details = self._resampled.details
+        return (
+            f"Standard errors and {100 * (1 - alpha):g}% intervals are from {details['reps']:,} "
+            f"resamples of m = {details['m']:,} out of {details['n']:,}, refitting every stage. "
+            f"Patients with no clear later effect: {details['no_effect_share']:.0%}. "
+            + describe_singular(details)
+        ).strip()
 
 
 class LastStageResults(RegressionResults):
@@ -230,3 +296,8 @@ def fit_last_stage(kind: type[Results], trial: Trial, formula: str, cov_type: st
     design, outcome = design_last_stage(trial, formula)
     step = OutcomeStep(design.sample, None, outcome)
     return kind(design, step, step.fit(np.ones((1, len(outcome)))), None, cov_type)
+
+
+def with_details(frame: pd.DataFrame, intervals: Intervals) -> pd.DataFrame:
+    frame.attrs.update(intervals.details)
+    return frame

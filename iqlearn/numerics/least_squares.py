@@ -1,5 +1,7 @@
 """Weighted least squares for a stack of weight vectors."""
 
+import functools
+
 import numpy as np
 
 from iqlearn.common import Array
@@ -9,7 +11,7 @@ _COLLINEAR = 1e-10
 # Gram matrices are near the identity, so both of these are free of units.
 _JITTER = 1e-13
 _SINGULAR = 1e7
-_CHUNK_CELLS = 2**20
+_CHUNK_CELLS = 2**18
 
 
 class CollinearError(ValueError):
@@ -55,15 +57,23 @@ class LeastSquares:
 
         The coefficients of a singular fit are finite but mean nothing.
         """
-        size = self.basis.shape[1]
-        # A generic second right-hand side blows up exactly when the matrix is singular, which
+        coef, singular = self.solve_sums(weights, ((weights * response) @ self.basis)[:, None])
+        return coef[:, 0], singular
+
+    def solve_sums(self, weights: Array, sums: Array) -> tuple[Array, Array]:
+        """The same for G responses a fit, given their weighted sums over the basis: (B, G, p)."""
+        stack, responses, size = sums.shape
+        # A generic extra right-hand side blows up exactly when the matrix is singular, which
         # tests the rank for the price of one more back-substitution.
-        sides = np.empty((len(weights), size, 2))
-        sides[..., 0] = (weights * response) @ self.basis
-        sides[..., 1] = np.cos(np.arange(1, size + 1))
-        solution = np.linalg.solve(self._gram(weights) + _JITTER * np.eye(size), sides)
-        singular = np.abs(solution[..., 1]).max(axis=1) > _SINGULAR
-        return solution[..., 0] @ self.to_coef.T, singular
+        sides = np.empty((stack, size, responses + 1))
+        sides[..., :-1] = sums.transpose(0, 2, 1)
+        sides[..., -1] = np.cos(np.arange(1, size + 1))
+        gram = self._gram(weights)
+        gram += _JITTER * np.eye(size)
+        solution = np.linalg.solve(gram, sides)
+        singular = np.abs(solution[..., -1]) @ np.ones(size) > _SINGULAR
+        coef = solution[..., :-1].transpose(0, 2, 1).reshape(-1, size) @ self.to_coef.T
+        return coef.reshape(stack, responses, size), singular
 
     def _gram(self, weights: Array) -> Array:
         rows, size = self.basis.shape
@@ -71,15 +81,31 @@ class LeastSquares:
             return np.asarray(self.basis.T @ self.basis)[None]
         if len(weights) < size:
             return np.stack([(self.basis.T * row) @ self.basis for row in weights])
-        left, right = np.triu_indices(size)
-        packed = np.zeros((len(weights), len(left)))
-        step = max(1, _CHUNK_CELLS // len(left))
-        for start in range(0, rows, step):
-            columns = self.basis[start : start + step].T
-            packed += weights[:, start : start + step] @ (columns[left] * columns[right]).T
-        position = np.empty((size, size), dtype=int)
-        position[left, right] = position[right, left] = np.arange(len(left))
-        return packed[:, position]
+        step = max(1, _CHUNK_CELLS // size**2)
+        if rows <= step:
+            packed = weights @ self._all_products
+        else:
+            chunks = (slice(start, start + step) for start in range(0, rows, step))
+            packed = functools.reduce(np.add, (weights[:, c] @ self._products(c) for c in chunks))
+        return np.take(packed, _pairs(size)[2], axis=1)
+
+    def _products(self, rows: slice) -> Array:
+        left, right, _ = _pairs(self.basis.shape[1])
+        columns = self.basis[rows].T
+        return np.asarray(columns[left] * columns[right]).T
+
+    @functools.cached_property
+    def _all_products(self) -> Array:
+        return self._products(slice(None))
+
+
+@functools.cache
+def _pairs(size: int) -> tuple[Array, Array, Array]:
+    """The distinct pairs of columns, and which pair each cell of a Gram matrix is."""
+    left, right = np.triu_indices(size)
+    position = np.empty((size, size), dtype=int)
+    position[left, right] = position[right, left] = np.arange(len(left))
+    return left, right, position
 
 
 def _triangle(design: Array) -> Array:
@@ -99,10 +125,13 @@ def _check_rank(triangle: Array) -> None:
         raise CollinearError(column, np.flatnonzero(involved).tolist())
 
 
-def weighted_sd(values: Array, weights: Array) -> Array:
-    """Row-wise standard deviation, with weights as counts and divisor (total − 1)."""
-    total = weights.sum(axis=1)
+def weighted_sd(values: Array, weights: Array, total: Array) -> Array:
+    """Row-wise standard deviation, with weights as counts that sum to ``total``; divisor n − 1."""
     weighted = weights * values
-    squares = np.einsum("bn,bn->b", weighted, values)
-    spread = squares - weighted.sum(axis=1) ** 2 / np.maximum(total, 1)
+    spread = row_dot(weighted, values) - (weighted @ np.ones(values.shape[1])) ** 2 / total
     return np.asarray(np.sqrt(np.maximum(spread, 0) / np.maximum(total - 1, 1)))
+
+
+def row_dot(left: Array, right: Array) -> Array:
+    """The dot product of each pair of rows. On short rows this beats ``einsum`` and ``sum``."""
+    return np.asarray((left[:, None] @ right[..., None])[:, 0, 0])

@@ -21,6 +21,10 @@ def colour(group: int) -> str:
     return _COLOURS[group % len(_COLOURS)]
 
 
+def marker(group: int) -> str:
+    return _MARKERS[group % len(_MARKERS)]
+
+
 def literal(text: object) -> str:
     """Keep matplotlib from reading a user's dollar signs as mathematics."""
     return str(text).replace("$", r"\$")
@@ -46,6 +50,16 @@ def finish(ax: "Axes", x: object, y: object, title: object = "") -> None:
     ax.spines[["top", "right"]].set_visible(False)
 
 
+def legend_below(ax: "Axes") -> None:
+    """Under the axes, a legend can hide no patient."""
+    from matplotlib.collections import PathCollection
+
+    place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.15), "ncols": 3}
+    for handle in ax.legend(frameon=False, fontsize="small", **place).legend_handles:
+        if isinstance(handle, PathCollection):
+            handle.set(alpha=1, sizes=[24])
+
+
 def thin(size: int) -> Array:
     """Evenly spaced positions, first and last included, that keep a plot quick and small."""
     return np.linspace(0, size - 1, min(size, MOST_POINTS)).round().astype(int)
@@ -64,7 +78,7 @@ def scatter(ax: "Axes", x: Array, y: Array, group: int = 0, label: str | None = 
         s=8 if is_crowded else 16,
         alpha=0.35 if is_crowded else 0.6,
         color=colour(group),
-        marker=_MARKERS[group % len(_MARKERS)],
+        marker=marker(group),
         linewidths=0,
         label=label,
     )

@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from iqlearn.common import Array
-from iqlearn.reporting.canvas import GUIDE, colour, finish, literal, scatter, single_axes, smooth
+from iqlearn.reporting.canvas import (
+    GUIDE,
+    colour,
+    finish,
+    legend_below,
+    literal,
+    scatter,
+    single_axes,
+    smooth,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -40,11 +49,15 @@ class Covariate:
 
 @dataclass(frozen=True)
 class Curve:
-    """An effect over a grid of the covariate, for a patient who is otherwise fixed."""
+    """An effect over a grid of the covariate, for a patient who is otherwise fixed.
+
+    ``bands`` holds the lower and upper limits of each band, the widest first.
+    """
 
     name: str
     grid: Array
     estimate: Array
+    bands: Mapping[str, tuple[Array, Array]]
 
 
 def plot_contrast(
@@ -59,7 +72,7 @@ def plot_contrast(
     x.label_axis(ax)
     finish(ax, x.name, name)
     if len(groups) > 1:
-        ax.legend(frameon=False)
+        legend_below(ax)
     return figure
 
 
@@ -82,10 +95,21 @@ def plot_rule(
     for position, curve in enumerate(curves):
         shade = "black" if len(curves) == 1 else colour(position + 1)
         style = "-" if x.levels is None else "D"
-        ax.plot(curve.grid, curve.estimate, style, color=shade, label=literal(curve.name))
+        grid = curve.grid
+        if x.levels is not None:
+            grid = grid + 0.28 + 0.1 * position
+        ax.plot(grid, curve.estimate, style, color=shade, label=literal(curve.name), zorder=3)
+        for rank, (name, limits) in enumerate(curve.bands.items()):
+            label = name if position == 0 else ""
+            if x.levels is None:
+                ax.fill_between(
+                    grid, *limits, color=shade, alpha=0.08 * (1 + rank), lw=0, label=label, zorder=0
+                )
+            else:
+                ax.vlines(grid, *limits, color=shade, lw=1 + 2 * rank, label=label)
     ax.axhline(0, **GUIDE)
     x.label_axis(ax)
     finish(ax, x.name, texts[0])
     ax.set_title(literal(fill(texts[1], 85)), loc="left", fontsize="small")
-    ax.legend(frameon=False, fontsize="small")
+    legend_below(ax)
     return figure

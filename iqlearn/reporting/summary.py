@@ -133,7 +133,7 @@ def _format(value: object, column: str) -> str:
         return f"{value:,}" if type(value) is int else str(value)
     if np.isnan(value):
         return ""
-    if column.startswith("P>"):
+    if column.startswith(("P>", "p-value")):
         return "<0.001" if value < 0.001 else f"{value:.3f}"
     if column in ("t", "z", "width ratio"):
         return f"{value:.2f}"

@@ -1,0 +1,199 @@
+"""Intervals for a target, by the sandwich or by resampling."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+from scipy import special
+
+from iqlearn.common import Array, Seed, check_alpha, check_choice
+from iqlearn.estimators.q_learning import BestValueStep
+from iqlearn.inference import delta
+from iqlearn.inference.adaptive import AdaptiveBounds
+from iqlearn.inference.nonregular import Pretest
+from iqlearn.inference.resampling import Units, refit_rescued, resample
+from iqlearn.inference.targets import Target
+
+METHODS = ("m_out_of_n", "wald", "percentile", "basic", "aci")
+XI = 0.05
+# Draws are held for this many numbers at a time; further patients repeat the same resamples.
+_DRAW_CELLS = 2 * 10**7
+_XI_GRID = (0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5)
+_DOUBLE_REPS = 200
+_TUNING_CASES = 25
+
+
+@dataclass(frozen=True)
+class Options:
+    alpha: float
+    method: str
+    reps: int = 1000
+    rng: Seed = 0
+    xi: float | Literal["auto"] = XI
+
+    def __post_init__(self) -> None:
+        check_alpha(self.alpha)
+        check_choice("method", self.method, METHODS)
+        if self.xi != "auto" and (isinstance(self.xi, str) or not self.xi >= 0):
+            raise ValueError(f"xi must be 'auto' or a number from 0 up, not {self.xi!r}.")
+        if self.method != "wald" and self.reps * self.alpha < 1:
+            raise ValueError(
+                f"reps={self.reps} is too few for alpha={self.alpha:g}: the limits would lie "
+                f"beyond every resample. Use at least {np.ceil(50 / self.alpha):,.0f}."
+            )
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """Arrays of (cases, quantities), and ``details`` of how they were made."""
+
+    estimate: Array
+    lower: Array
+    upper: Array
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def arrays(self) -> tuple[Array, Array, Array]:
+        return self.estimate, self.lower, self.upper
+
+
+class Resampled:
+    """A target's errors θ* − θ in each resample, and what follows from them."""
+
+    def __init__(
+        self, target: Target, units: Units, options: Options, plan: dict[str, Any]
+    ) -> None:
+        self.estimate = target.estimate()
+        self._options = options
+        statistic: Callable[..., Array] = target.evaluate
+        if options.method == "aci":
+            statistic = AdaptiveBounds(target)
+        rng, cases = np.random.default_rng(options.rng), self.estimate.size
+        draws = resample(target.q_function, statistic, units, plan["m"], options.reps, rng, cases)
+        self.errors = draws.values
+        self.errors -= self.estimate
+        self.details = {**plan, "singular": draws.singular}
+        is_published = isinstance(target.q_function.steps[-1], BestValueStep)
+        self._is_symmetric = options.method == "m_out_of_n" and not is_published
+
+    def intervals(self, alpha: float) -> Intervals:
+        errors, method = self.errors, self._options.method
+        if self._is_symmetric:
+            high = _quantile(np.abs(errors), 1 - alpha)
+            low = -high
+        elif method == "aci":
+            low, high = _quantile(errors[:, 0], alpha / 2), _quantile(errors[:, 1], 1 - alpha / 2)
+        else:
+            low, high = _quantile(errors, [alpha / 2, 1 - alpha / 2])
+        if method == "percentile":
+            low, high = -high, -low
+        return Intervals(self.estimate, self.estimate - high, self.estimate - low, self.details)
+
+    def pvalues(self) -> Array:
+        """The least alpha at which the m-out-of-n interval leaves out zero."""
+        if self._is_symmetric:
+            beyond = 1 + np.sum(np.abs(self.errors) >= np.abs(self.estimate), axis=0)
+        else:
+            above = np.sum(self.errors >= self.estimate, axis=0)
+            beyond = 2 * (1 + np.minimum(above, np.sum(self.errors <= self.estimate, axis=0)))
+        return np.asarray(np.minimum(beyond / (len(self.errors) + 1), 1))
+
+    def covariance(self) -> Array:
+        """Of the flattened estimate, scaled from resamples of m to the n of the data."""
+        errors = self.errors.reshape(len(self.errors), -1)
+        return np.asarray(np.atleast_2d(np.cov(errors.T)) * self.details["m"] / self.details["n"])
+
+
+def confidence_intervals(target: Target, units: Callable[[], Units], options: Options) -> Intervals:
+    if options.method == "wald":
+        return wald_intervals(target, options.alpha)
+    options, plan = plan_resampling(target, units(), options)
+    per_case = options.reps * target.shape[1] * (2 if options.method == "aci" else 1)
+    pieces = [
+        Resampled(piece, units(), options, plan).intervals(options.alpha)
+        for piece in target.split(max(1, _DRAW_CELLS // per_case))
+    ]
+    estimate, lower, upper = np.concatenate([each.arrays for each in pieces], axis=1)
+    return Intervals(estimate, lower, upper, pieces[0].details)
+
+
+def wald_intervals(target: Target, alpha: float) -> Intervals:
+    estimate = target.estimate()
+    margin = special.stdtrit(target.degrees_of_freedom, 1 - alpha / 2) * delta.standard_errors(
+        target
+    )
+    return Intervals(estimate, estimate - margin, estimate + margin, {"method": "wald"})
+
+
+def plan_resampling(
+    target: Target, units: Units, options: Options
+) -> tuple[Options, dict[str, Any]]:
+    """The resample size with its reasons, and the options with a seed that can be used again."""
+    if not isinstance(options.rng, int | np.integer):
+        options = replace(options, rng=int(np.random.default_rng(options.rng).integers(2**63)))
+    n = len(units)
+    pretest = Pretest(target.q_function.steps[-1], target.fits[-1], target.cov_type)
+    share = pretest.share()
+    plan = {
+        "method": options.method,
+        "reps": options.reps,
+        "n": n,
+        "m": n,
+        "no_effect_share": share,
+    }
+    if options.method == "m_out_of_n":
+        xi = _tune_xi(target, units, options, pretest) if options.xi == "auto" else options.xi
+        plan |= {"xi": xi, "m": pretest.resample_size(n, share, xi)}
+    return options, plan
+
+
+def bands(target: Target, units: Units, options: Options) -> tuple[Intervals, Intervals]:
+    """Pointwise intervals, and a band that covers the whole target at once."""
+    if options.method == "wald":
+        pointwise = wald_intervals(target, options.alpha)
+        rng, covariance = np.random.default_rng(options.rng), delta.step_covariance(target)
+        draws = rng.multivariate_normal(np.zeros(len(covariance)), covariance, 10 * options.reps)
+        errors = np.moveaxis(delta.linear_gradient(target) @ draws.T, -1, 0)
+    else:
+        resampled = Resampled(target, units, *plan_resampling(target, units, options))
+        pointwise, errors = resampled.intervals(options.alpha), resampled.errors
+    # Stretch the pointwise intervals until the largest scaled error fits as often as one does.
+    scale = _quantile(np.abs(errors), 1 - options.alpha)
+    largest = (np.abs(errors) / np.where(scale > 0, scale, np.inf)).max(axis=(1, 2))
+    stretch = max(_quantile(largest, 1 - options.alpha), 1)
+    middle, margin = (
+        (pointwise.upper + pointwise.lower) / 2,
+        (pointwise.upper - pointwise.lower) / 2,
+    )
+    return pointwise, replace(
+        pointwise, lower=middle - stretch * margin, upper=middle + stretch * margin
+    )
+
+
+def _tune_xi(target: Target, units: Units, options: Options, pretest: Pretest) -> float:
+    """The double bootstrap: the least ξ whose intervals from resamples cover the estimate."""
+    target = next(target.split(_TUNING_CASES))
+    truth, rng = target.estimate(), np.random.default_rng(options.rng).spawn(1)[0]
+    outer = []
+    for _ in range(_DOUBLE_REPS):
+        fits, _ = refit_rescued(target.q_function, units.draw(1, len(units), rng))
+        inner_units = units.within(fits[0].weights[0])
+        outer.append((replace(target, fits=fits), inner_units, pretest.share(fits[-1])))
+    reps = max(_DOUBLE_REPS, math.ceil(2 / options.alpha))
+    for xi in _XI_GRID:
+        covered = []
+        for inner, inner_units, share in outer:
+            plan = {"m": pretest.resample_size(len(units), share, xi)}
+            resampled = Resampled(inner, inner_units, replace(options, reps=reps, rng=rng), plan)
+            limits = resampled.intervals(options.alpha)
+            covered.append((limits.lower <= truth) & (truth <= limits.upper))
+        if np.mean(covered) >= 1 - options.alpha:
+            break
+    return xi
+
+
+def _quantile(values: Array, level: float | list[float]) -> Any:
+    # The (B + 1)·level-th smallest of B draws, which is what a new draw falls below that often.
+    return np.quantile(values, level, axis=0, method="weibull")
