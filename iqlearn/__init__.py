@@ -1,9 +1,11 @@
-"""Treatment regimes from multi-stage trials, by Interactive Q-learning and Q-learning."""
+"""Treatment regimes from multi-stage trials, and valid inference on adaptively collected data."""
 
 from iqlearn import simulate
 from iqlearn.common import IQLearnWarning
 from iqlearn.example_data import load_dataset
+from iqlearn.models.debiased import DebiasedLasso, DebiasedOLS, calibrate_nu
 from iqlearn.models.iq_learning import IQLearning, IQLearningResults, combine, fit_stage2
+from iqlearn.models.linear import DebiasedResults
 from iqlearn.models.q_learning import QLearning, QLearningResults
 from iqlearn.models.regression import RegressionResults
 from iqlearn.reporting.summary import Summary
@@ -11,6 +13,9 @@ from iqlearn.reporting.summary import Summary
 __version__ = "0.1.0"
 
 __all__ = [
+    "DebiasedLasso",
+    "DebiasedOLS",
+    "DebiasedResults",
     "IQLearnWarning",
     "IQLearning",
     "IQLearningResults",
@@ -18,6 +23,7 @@ __all__ = [
     "QLearningResults",
     "RegressionResults",
     "Summary",
+    "calibrate_nu",
     "combine",
     "fit_stage2",
     "load_dataset",

@@ -90,14 +90,19 @@ class Encoder:
         """Whether the column holds levels, between which there is nothing to predict."""
         return any(column in variable.declared_factors for variable in self._parsed)
 
+    @property
+    def most_levels(self) -> int:
+        return max((v.width for v in self._variables.values() if v.levels is not None), default=0)
+
     def largest_factor(self) -> str:
         """A hint for a design with too many columns; empty if no factor is to blame."""
-        widths = {k: v.width for k, v in self._variables.items() if v.levels is not None}
-        label = max(widths, key=widths.__getitem__, default=None)
-        if label is None or widths[label] < 5:
+        if self.most_levels < 5:
             return ""
+        label = next(
+            name for name, each in self._variables.items() if each.width == self.most_levels
+        )
         return (
-            f" {label!r} is a factor with {widths[label]:,} levels: leave it out if it "
+            f" {label!r} is a factor with {self.most_levels:,} levels: leave it out if it "
             "identifies patients, or else merge levels."
         )
 

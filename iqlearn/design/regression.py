@@ -151,7 +151,11 @@ def present_rows(
 
 
 def check_enough_rows(
-    names: Sequence[str], used: Array, left_out: Mapping[str, int], encoder: Encoder
+    names: Sequence[str],
+    used: Array,
+    left_out: Mapping[str, int],
+    encoder: Encoder,
+    remedy: str = "fewer terms",
 ) -> None:
     if not names:
         raise ValueError("the formula has no terms.")
@@ -159,7 +163,7 @@ def check_enough_rows(
         lost = f" (left out, {describe_left_out(left_out)})" if left_out else ""
         raise ValueError(
             f"too few rows: {count(used.sum())}{lost} for {len(names):,} coefficients."
-            + (encoder.largest_factor() or " Use fewer terms.")
+            + (encoder.largest_factor() or f" Use {remedy}.")
         )
 
 

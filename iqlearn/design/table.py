@@ -74,7 +74,7 @@ class Table:
 
     def __getitem__(self, name: Hashable) -> Column:
         if name not in self._columns:
-            column = _read(name, self._series(name))
+            column = _read(name, self.series(name))
             if self.like is not None:
                 column = _conform(name, column, self.like[name])
             self._columns[name] = column
@@ -101,7 +101,7 @@ class Table:
             complete &= self[name].present
         return complete
 
-    def _series(self, name: Any) -> "pd.Series[Any]":
+    def series(self, name: Any) -> "pd.Series[Any]":
         if name not in self.frame.columns:
             raise ValueError(unknown_column(name, self.frame.columns))
         series = self.frame[name]

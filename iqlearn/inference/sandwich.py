@@ -133,15 +133,22 @@ def covariance(step: Step, fit: Fit, cov_type: str) -> Array:
 
 
 def adjust(resid: Array, step: Step, cov_type: str) -> Array:
+    used = step.sample.used
+    adjusted = np.zeros(len(used))
+    adjusted[used] = inflate(
+        resid[used], step.sample.solver.leverage[used], residual_df(step), cov_type
+    )
+    return adjusted
+
+
+def inflate(resid: Array, leverage: Array, df_resid: int, cov_type: str) -> Array:
     """Inflate residuals for the part of the noise that the fit has absorbed."""
-    if cov_type == "HC0":
-        return resid
-    if cov_type == "HC1":
-        return np.asarray(resid * np.sqrt(step.sample.used.sum() / residual_df(step)))
-    room = 1 - step.sample.solver.leverage
+    if cov_type in ("HC0", "HC1"):
+        return np.asarray(resid * np.sqrt(len(resid) / df_resid if cov_type == "HC1" else 1))
+    room = 1 - leverage
     # A row that is fitted exactly says nothing of its own noise, so it borrows the pooled SD.
     alone = room < 1e-9
     room[alone] = 1
     adjusted = resid / (room if cov_type == "HC3" else np.sqrt(room))
-    adjusted[alone] = np.sqrt(np.sum(resid**2) / residual_df(step))
+    adjusted[alone] = np.sqrt(np.sum(resid**2) / df_resid)
     return np.asarray(adjusted)

@@ -44,7 +44,7 @@ class VarianceResults(ResampledResults):
         return super()._by_term(values + np.nan if self._fit.exact[0] else values)
 
     def _residuals(self) -> Residuals:
-        return replace(super()._residuals(), is_log_square=True, is_exact=bool(self._fit.exact[0]))
+        return replace(super()._residuals(), is_log_square=True)
 
     def _method(self, alpha: float) -> str:
         if self._fit.exact[0]:

@@ -194,10 +194,9 @@ class RegressionResults:
     def _residuals(self) -> diagnostics.Residuals:
         sample = self._design.sample
         fitted, resid = self.fittedvalues.to_numpy(), self.resid.to_numpy()
-        is_exact = not np.abs(resid).max() > 1e-9 * np.abs(fitted).max()
         leverage = sample.solver.leverage[sample.used]
         title = self._design.title
-        return diagnostics.Residuals(title, fitted, resid, leverage, sample.features.size, is_exact)
+        return diagnostics.Residuals(title, fitted, resid, leverage, sample.features.size)
 
 
 class ResampledResults(RegressionResults):

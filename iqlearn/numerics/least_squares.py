@@ -32,16 +32,18 @@ class LeastSquares:
         Orthonormal columns that span the design; zero outside the rows in use.
     to_coef : (p, p) array
         Maps coordinates in the basis to coefficients: ``basis = design @ to_coef``.
+    to_basis : (p, p) array
+        Its inverse.
     """
 
     def __init__(self, design: Array, used: Array) -> None:
         """Zeroes the unused rows of ``design`` in place, which spares a copy."""
         design[~used] = 0
-        self._to_basis = _triangle(design)
-        scale = np.abs(self._to_basis).max(axis=0)
+        self.to_basis = _triangle(design)
+        scale = np.abs(self.to_basis).max(axis=0)
         scale[scale == 0] = 1
-        _check_rank(self._to_basis / scale)
-        self.to_coef: Array = np.linalg.inv(self._to_basis)
+        _check_rank(self.to_basis / scale)
+        self.to_coef: Array = np.linalg.inv(self.to_basis)
         self.basis: Array = (self.to_coef.T @ design.T).T
 
     @property
@@ -50,7 +52,7 @@ class LeastSquares:
 
     def fitted(self, coef: Array) -> Array:
         """(B, n) fitted values, zero outside the rows in use."""
-        return np.asarray((coef @ self._to_basis.T) @ self.basis.T)
+        return np.asarray((coef @ self.to_basis.T) @ self.basis.T)
 
     def solve(self, weights: Array, response: Array) -> tuple[Array, Array]:
         """Coefficients (B, p) for weights (B, n), and which of the B fits are singular.

@@ -36,8 +36,11 @@ class Residuals:
     resid: Array
     leverage: Array
     size: int
-    is_exact: bool
     is_log_square: bool = False
+
+    @property
+    def is_exact(self) -> bool:
+        return not np.abs(self.resid).max() > 1e-9 * np.abs(self.fitted).max()
 
 
 def plot_residuals(regressions: Sequence[Residuals]) -> "Figure":
@@ -70,7 +73,9 @@ def _four_panels(axes: Sequence["Axes"], regression: Residuals) -> None:
     for ax, values in ((axes[0], resid), (axes[2], np.sqrt(np.abs(standardized)))):
         scatter(ax, fitted, values)
         smooth(ax, fitted, values)
-    _qq(axes[1], standardized, _log_square_quantile if regression.is_log_square else special.ndtri)
+    qq_panel(
+        axes[1], standardized, _log_square_quantile if regression.is_log_square else special.ndtri
+    )
     scatter(axes[3], leverage, standardized)
     axes[3].set_xlim(0, min(1.02, 1.08 * leverage.max()))
     axes[3].locator_params(axis="x", nbins=5)
@@ -96,7 +101,7 @@ def _log_square_quantile(level: Array) -> Array:
     return np.asarray((log_square + np.euler_gamma + np.log(2)) * np.sqrt(2) / np.pi)
 
 
-def _qq(
+def qq_panel(
     ax: "Axes",
     values: Array,
     quantile: Callable[[Array], Array],
@@ -141,7 +146,7 @@ def plot_density(arms: Mapping[str, tuple[Array, Array]], density: str) -> "Figu
                 _say(ax, "Exact fit: no residuals")
         if not everyone.any():
             continue
-        _qq(qq, resid, special.ndtri, group, envelope=True)
+        qq_panel(qq, resid, special.ndtri, group, envelope=True)
         marks = {each: " (fitted)" * (each == density) for each in ("empirical", "normal")}
         style = {"color": colour(group), "alpha": 0.45, "edgecolor": "white"}
         histogram.hist(resid, edges, density=True, label="Empirical" + marks["empirical"], **style)

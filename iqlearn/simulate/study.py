@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Seed, check_choice, progress_bar
-from iqlearn.reporting import studies
+from iqlearn.reporting import debiasing, studies
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -48,6 +48,19 @@ class Study:
         for metric in metrics or ():
             check_choice("metric", metric, known)
         return studies.plot_metrics(table, metrics or known, xlabel, 1 - alpha)
+
+    def plot_errors(self, scenario: Hashable | None = None) -> "Figure":
+        """For one scenario, by default the first: each method's metric ``z`` against the normal."""
+        errors = self.trials[self.trials["metric"] == "z"]
+        known = errors["scenario"].unique().tolist()
+        if not known:
+            raise ValueError("This study has no metric 'z'; measure_debiasing provides one.")
+        scenario = known[0] if scenario is None else scenario
+        check_choice("scenario", scenario, known)
+        groups = errors[errors["scenario"].isin([scenario])].groupby("method", sort=False)["value"]
+        return debiasing.plot_errors(
+            {str(name): z.to_numpy() for name, z in groups}, f"Scenario: {scenario}"
+        )
 
     def __repr__(self) -> str:
         return self.table.to_string(index=False, float_format="{:.4g}".format)

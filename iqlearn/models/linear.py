@@ -1,0 +1,268 @@
+"""The results of one linear model on adaptively collected data, corrected or not."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from iqlearn.common import Array, check_alpha, count, quote
+from iqlearn.design.collection import Collection, linear_combinations
+from iqlearn.design.regression import describe_left_out
+from iqlearn.inference.linear import Variances
+from iqlearn.numerics.decorrelation import information_path
+from iqlearn.reporting import debiasing, diagnostics
+from iqlearn.reporting.summary import Section, Summary
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class LinearResults:
+    """Coefficients with their uncertainty, in statsmodels' vocabulary.
+
+    A penalised fit has no valid standard errors, so its own are missing.
+    """
+
+    _title: str
+    _data: Collection
+    _names: list[str]
+    _coef: Array
+    _variances: Variances | None
+    _is_known: Array
+    _leverage: Array
+    df_resid: int
+
+    @property
+    def nobs(self) -> int:
+        """The number of rows used."""
+        return len(self._data.rows)
+
+    @property
+    def params(self) -> "pd.Series[float]":
+        return self._by_term(self._coef)
+
+    @property
+    def bse(self) -> "pd.Series[float]":
+        """Standard errors."""
+        return self._by_term(self._variances.standard_errors() if self._variances else np.nan)
+
+    @property
+    def tvalues(self) -> "pd.Series[float]":
+        return self.params / self.bse
+
+    @property
+    def pvalues(self) -> "pd.Series[float]":
+        """Two-sided p-values for a zero coefficient."""
+        return self._by_term(2 * special.stdtr(self.df_resid, -np.abs(self.tvalues.to_numpy())))
+
+    @property
+    def fittedvalues(self) -> "pd.Series[float]":
+        """Fitted values of the rows used, in the frame's order."""
+        return self.predict().iloc[np.sort(self._data.rows)]
+
+    @property
+    def resid(self) -> "pd.Series[float]":
+        """Residuals of the rows used, in the frame's order."""
+        return -self.fittedvalues + self._data.outcome[np.argsort(self._data.rows)]
+
+    def adjusted_pvalues(self, method: str = "holm") -> "pd.Series[float]":
+        """P-values adjusted over the coefficients reported, the intercept aside.
+
+        ``method`` is one of statsmodels' ``multipletests``, such as ``"fdr_by"``.
+        """
+        from statsmodels.stats.multitest import multipletests
+
+        family = self.pvalues.drop("Intercept", errors="ignore").dropna()
+        adjusted = multipletests(family, method=method)[1] if len(family) else []
+        return pd.Series(adjusted, family.index, dtype=float).reindex(self._names)
+
+    def cov_params(self) -> pd.DataFrame:
+        """The covariance of the coefficients.
+
+        With ``cov_type="max"`` no one matrix gives every variance: this is the robust one, with
+        ``bse`` squared on its diagonal. For a combination, use :meth:`t_test`.
+        """
+        matrix = self._variances.matrix() if self._variances else np.nan
+        known = np.outer(self._is_known, self._is_known)
+        return pd.DataFrame(np.where(known, matrix, np.nan), self._names, self._names)
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Intervals for the coefficients, as columns ``lower`` and ``upper``."""
+        margin = self._quantile(alpha) * self.bse
+        return pd.DataFrame({"lower": self.params - margin, "upper": self.params + margin})
+
+    def t_test(self, hypothesis: Any) -> Any:
+        """Test linear combinations of the coefficients.
+
+        Parameters
+        ----------
+        hypothesis : str, mapping or array
+            Text such as ``"age - weight = 0"``, a weight for each of some coefficients, or rows of
+            weights for all of them.
+
+        Returns
+        -------
+        statsmodels ContrastResults
+            With ``effect``, ``sd``, ``tvalue``, ``pvalue`` and ``conf_int(alpha)``.
+        """
+        from statsmodels.stats.contrast import ContrastResults
+
+        combinations, constants = linear_combinations(hypothesis, self._names)
+        if unknown := np.array(self._names)[combinations.any(axis=0) & ~self._is_known].tolist():
+            raise ValueError(f"{quote(unknown)} has no estimate; the summary says why.")
+        effect, sd = combinations @ self._coef, self._errors(combinations)
+        return ContrastResults(
+            effect=effect, sd=sd, t=(effect - constants) / sd, df_denom=self.df_resid
+        )
+
+    def predict(self, new: pd.DataFrame | None = None) -> "pd.Series[float]":
+        """The mean outcome of each patient profile; missing where a row lacks a covariate.
+
+        Debiasing buys valid intervals with variance, so for prediction alone use ``naive``.
+        """
+        matrix, covered, index = self._profiles(new)
+        return pd.Series(np.where(covered, matrix @ self._coef, np.nan), index)
+
+    def mean_conf_int(self, new: pd.DataFrame | None = None, alpha: float = 0.05) -> pd.DataFrame:
+        """``estimate``, ``lower`` and ``upper`` for the mean outcome of each patient profile."""
+        matrix, covered, index = self._profiles(new)
+        estimate = np.where(covered, matrix @ self._coef, np.nan)
+        margin = self._quantile(alpha) * self._errors(matrix)
+        limits = {"estimate": estimate, "lower": estimate - margin, "upper": estimate + margin}
+        return pd.DataFrame(limits, index=index)
+
+    def summary(self, alpha: float = 0.05) -> Summary:
+        """The coefficient table."""
+        note = "These estimates are not corrected for how the data were collected."
+        return Summary(
+            self._title, [Section("Coefficients", self._table(alpha), self._about())], [note]
+        )
+
+    def plot_diagnostics(self) -> "Figure":
+        """Residuals against fitted values, normal Q-Q, scale and location, and leverage."""
+        fitted, resid = self.fittedvalues.to_numpy(), self.resid.to_numpy()
+        leverage, size = self._leverage[np.argsort(self._data.rows)], self.nobs - self.df_resid
+        rows = diagnostics.Residuals(self._title, fitted, resid, leverage, size)
+        return diagnostics.plot_residuals([rows])
+
+    def __repr__(self) -> str:
+        return f"<{self._title}: {self._data.formula.text}, on {count(self.nobs)}>"
+
+    def _by_term(self, values: Array | float) -> "pd.Series[float]":
+        return pd.Series(np.where(self._is_known, values, np.nan), index=self._names)
+
+    def _quantile(self, alpha: float) -> float:
+        check_alpha(alpha)
+        return float(special.stdtrit(self.df_resid, 1 - alpha / 2))
+
+    def _errors(self, combinations: Array) -> Array:
+        if self._variances is None:
+            return np.full(len(combinations), np.nan)
+        return self._variances.standard_errors(combinations)
+
+    def _profiles(self, new: pd.DataFrame | None) -> "tuple[Array, Array, pd.Index[Any]]":
+        if self._names != self._data.names:
+            raise ValueError("A prediction needs every coefficient. Fit without coefficients=.")
+        matrix, covered = self._data.encode(new)
+        return matrix, covered, (self._data.table.frame if new is None else new).index
+
+    def _table(self, alpha: float) -> pd.DataFrame:
+        columns = {"coef": self.params, "std err": self.bse, "P>|t|": self.pvalues}
+        return pd.DataFrame(columns).join(self.conf_int(alpha))
+
+    def _about(self) -> list[str]:
+        data = self._data
+        lost = f" (left out, {describe_left_out(data.left_out)})" if data.left_out else ""
+        return [data.formula.text, f"{count(self.nobs)} used{lost}"]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class DebiasedResults(LinearResults):
+    """A linear model whose intervals allow for adaptive collection.
+
+    Attributes
+    ----------
+    naive : LinearResults
+        The uncorrected fit.
+    cov_type : str
+    """
+
+    naive: LinearResults
+    cov_type: str
+    _method: Sequence[str]
+    _notes: Mapping[str, Sequence[str]]
+    _least_squares_bse: Array | None
+
+    @property
+    def width_ratio(self) -> "pd.Series[float]":
+        """The width of each interval over that of least squares; missing for the LASSO."""
+        return self.bse / (np.nan if self._least_squares_bse is None else self._least_squares_bse)
+
+    def summary(self, alpha: float = 0.05) -> Summary:
+        """The naive and debiased estimates side by side, and what could not be repaired."""
+        table = self._table(alpha)
+        table.insert(0, "naive", self.naive.params)
+        if self._least_squares_bse is None:
+            table.insert(4, "p-value (Holm)", self.adjusted_pvalues())
+        else:
+            table["width ratio"] = self.width_ratio
+        kind = {"max": "the larger of classical and robust (HC2)", "nonrobust": "classical"}
+        errors = kind.get(self.cov_type, f"robust ({self.cov_type})")
+        below = [f"Intervals are {100 * (1 - alpha):g}%. Standard errors are {errors}."]
+        below += [f"{quote(names)}: {note}" for note, names in self._notes.items() if names]
+        section = Section("Coefficients", table, [*self._about(), *self._method], below)
+        note = "Debiasing corrects for adaptive collection. It does not repair a wrong model."
+        return Summary(self._title, [section], [note])
+
+    def plot_diagnostics(self) -> "Figure":
+        """The residual panels of the naive fit, whose residuals hold no added noise."""
+        return self.naive.plot_diagnostics()
+
+    def plot_intervals(self, terms: Sequence[str] | None = None, alpha: float = 0.05) -> "Figure":
+        """The naive and debiased intervals of each coefficient, each on its own scale.
+
+        By default it draws every coefficient, or of more than 20 those with the least p-values.
+        """
+        terms = self._choose(terms, most=20)
+        fits = {"Naive": self.naive, "Debiased": self}
+        tables = {name: fit._table(alpha).loc[terms] for name, fit in fits.items()}
+        return debiasing.plot_intervals(
+            tables, f"Coefficient, with {100 * (1 - alpha):g}% interval"
+        )
+
+    def plot_information(
+        self, terms: Sequence[str] | None = None, *, ax: "Axes | None" = None
+    ) -> "Figure":
+        """The share of each coefficient's information that had arrived by each row.
+
+        A fixed design follows the diagonal. A curve that goes flat marks an abandoned arm, and one
+        that starts late a column that needs batch labels. By default it draws the seven curves
+        that stray furthest.
+        """
+        chosen = self._choose(terms, most=len(self._names))
+        columns = pd.Index(self._data.names).get_indexer(pd.Index(chosen))
+        is_joint = self._least_squares_bse is not None
+        rows, shares = information_path(
+            self._data.matrix(), columns, self._data.has_intercept, is_joint
+        )
+        curves = pd.DataFrame(shares, rows, chosen)
+        if terms is None:
+            stray = curves.sub(rows / rows[-1], axis=0).abs().max()
+            curves = curves.loc[:, stray.rank(ascending=False, method="first") <= 7]
+        return debiasing.plot_information(curves, self._data.ends, ax)
+
+    def _choose(self, terms: Sequence[str] | None, most: int) -> list[str]:
+        if terms is None:
+            is_shown = self.pvalues.rank(method="first") <= most
+            return list(is_shown.index[is_shown])
+        terms = [terms] if isinstance(terms, str) else list(terms)
+        if unknown := [name for name in terms if name not in self._names]:
+            raise ValueError(
+                f"{quote(unknown)} is not among the coefficients: {quote(self._names)}."
+            )
+        return terms

@@ -1,0 +1,113 @@
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import assert_close
+from sklearn.linear_model import Lasso
+from statsmodels.stats.multitest import multipletests
+
+import iqlearn as iq
+from iqlearn.estimators.debiased_lasso import segments
+from iqlearn.numerics import nodewise
+
+THETA = np.append([2.0, -1.5, 1.0], np.zeros(137))
+
+
+@pytest.fixture
+def log():
+    return iq.simulate.GaussianTopSampling(THETA, sizes=(60, 60), correlation=0.4).sample()
+
+
+def fit(data, formula="y ~ .", batch="batch", **options):
+    return iq.DebiasedLasso(formula, data, batch=batch, **options).fit()
+
+
+def plain_scores(reference, rows, a):
+    """One LASSO of column a on the others, as the method is written."""
+    k, p = reference.shape
+    mean, scale = reference.mean(axis=0), reference.std(axis=0)
+    unit = (reference - mean) / scale
+    model = Lasso(0.5 * np.sqrt(np.log(p) / k), fit_intercept=False, tol=1e-12, max_iter=100_000)
+    m = np.insert(-model.fit(np.delete(unit, a, axis=1), unit[:, a]).coef_, a, 1)
+    return (rows - mean) / scale @ m / (unit[:, a] @ unit @ m / k) / scale[a]
+
+
+@pytest.mark.parametrize("batch", ["batch", None])
+def test_it_equals_a_plain_implementation(log, batch, monkeypatch):
+    monkeypatch.setattr(nodewise, "_TOLERANCE", 1e-9)
+    monkeypatch.setattr(nodewise, "_MOST_ITERATIONS", 50_000)
+    names = ["x1", "x4"]
+    results = fit(log, "y ~ . - batch", batch, coefficients=names, cov_type="nonrobust")
+    x, y = log.filter(like="x").to_numpy(), log.y.to_numpy()
+    lasso, centred = results.naive.params.to_numpy()[1:], x - x.mean(axis=0)
+    gradient = np.abs(results.naive.resid @ centred / x.std(axis=0)) / 120
+    penalty = np.sqrt(np.mean(results.naive.resid**2) * 2 * np.log(140) / 120)
+    np.testing.assert_allclose([*gradient[lasso != 0], gradient.max()], penalty, rtol=2e-3)
+
+    kept = np.column_stack([np.ones(120), centred[:, lasso != 0]])
+    refit = np.zeros((140, 120))
+    refit[lasso != 0] = np.linalg.pinv(kept)[1:]
+    annihilator = np.eye(120) - kept @ np.linalg.pinv(kept)
+    noise = np.sqrt(y @ annihilator @ y / (120 - kept.shape[1]))
+    for name, a in zip(names, (0, 3), strict=True):
+        z = np.zeros(120)
+        for rows, reference in segments(120, np.array([60, 120]) if batch else None):
+            z[rows] = plain_scores(x[reference], x[rows], a)
+        weights = refit[a] + annihilator @ z / (z @ centred[:, a])
+        assert_close(results.params[name], weights @ y, 1e-6)
+        assert_close(results.bse[name], noise * np.linalg.norm(weights), 1e-6)
+
+
+def test_episodes_look_only_backwards():
+    runs = segments(100, None)
+    assert [rows.start for rows, _ in runs] == [10, 15, 23, 35, 53, 80]
+    assert all(reference == slice(rows.start) for rows, reference in runs)
+
+
+def test_chosen_coefficients_equal_those_of_the_full_fit(log):
+    whole, some = fit(log), fit(log, coefficients=["x9", "x2"])
+    assert_close(some.conf_int(), whole.conf_int().loc[["x9", "x2"]])
+    assert_close(whole.adjusted_pvalues()[1:], multipletests(whole.pvalues[1:], method="holm")[1])
+    assert whole.adjusted_pvalues().loc[lambda p: p < 0.05].index.tolist() == ["x1", "x2", "x3"]
+    with pytest.raises(ValueError, match="needs every coefficient"):
+        some.predict(log)
+    with pytest.raises(ValueError, match=r"not \['x0'\]"):
+        fit(log, coefficients=["x0"])
+
+
+def test_units_change_nothing(log):
+    rescaled = log.assign(x1=1e6 * log.x1 + 3e6, x7=1e-6 * log.x7, y=1e-3 * log.y)
+    assert_close(1e3 * fit(rescaled).mean_conf_int(), fit(log).mean_conf_int(), 1e-6)
+
+
+def test_awkward_columns_get_a_right_answer_or_a_clear_one(log):
+    site = np.resize(["a", "b", "c"], len(log))
+    data = log.join(pd.get_dummies(site)).assign(one=0.1, copy=-2 * log.x2, late=log.batch)
+    data["treated"] = np.resize([0, 1], len(log))
+    results = fit(data.assign(y=data.y + 3 * data.treated))
+    missing = ["Intercept", "a[T.True]", "b[T.True]", "c[T.True]", "copy", "late", "one", "x2"]
+    assert sorted(results.params.index[results.params.isna()]) == missing
+    assert abs(results.params["treated"] - 3) < 3 * results.bse["treated"] < 1
+    text = " ".join(str(results.summary()).split())
+    assert "'one': no estimate, as the column is constant" in text
+    assert "'late': no estimate, as a column varies within no batch" in text
+    with pytest.raises(ValueError, match="'copy' has no estimate"):
+        results.t_test("copy")
+    with pytest.raises(ValueError, match="'id' is a factor with 120 levels"):
+        fit(log.assign(id=[f"P{row}" for row in log.index]))
+    for figure in (
+        results.plot_intervals(),
+        results.plot_information(),
+        results.plot_diagnostics(),
+    ):
+        figure.savefig(io.BytesIO(), dpi=30)
+
+
+def test_a_dot_may_mean_thousands_of_unnamed_columns():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.normal(size=(100, 2_500)))
+    data["y"] = 3 * data[7] + rng.normal(size=100)
+    results = fit(data, batch=None, coefficients=[7, 8])
+    assert_close(results.params, [3, 0], 3.5 * results.bse.max())
+    assert len(results.naive.params) == 2_501
