@@ -100,7 +100,7 @@ BAD_DATA = {
     "'site' is 'x' in all": lambda d: d.assign(site="x"),
     "'y' is infinite in 1 row": lambda d: with_cells(d, "y", [np.inf]),
     "'mid' is infinite in 2 rows": lambda d: with_cells(d, "mid", [np.inf, -np.inf]),
-    "too few rows: 10 rows for 13 coefficients": lambda d: d.dropna()[:10],
+    "too few rows: 10 rows used for 13 coefficients": lambda d: d.dropna()[:10],
     "no column 'score'. Did you mean 'Score '": lambda d: d.rename(columns={"score": "Score "}),
     "2 columns are named 'age'": lambda d: pd.concat([d, d.age], axis=1),
     "outcome 'y' holds labels": lambda d: d.assign(y=d.site),

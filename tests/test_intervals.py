@@ -270,3 +270,22 @@ def test_codiacs(outside):
 def test_bad_options_are_named(trial, options, message):
     with pytest.raises(ValueError, match=message):
         fit_iq(trial).q_conf_int(**options)
+
+
+def test_a_cell_of_one_patient_borrows_the_pooled_noise(trial):
+    data = trial.assign(site=["rare"] * 2 + ["common"] * 198, A1=[-1, 1] * 100)
+    fit = fit_q(data, "y ~ site * A1 + A2 * mid", "~ site * A1")
+    resampled, wald = (half_widths(fit.effect_conf_int(data[:1], method=m)) for m in (None, "wald"))
+    np.testing.assert_allclose(resampled, wald, rtol=0.15)
+
+
+def test_rounding_noise_rules_no_treatment_out():
+    for seed in range(10):
+        data = random_trial(seed)
+        fit = fit_q(data.assign(y=(data.y > 2) & (data.female == 0)), "y ~ female * A2")
+        assert fit.recommend_set(data[data.female == 1], stage=2).all(axis=None)
+
+
+def test_a_summary_without_resampling(trial):
+    fit = fit_q(trial)
+    assert_close(fit.summary(method="wald").tables[2][LIMITS], fit.stage(1).conf_int(method="wald"))

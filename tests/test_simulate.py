@@ -119,3 +119,22 @@ def test_the_vignette_runs(tmp_path, monkeypatch, capsys):
         )
     assert "coverage" in capsys.readouterr().out
     assert (tmp_path / "figures/effect_size_study.png").exists()
+
+
+class NoisyBaseline(TrialModel):
+    stage1, stage2 = "~ A1 + x", "y ~ x + A1 + A2 * z"
+
+    def baseline(self, n, rng):
+        return pd.DataFrame({"x": rng.normal(size=n)})
+
+    def interim(self, history, rng):
+        return history.assign(z=rng.normal(size=len(history)))
+
+    def mean_outcome(self, history):
+        return 10 * history.x + history.A1 + history.A2 * history.z
+
+
+def test_regret_in_a_model_of_ones_own_is_free_of_baseline_noise():
+    table = compare_learners({"own": NoisyBaseline()}, trials=3, intervals=False).table
+    assert table.query("metric == 'regret'").estimate.between(0, 0.02).all()
+    assert_close(table.query("metric == 'value'").estimate, 1 + np.sqrt(2 / np.pi), 0.1)

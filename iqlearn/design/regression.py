@@ -129,11 +129,17 @@ def settle_rows(table: Table, needs: Mapping[str, Array]) -> tuple[Array, dict[s
             left_out[reason] = lost
         used &= met
     if not used.any():
-        raise ValueError(f"no row is left to fit ({describe_left_out(left_out)}).")
+        raise ValueError(f"no row is left to fit ({_describe_left_out(left_out)}).")
     return used, left_out
 
 
-def describe_left_out(left_out: Mapping[str, int]) -> str:
+def describe_rows(used: int, left_out: Mapping[str, int]) -> str:
+    return f"{count(used)} used" + (
+        f" (left out, {_describe_left_out(left_out)})" if left_out else ""
+    )
+
+
+def _describe_left_out(left_out: Mapping[str, int]) -> str:
     return "; ".join(f"{reason}: {rows:,}" for reason, rows in left_out.items())
 
 
@@ -160,9 +166,8 @@ def check_enough_rows(
     if not names:
         raise ValueError("the formula has no terms.")
     if used.sum() <= len(names):
-        lost = f" (left out, {describe_left_out(left_out)})" if left_out else ""
         raise ValueError(
-            f"too few rows: {count(used.sum())}{lost} for {len(names):,} coefficients."
+            f"too few rows: {describe_rows(used.sum(), left_out)} for {len(names):,} coefficients."
             + (encoder.largest_factor() or f" Use {remedy}.")
         )
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from iqlearn.common import Array
 from iqlearn.design.arrays import Features
-from iqlearn.estimators.steps import CarriedStep, Fit, Step
+from iqlearn.estimators.steps import CarriedStep, Fit, Noise, Step
 from iqlearn.numerics.densities import empirical_mean_abs, normal_mean_abs
 from iqlearn.numerics.least_squares import row_dot, weighted_sd
 
@@ -23,7 +23,7 @@ _ROUNDING = 1e-9
 _ZERO_RESIDUAL = 0.05
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class MainEffectStep(CarriedStep):
     """L: the regression of the stage-2 main effect."""
 
@@ -34,7 +34,7 @@ class MainEffectStep(CarriedStep):
         return later.main, slice(later.main.shape[1])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ContrastMeanStep(CarriedStep):
     """μ: the regression of the stage-2 contrast."""
 
@@ -53,7 +53,7 @@ class VarianceFit(Fit):
     exact: Array
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class VarianceStep(Step):
     """log σ²: the regression of log r², shifted so that r / σ has standard deviation 1.
 
@@ -78,7 +78,7 @@ class VarianceStep(Step):
         if zero.any():
             resid[zero] = 0
             np.copyto(log_square, (_ZERO_RESIDUAL * spread[:, None]) ** 2, where=zero)
-        raw = self._regress(weights, np.log(log_square, out=log_square), source)
+        raw = self._regress(weights, np.log(log_square, out=log_square), source, {})
         raw.coef[raw.singular] = 0
 
         standardized = _bounded_exp(self.sample.solver.fitted(-raw.coef / 2))
@@ -89,7 +89,9 @@ class VarianceStep(Step):
         shift = 2 * np.log(excess)
         raw.coef[:, 0] += shift
         log_square += shift[:, None]
-        return VarianceFit(weights, log_square, raw.coef, raw.singular, source, standardized, exact)
+        return VarianceFit(
+            weights, log_square, raw.coef, raw.singular, source, {}, standardized, exact
+        )
 
     def scale(self, fit: VarianceFit, features: Features) -> Array:
         """(J, B, k): σ under each first treatment."""
@@ -114,8 +116,8 @@ class InteractiveQFunction:
     def steps(self) -> Sequence[Step]:
         return self.main, self.variance.source, self.variance
 
-    def refit(self, weights: Array) -> Sequence[Fit]:
-        stage2 = self.main.source.refit(weights)
+    def refit(self, weights: Array, noise: Noise | None = None) -> Sequence[Fit]:
+        stage2 = self.main.source.refit(weights, noise)
         mean = self.variance.source.fit(weights, stage2)
         return self.main.fit(weights, stage2), mean, self.variance.fit(weights, mean)
 

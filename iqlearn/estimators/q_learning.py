@@ -9,7 +9,7 @@ from iqlearn.design.arrays import Features
 from iqlearn.estimators.steps import CarriedStep
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class BestValueStep(CarriedStep):
     direction: int
 

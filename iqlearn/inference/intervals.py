@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
 from typing import Any, Literal
 
 import numpy as np
@@ -36,8 +37,10 @@ class Options:
     def __post_init__(self) -> None:
         check_alpha(self.alpha)
         check_choice("method", self.method, METHODS)
-        if self.xi != "auto" and (isinstance(self.xi, str) or not self.xi >= 0):
-            raise ValueError(f"xi must be 'auto' or a number from 0 up, not {self.xi!r}.")
+        if self.xi != "auto" and not (isinstance(self.xi, Real) and 0 <= float(self.xi) <= 1):
+            raise ValueError(f"xi must be 'auto' or a number from 0 to 1, not {self.xi!r}.")
+        if not isinstance(self.reps, Integral):
+            raise TypeError(f"reps must be a whole number, not {self.reps!r}.")
         if self.method != "wald" and self.reps * self.alpha < 1:
             raise ValueError(
                 f"reps={self.reps} is too few for alpha={self.alpha:g}: the limits would lie "
@@ -70,8 +73,8 @@ class Resampled:
         statistic: Callable[..., Array] = target.evaluate
         if options.method == "aci":
             statistic = AdaptiveBounds(target)
-        rng, cases = np.random.default_rng(options.rng), self.estimate.size
-        draws = resample(target.q_function, statistic, units, plan["m"], options.reps, rng, cases)
+        rng = np.random.default_rng(options.rng)
+        draws = resample(target, statistic, units, plan["m"], options.reps, rng)
         self.errors = draws.values
         self.errors -= self.estimate
         self.details = {**plan, "singular": draws.singular}
@@ -178,7 +181,7 @@ def _tune_xi(target: Target, units: Units, options: Options, pretest: Pretest) -
     truth, rng = target.estimate(), np.random.default_rng(options.rng).spawn(1)[0]
     outer = []
     for _ in range(_DOUBLE_REPS):
-        fits, _ = refit_rescued(target.q_function, units.draw(1, len(units), rng))
+        fits, _ = refit_rescued(target.q_function, units.draw(1, len(units), rng), {})
         inner_units = units.within(fits[0].weights[0])
         outer.append((replace(target, fits=fits), inner_units, pretest.share(fits[-1])))
     reps = max(_DOUBLE_REPS, math.ceil(2 / options.alpha))

@@ -1,5 +1,6 @@
 """The batched bootstrap: a resample is a row of counts, and a block of them is one refit."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,10 @@ from iqlearn.common import Array, count, progress_bar
 from iqlearn.design.formula import columns_of
 from iqlearn.design.regression import Regression
 from iqlearn.design.table import Column
-from iqlearn.estimators.steps import Fit, QFunction
+from iqlearn.estimators.iq_learning import VarianceStep
+from iqlearn.estimators.steps import Fit, Noise, QFunction, chains
+from iqlearn.inference.sandwich import residual_df, residuals
+from iqlearn.inference.targets import Target
 
 # A block of weights is quickest while it fits in the processor's cache, but it takes a few dozen
 # resamples to pay for the Gram products. The last bound keeps memory from growing with n × reps.
@@ -20,6 +24,7 @@ _MOST_CELLS = 2**22
 # The weight added to every row of a resample that has lost a level. The lost level then keeps its
 # estimate from the data, and everything else stays as it was drawn.
 _RESCUE_WEIGHT = 0.01
+_FRAGILE_LEVERAGE = 0.499
 _MANY_SINGULAR = 0.05
 
 
@@ -85,34 +90,51 @@ class Draws:
 
 
 def resample(
-    q_function: QFunction,
+    target: Target,
     statistic: Callable[[Sequence[Fit]], Array],
     units: Units,
     m: int,
     reps: int,
     rng: np.random.Generator,
-    cases: int = 1,
 ) -> Draws:
-    """Refit every stage on ``reps`` resamples of size ``m``. ``cases`` sizes the blocks."""
+    """Refit every stage on ``reps`` resamples of size ``m``."""
     blocks = []
     singular = 0
-    width = max(units.size, cases, *(step.sample.features.size**2 for step in q_function.steps))
+    sizes = [step.sample.features.size**2 for step in target.q_function.steps]
+    width = max(units.size, math.prod(target.shape), *sizes)
     block = max(_CACHE_CELLS // width, min(_EFFICIENT_BLOCK, _MOST_CELLS // width), 1)
+    pooled = _pooled_noise(target, units, reps, rng.spawn(1)[0])
     with progress_bar(reps, "Resampling") as bar:
         for start in range(0, reps, block):
             size = min(block, reps - start)
-            fits, failed = refit_rescued(q_function, units.draw(size, m, rng))
+            noise = {step: (rows, each[start:][:size]) for step, (rows, each) in pooled.items()}
+            fits, failed = refit_rescued(target.q_function, units.draw(size, m, rng), noise)
             singular += failed
             blocks.append(statistic(fits))
             bar.update(size)
     return Draws(np.concatenate(blocks), singular)
 
 
-def refit_rescued(q_function: QFunction, weights: Array) -> tuple[Sequence[Fit], int]:
+def refit_rescued(q_function: QFunction, weights: Array, noise: Noise) -> tuple[Sequence[Fit], int]:
     """Refit, giving every row a positive weight in singular resamples; and count those."""
-    fits = q_function.refit(weights)
+    fits = q_function.refit(weights, noise)
     failed = np.logical_or.reduce([fit.singular for fit in fits])
     if failed.any():
         weights[failed] += _RESCUE_WEIGHT
-        fits = q_function.refit(weights)
+        fits = q_function.refit(weights, noise)
     return fits, int(failed.sum())
+
+
+def _pooled_noise(target: Target, units: Units, reps: int, rng: np.random.Generator) -> Noise:
+    """Noise for the patients in a cell of one or two, which resampling alone would leave out.
+
+    The fit absorbs such a patient's noise, so it is drawn afresh: the pooled SD times the leverage.
+    """
+    noise = {}
+    for step, fit in chains(target.q_function.steps, target.fits).items():
+        leverage = step.sample.solver.leverage
+        rows = units.rows[leverage[units.rows] > _FRAGILE_LEVERAGE]
+        if len(rows) and not isinstance(step, VarianceStep):
+            sd = np.sqrt(np.sum(residuals(step, fit) ** 2) / residual_df(step))
+            noise[step] = rows, sd * leverage[rows] * rng.normal(size=(reps, len(rows)))
+    return noise

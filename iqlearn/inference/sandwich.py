@@ -10,7 +10,7 @@ import numpy as np
 
 from iqlearn.common import Array
 from iqlearn.estimators.iq_learning import VarianceFit, VarianceStep
-from iqlearn.estimators.steps import CarriedStep, Fit, Step
+from iqlearn.estimators.steps import CarriedStep, Fit, Step, chains
 
 COV_TYPES = ("HC2", "HC3", "HC1", "HC0", "nonrobust")
 _PIECE = 4_096
@@ -36,15 +36,15 @@ class Scores:
 
     def __init__(self, steps: Sequence[Step], fits: Sequence[Fit], cov_type: str) -> None:
         self._blocks: list[tuple[Array, Array]] = []
-        self._mixing: dict[int, Array] = {}
+        self._mixing: dict[Step, Array] = {}
         self._cov_type = cov_type
         self.size = len(steps[0].sample.used)
-        for step, fit in zip(steps, fits, strict=True):
+        for step, fit in chains(steps, fits).items():
             self._add(step, fit)
 
     def mixing(self, step: Step) -> Array:
         """(scores, p)."""
-        known = self._mixing[id(step)]
+        known = self._mixing[step]
         width = sum(matrix.shape[1] for matrix, _ in self._blocks)
         return np.pad(known, ((0, width - len(known)), (0, 0)))
 
@@ -74,18 +74,13 @@ class Scores:
         )
 
     def _add(self, step: Step, fit: Fit) -> None:
-        if id(step) in self._mixing:
-            return
-        if step.source is not None:
-            assert fit.source is not None
-            self._add(step.source, fit.source)
         basis = step.sample.solver.basis
         mixing = self._add_block(basis, adjust(residuals(step, fit), step, self._cov_type))
         if isinstance(step, CarriedStep):
             mixing += self._of_response(step, fit, lambda matrix: basis.T @ matrix)
         elif isinstance(step, VarianceStep):
             mixing = self._of_variance(step, fit, mixing)
-        self._mixing[id(step)] = mixing
+        self._mixing[step] = mixing
 
     def _add_block(self, matrix: Array, resid: Array) -> Array:
         before = sum(each.shape[1] for each, _ in self._blocks)

@@ -64,6 +64,8 @@ def reference_patient(
             ]
     if unused := [name for name in at if name not in patient]:
         raise ValueError(f"at= can fix only {quote(patient, most=20)}, not {quote(unused)}.")
+    if any(pd.isna(value) for value in at.values()):
+        raise ValueError("at= cannot hold a missing value.")
     patient.update(at.items())
     return patient
 

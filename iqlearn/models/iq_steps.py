@@ -13,6 +13,7 @@ from iqlearn.estimators.iq_learning import (
     VarianceFit,
     VarianceStep,
 )
+from iqlearn.inference.intervals import Options
 from iqlearn.models.regression import (
     LastStageResults,
     RegressionResults,
@@ -46,13 +47,13 @@ class VarianceResults(ResampledResults):
     def _residuals(self) -> Residuals:
         return replace(super()._residuals(), is_log_square=True)
 
-    def _method(self, alpha: float) -> str:
+    def _table(self, options: Options) -> tuple[pd.DataFrame, str]:
         if self._fit.exact[0]:
-            return "The stage-1 terms determine the contrast exactly, so its variance is zero."
-        if len(self.params) == 1:
-            sd = np.exp(self.params.iloc[0] / 2)
-            return f"Log scale: the constant SD is {sd:.4g}. {super()._method(alpha)}"
-        return f"Log scale. {super()._method(alpha)}"
+            note = "The stage-1 terms determine the contrast exactly, so its variance is zero."
+            return self.params.to_frame("coef"), note
+        table, note = super()._table(options)
+        constant = f": the constant SD is {np.exp(self.params.iloc[0] / 2):.4g}"
+        return table, f"Log scale{constant * (len(table) == 1)}. {note}"
 
 
 class ContrastMeanResults(RegressionResults):

@@ -10,7 +10,7 @@ from scipy import special
 
 from iqlearn.common import Array, check_alpha, count, quote
 from iqlearn.design.collection import Collection, linear_combinations
-from iqlearn.design.regression import describe_left_out
+from iqlearn.design.regression import describe_rows
 from iqlearn.inference.linear import Variances
 from iqlearn.numerics.decorrelation import information_path
 from iqlearn.reporting import debiasing, diagnostics
@@ -176,9 +176,7 @@ class LinearResults:
         return pd.DataFrame(columns).join(self.conf_int(alpha))
 
     def _about(self) -> list[str]:
-        data = self._data
-        lost = f" (left out, {describe_left_out(data.left_out)})" if data.left_out else ""
-        return [data.formula.text, f"{count(self.nobs)} used{lost}"]
+        return [self._data.formula.text, describe_rows(self.nobs, self._data.left_out)]
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -11,7 +11,7 @@ import pandas as pd
 from iqlearn.common import Array, Seed, check_choice
 from iqlearn.design.trial import Trial
 from iqlearn.inference.intervals import XI, Intervals, Options
-from iqlearn.models.regression import RegressionResults, with_details
+from iqlearn.models.regression import RegressionResults, summary_options, with_details
 from iqlearn.models.rule import plot_rule
 from iqlearn.models.stage import Stage
 from iqlearn.reporting import diagnostics
@@ -140,6 +140,7 @@ class RegimeResults(ABC):
         options = Options(alpha, method or fitted.default_method, reps, rng, xi)
         options = replace(options, alpha=alpha / (len(arms) - 1))
         gains = fitted.intervals(new, self._trial.direction * (arms[second] - arms[first]), options)
+        margin += self._tie
         defeats = (gains.lower > margin) @ arms[first] + (gains.upper < -margin) @ arms[second]
         best = self._best(fitted.q_values(new))[:, None]
         kept = (defeats == 0) | (best == np.arange(len(arms)))
@@ -152,13 +153,19 @@ class RegimeResults(ABC):
     def update(self: Regime, **changes: Any) -> Regime:
         """Refit with some arguments changed. In a formula, a dot stands for the old terms."""
 
-    def summary(self, alpha: float = 0.05) -> Summary:
-        """The treatments, the share of patients recommended each, and every regression."""
+    def summary(
+        self, alpha: float = 0.05, *, method: str = "m_out_of_n", reps: int = 1000, rng: Seed = 0
+    ) -> Summary:
+        """The treatments, the share of patients recommended each, and every regression.
+
+        The options are for the regressions that resample; ``method="wald"`` spares them that.
+        """
+        options = summary_options(alpha, method, reps, rng)
         outcome = self._regressions[0]._design.outcome.label
         better = "larger" if self._trial.direction > 0 else "smaller"
         above = [f"Outcome: {outcome} ({better} is better)", *self._settings()]
         sections = [Section("Treatments", self._treatment_table(), above)]
-        sections += [each._section(alpha) for each in self._regressions]
+        sections += [each._section(options) for each in self._regressions]
         note = "Estimates and intervals refer to the working models, and cannot repair a wrong one."
         return Summary(self._title(), sections, [note])
 
@@ -226,12 +233,15 @@ class RegimeResults(ABC):
     def _index(self, new: pd.DataFrame | None) -> "pd.Index[Any]":
         return (self._trial.table.frame if new is None else new).index
 
+    @property
+    def _tie(self) -> float:
+        last = self._regressions[0]
+        return float(_TIE * np.ptp(last._fit.response[0, last._design.sample.used]))
+
     def _best(self, values: Array) -> Array:
         """The position of the best of (k, J) Q-values; −1 where they are missing."""
-        last = self._regressions[0]
-        tolerance = _TIE * np.ptp(last._fit.response[0, last._design.sample.used])
         merit = self._trial.direction * values.T
-        is_best = merit >= np.fmax.reduce(merit) - tolerance
+        is_best = merit >= np.fmax.reduce(merit) - self._tie
         return np.select(list(is_best), list(range(len(is_best))), default=-1)
 
     def _treatment_table(self) -> pd.DataFrame:

@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import special
 
 from iqlearn.common import Array, Seed, check_choice, count
-from iqlearn.design.regression import Regression, describe_left_out, design_last_stage
+from iqlearn.design.regression import Regression, describe_rows, design_last_stage
 from iqlearn.design.trial import Trial
 from iqlearn.estimators.steps import Fit, OutcomeStep, Step
 from iqlearn.inference import sandwich
@@ -78,7 +78,7 @@ class RegressionResults:
     @property
     def pvalues(self) -> "pd.Series[float]":
         """Two-sided p-values for a zero coefficient."""
-        return self._by_term(2 * special.stdtr(self.df_resid, -np.abs(self.tvalues.to_numpy())))
+        return self._by_term(self._wald_pvalues(self.tvalues))
 
     @property
     def resid(self) -> "pd.Series[float]":
@@ -112,9 +112,12 @@ class RegressionResults:
         options = Options(alpha, method or self._default_method, reps, rng, xi)
         return self._limits(confidence_intervals(self._target, lambda: self._units, options))
 
-    def summary(self, alpha: float = 0.05) -> Summary:
-        """The coefficient table."""
-        return Summary(self._design.title, [self._section(alpha)], [self._coding_note()])
+    def summary(
+        self, alpha: float = 0.05, *, method: str = "m_out_of_n", reps: int = 1000, rng: Seed = 0
+    ) -> Summary:
+        """The coefficient table. The options are those of the regime's summary."""
+        section = self._section(summary_options(alpha, method, reps, rng))
+        return Summary(self._design.title, [section], [self._coding_note()])
 
     def plot_diagnostics(self) -> "Figure":
         """Residuals against fitted values, normal Q-Q, scale and location, and leverage."""
@@ -147,8 +150,12 @@ class RegressionResults:
         }
         return with_details(pd.DataFrame(ends), intervals)
 
-    @cached_property
+    @property
     def _covariance(self) -> Array:
+        return self._sandwich
+
+    @cached_property
+    def _sandwich(self) -> Array:
         to_coef = self._design.sample.solver.to_coef
         in_basis = sandwich.covariance(self._step, self._fit, self.cov_type)
         covariance = to_coef @ in_basis @ to_coef.T
@@ -163,24 +170,25 @@ class RegressionResults:
         used = self._design.sample.used
         return pd.Series(values[used], index=self._design.trial.table.frame.index[used])
 
-    def _table(self, alpha: float) -> pd.DataFrame:
-        limits = self.conf_int(alpha)
-        columns = {"coef": self.params, "std err": self.bse, "t": self.tvalues}
-        columns |= {"P>|t|": self.pvalues, "lower": limits["lower"], "upper": limits["upper"]}
-        return pd.DataFrame(columns)
+    def _wald_pvalues(self, ratios: "pd.Series[float]") -> Array:
+        return np.asarray(2 * special.stdtr(self.df_resid, -np.abs(ratios.to_numpy())))
 
-    def _method(self, alpha: float) -> str:
-        level = f"{100 * (1 - alpha):g}% intervals"
+    def _table(self, options: Options) -> tuple[pd.DataFrame, str]:
+        """The coefficient table, and a note on its method."""
+        errors = self._by_term(np.sqrt(np.diag(self._sandwich)))
+        ratios = self.params / errors.where(errors > 0)
+        columns = {"coef": self.params, "std err": errors, "t": ratios}
+        table = pd.DataFrame({**columns, "P>|t|": self._by_term(self._wald_pvalues(ratios))})
+        kind = "are classical" if self.cov_type == "nonrobust" else f"are robust ({self.cov_type})"
         if self._step.source is not None:
-            return f"Standard errors and {level} carry the uncertainty of stage 2."
-        kind = "classical" if self.cov_type == "nonrobust" else f"robust ({self.cov_type})"
-        return f"Standard errors and {level} are {kind}."
+            kind = "carry the uncertainty of the later stages"
+        note = f"Standard errors and {100 * (1 - options.alpha):g}% intervals {kind}."
+        return table.join(self.conf_int(options.alpha, method="wald")), note
 
-    def _section(self, alpha: float) -> Section:
-        left_out = self._design.left_out
-        lost = f" (left out, {describe_left_out(left_out)})" if left_out else ""
-        above = [self.formula, f"{count(self.nobs)} used{lost}"]
-        return Section(self._design.title, self._table(alpha), above, [self._method(alpha)])
+    def _section(self, options: Options) -> Section:
+        table, note = self._table(options)
+        above = [self.formula, describe_rows(self.nobs, self._design.left_out)]
+        return Section(self._design.title, table, above, [note])
 
     def _coding_note(self) -> str:
         treatments = self._design.trial.treatments[: self._design.stage]
@@ -210,31 +218,36 @@ class ResampledResults(RegressionResults):
     @property
     def pvalues(self) -> "pd.Series[float]":
         """The least alpha at which each interval leaves out zero."""
-        return self._by_term(self._resampled.pvalues()[0])
+        return self._by_term(self._by_default.pvalues()[0])
+
+    def _resample(self, options: Options) -> Resampled:
+        plan = plan_resampling(self._target, self._units, options)
+        return Resampled(self._target, self._units, *plan)
 
     @cached_property
-    def _resampled(self) -> Resampled:
-        target, options = self._target, Options(0.05, self._default_method)
-        return Resampled(target, self._units, *plan_resampling(target, self._units, options))
+    def _by_default(self) -> Resampled:
+        return self._resample(Options(0.05, self._default_method))
 
-    @cached_property
+    @property
     def _covariance(self) -> Array:
-        return self._resampled.covariance()
+        return self._by_default.covariance()
 
-    def _table(self, alpha: float) -> pd.DataFrame:
-        Options(alpha, self._default_method)
-        limits = self._limits(self._resampled.intervals(alpha))
-        columns = {"coef": self.params, "std err": self.bse, "p-value": self.pvalues}
-        return pd.DataFrame({**columns, "lower": limits["lower"], "upper": limits["upper"]})
-
-    def _method(self, alpha: float) -> str:
-        details = self._resampled.details
-        return (
-            f"Standard errors and {100 * (1 - alpha):g}% intervals are from {details['reps']:,} "
-            f"resamples of m = {details['m']:,} out of {details['n']:,}, refitting every stage. "
-            f"Patients with no clear later effect: {details['no_effect_share']:.0%}. "
-            + describe_singular(details)
-        ).strip()
+    def _table(self, options: Options) -> tuple[pd.DataFrame, str]:
+        if options.method == "wald":
+            table, note = super()._table(options)
+            return table, f"{note} They can be too narrow if some patients have no later effect."
+        is_default = options == Options(options.alpha, self._default_method)
+        resampled = self._by_default if is_default else self._resample(options)
+        errors, details = np.sqrt(np.diag(resampled.covariance())), resampled.details
+        columns = {"coef": self.params, "std err": self._by_term(errors)}
+        table = pd.DataFrame({**columns, "p-value": self._by_term(resampled.pvalues()[0])})
+        note = (
+            f"Standard errors and {100 * (1 - options.alpha):g}% intervals are from "
+            f"{details['reps']:,} resamples of m = {details['m']:,} out of {details['n']:,}, "
+            "refitting every stage. Patients with no clear later effect: "
+            f"{details['no_effect_share']:.0%}. {describe_singular(details)}"
+        )
+        return table.join(self._limits(resampled.intervals(options.alpha))), note.strip()
 
 
 class LastStageResults(RegressionResults):
@@ -300,3 +313,8 @@ def fit_last_stage(kind: type[Results], trial: Trial, formula: str, cov_type: st
 def with_details(frame: pd.DataFrame, intervals: Intervals) -> pd.DataFrame:
     frame.attrs.update(intervals.details)
     return frame
+
+
+def summary_options(alpha: float, method: str, reps: int, rng: Seed) -> Options:
+    check_choice("method", method, ("m_out_of_n", "wald"))
+    return Options(alpha, method, reps, rng)

@@ -46,7 +46,7 @@ class LeastSquares:
         self.to_coef: Array = np.linalg.inv(self.to_basis)
         self.basis: Array = (self.to_coef.T @ design.T).T
 
-    @property
+    @functools.cached_property
     def leverage(self) -> Array:
         return np.asarray(np.einsum("ij,ij->i", self.basis, self.basis))
 

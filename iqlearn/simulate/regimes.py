@@ -16,9 +16,8 @@ from iqlearn.simulate.study import Measures, Study, monte_carlo
 from iqlearn.simulate.trials import TrialModel
 
 Learners = Mapping[str, Callable[[pd.DataFrame], RegimeResults]]
-_POPULATION = 2_000
+_POPULATION = 5_000
 _COVERAGE_PATIENTS = 25
-_VALUE_PATIENTS = 10_000
 
 
 def compare_learners(
@@ -48,7 +47,7 @@ def compare_learners(
     Returns
     -------
     Study
-        The ``bias`` and integrated ``squared error`` of Q1, over 2,000 patients and every first
+        The ``bias`` and integrated ``squared error`` of Q1, over 5,000 patients and every first
         treatment; the true ``value`` of the learned regime and its ``regret`` against the optimal
         one; and the ``coverage`` and ``width`` of the intervals for Q1, over 25 patients a trial.
 
@@ -89,9 +88,10 @@ class _Scenario:
         estimates = fit.predict(self.patients)
         truth = self.truth.reindex(columns=estimates.columns).to_numpy()
         error = estimates.to_numpy() - truth
-        value = self.model.value(fit, n=_VALUE_PATIENTS, rng=seed)
-        measures = {"bias": error.mean(), "squared error": np.mean(error**2), "value": value}
-        measures["regret"] = self.best_value - value
+        history = self.model._follow(fit, self.patients, np.random.default_rng(seed))
+        regret = self.model._regret(history, self.truth)
+        measures = {"bias": error.mean(), "squared error": np.mean(error**2)}
+        measures |= {"value": self.best_value - regret, "regret": regret}
         if self.interval_options is not None:
             limits = fit.q_conf_int(
                 self.patients.iloc[rows], **{"rng": seed, **self.interval_options}

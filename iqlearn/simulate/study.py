@@ -33,7 +33,9 @@ class Study:
     @property
     def table(self) -> pd.DataFrame:
         """One row for each scenario, method and metric: ``estimate``, ``mc_error``, ``trials``."""
-        groups = self.trials.groupby(["scenario", "method", "metric"], sort=False)["value"]
+        groups = self.trials.groupby(["scenario", "method", "metric"], sort=False, dropna=False)[
+            "value"
+        ]
         return groups.agg(estimate="mean", mc_error="sem", trials="count").reset_index()
 
     def plot(

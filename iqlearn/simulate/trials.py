@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -98,19 +99,35 @@ class TrialModel(ABC):
         """
         rng = np.random.default_rng(rng)
         if regime is None:
-            return float(self.q1(self.baseline(min(n, 5_000), rng)).max(axis=1).mean())
-        return float(np.mean(self.mean_outcome(self._follow(regime, n, rng))))
+            # Q1 is costly, so it serves only for the gain over one fixed first treatment.
+            values = self.q1(self.baseline(2_000, rng)).to_numpy()
+            fixed = self.labels[0][0], partial(self.optimal, stage=2)
+            return self.value(fixed, n=n, rng=rng) + float(
+                np.mean(values.max(axis=1) - values[:, 0])
+            )
+        return float(np.mean(self.mean_outcome(self._follow(regime, self.baseline(n, rng), rng))))
 
-    def _follow(self, regime: Regime, n: int, rng: np.random.Generator) -> pd.DataFrame:
-        history = self.interim(self._treat(regime, self.baseline(n, rng), 1), rng)
-        return self._treat(regime, history, 2)
+    def _follow(
+        self, regime: Regime, patients: pd.DataFrame, rng: np.random.Generator
+    ) -> pd.DataFrame:
+        return self._treat(regime, self.interim(self._treat(regime, patients, 1), rng), 2)
+
+    def _regret(self, history: pd.DataFrame, q1: pd.DataFrame) -> float:
+        """The mean loss against the best treatments. Unlike a value, it has no baseline noise."""
+        regret = 0.0
+        for name, frame in (("A1", q1), ("A2", self.q2(history))):
+            values, received = frame.to_numpy(), frame.columns.get_indexer(pd.Index(history[name]))
+            regret += np.mean(values.max(axis=1) - values[np.arange(len(values)), received])
+        return float(regret)
 
     def _treat(self, regime: Regime, history: pd.DataFrame, stage: int) -> pd.DataFrame:
         rule: Any
         if isinstance(regime, RegimeResults):
             rule = regime.recommend(history, stage=stage)
-        else:
+        elif len(regime) == 2:
             rule = regime[stage - 1]
+        else:
+            raise ValueError(f"A regime needs one rule for each of two stages, not {regime!r}.")
         treated = history.assign(**{f"A{stage}": rule})
         if not treated[f"A{stage}"].isin(self.labels[stage - 1]).all():
             raise ValueError(f"The stage-{stage} rule must choose from {self.labels[stage - 1]}.")
@@ -159,11 +176,9 @@ class EffectSizeModel(TrialModel):
         best = np.average(self._q1(score).max(axis=1), weights=np.exp(-(points**2) / 2))
         if regime is None:
             return float(best)
-        history = self._follow(regime, n, np.random.default_rng(rng))
-        for treatment, values in (("A1", self.q1(history)), ("A2", self.q2(history))):
-            advantage = (values[1] - values[-1]).to_numpy()
-            best -= np.maximum(-history[treatment].to_numpy() * advantage, 0).mean()
-        return float(best)
+        rng = np.random.default_rng(rng)
+        history = self._follow(regime, self.baseline(n, rng), rng)
+        return float(best - self._regret(history, self.q1(history)))
 
     @property
     def _beta(self) -> Array:
