@@ -275,8 +275,9 @@ def test_bad_options_are_named(trial, options, message):
 def test_a_cell_of_one_patient_borrows_the_pooled_noise(trial):
     data = trial.assign(site=["rare"] * 2 + ["common"] * 198, A1=[-1, 1] * 100)
     fit = fit_q(data, "y ~ site * A1 + A2 * mid", "~ site * A1")
-    resampled, wald = (half_widths(fit.effect_conf_int(data[:1], method=m)) for m in (None, "wald"))
-    np.testing.assert_allclose(resampled, wald, rtol=0.15)
+    pooled = sum(np.sum(fit.stage(k).resid ** 2) / fit.stage(k).df_resid for k in (1, 2))
+    expected = 1.96 * np.sqrt(2 * pooled)
+    np.testing.assert_allclose(half_widths(fit.effect_conf_int(data[:1])), expected, rtol=0.1)
 
 
 def test_rounding_noise_rules_no_treatment_out():
