@@ -30,6 +30,13 @@ def progress_bar(total: int, description: str) -> "tqdm[Any]":
     return tqdm(total=total, desc=description, delay=2, leave=False, disable=None)
 
 
+def fixed_seed(rng: Seed) -> int:
+    """A seed that gives the same stream each time it is used, which a Generator does not."""
+    return int(
+        rng if isinstance(rng, int | np.integer) else np.random.default_rng(rng).integers(2**63)
+    )
+
+
 def check_choice(option: str, value: object, choices: Collection[object]) -> None:
     if value not in tuple(choices):
         raise ValueError(f"{option} must be one of {quote(choices, most=10)}, not {value!r}.")
@@ -47,5 +54,5 @@ def quote(values: Iterable[object], most: int = 6) -> str:
     return ", ".join(shown[:most]) + rest
 
 
-def count(number: float, noun: str = "row") -> str:
+def count(number: Any, noun: str = "row") -> str:
     return f"{int(number):,} {noun}{'' if number == 1 else 's'}"

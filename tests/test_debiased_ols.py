@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 from helpers import assert_close
+from scipy import stats
 from sklearn.linear_model import LinearRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -233,3 +234,10 @@ def test_plots_and_pickles(log):
     pulls = np.append(0, np.cumsum(log.arm == "A"))
     assert_close(shares, pulls[rows] / pulls[-1], 1e-8)
     assert text(pickle.loads(pickle.dumps(results))) == text(results)
+
+
+def test_an_arm_of_three_rows_gets_the_quantile_of_three_rows(log):
+    results = fit(log.assign(arm=["B"] * 3 + ["A"] * 237, wave=1), "y ~ 0 + arm", batch="wave")
+    quantiles = (results.conf_int().upper - results.params) / results.bse
+    assert_close(quantiles, stats.t.ppf(0.975, [238, 2 * 1.09]))
+    assert_close(results.t_test("arm[B]").conf_int(), results.conf_int().loc[["arm[B]"]])

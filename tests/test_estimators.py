@@ -8,6 +8,7 @@ from helpers import STAGE1, STAGE2, all_q_values, assert_close, fit_iq, fit_q, r
 from scipy import integrate, stats
 
 import iqlearn as iq
+from iqlearn.estimators.steps import Fits, training_terms
 from iqlearn.numerics.densities import empirical_mean_abs, normal_mean_abs
 from iqlearn.numerics.least_squares import LeastSquares
 
@@ -60,10 +61,7 @@ def test_count_weights_equal_a_refit_on_repeated_rows(fit_regime):
     trial = random_trial(0, gaps=True)
     stage = fit_regime(trial)._stages[0]
     counts = np.random.default_rng(1).poisson(1, (12, len(trial)))
-    fits = stage.q_function.refit(counts.astype(float))
-    batched = stage.q_function.q_values(
-        fits, [each.sample.features for each in stage.q_function.steps]
-    )
+    batched = stage.q_function.q_values(Fits(1.0 * counts), training_terms(stage.q_function))
     known = trial.age.notna().to_numpy()
     for resample in (0, 5, 11):
         refit = fit_regime(trial.loc[trial.index.repeat(counts[resample])])

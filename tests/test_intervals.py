@@ -10,16 +10,18 @@ from helpers import STAGE2, TREATMENTS, assert_close, fit_iq, fit_q, random_tria
 from scipy import stats
 
 import iqlearn as iq
+from iqlearn.estimators.steps import Fits
 from iqlearn.inference import delta_iq, intervals
 from iqlearn.inference.adaptive import AdaptiveBounds, search_points
-from iqlearn.inference.nonregular import Pretest
+from iqlearn.inference.nonregular import resample_size
 
 LIMITS = ["lower", "upper"]
 
 
 def drawn_counts(fit, reps, m):
     """The resamples behind the default seed."""
-    return fit._stages[0].units.draw(reps, m, np.random.default_rng(0)).astype(int)
+    units = fit._stages[0].units
+    return units.weights(units.counts(reps, m, np.random.default_rng(0))).astype(int)
 
 
 def half_widths(table):
@@ -56,7 +58,7 @@ def test_each_method_equals_a_loop_of_ordinary_refits(fit_regime):
 
 def test_the_published_resample_size(trial):
     stage1 = fit_q(trial).stage(1)
-    assert Pretest(stage1._step, stage1._fit, "HC2").resample_size(150, 47 / 99, 0.1) == 121
+    assert resample_size(stage1._target, 150, 47 / 99, 0.1) == 121
     stage2 = smf.ols(STAGE2, trial).fit(cov_type="HC2")
     terms = (
         trial.assign(A2=1)[["A2", "female", "mid"]]
@@ -93,7 +95,7 @@ def test_wald_equals_the_infinitesimal_jackknife(density, maximize, monkeypatch)
     new = trial.dropna()[:8]
     target, _ = fit._stages[0].target(new, np.array([[1, 0], [0, 1], [-1, 1]]))
     nudge = 1e-5 * np.eye(len(trial))
-    up, down = (target.evaluate(target.q_function.refit(1 + sign * nudge)) for sign in (1, -1))
+    up, down = (target.evaluate(Fits(1 + sign * nudge)) for sign in (1, -1))
     expected = np.sqrt(np.sum(((up - down) / 2e-5) ** 2, axis=0))
     quantile = stats.t.ppf(0.975, target.degrees_of_freedom)
     ours = half_widths(fit.q_conf_int(new, method="wald")).reshape(-1, 2) / quantile
@@ -115,7 +117,7 @@ def test_the_adaptive_bounds_equal_their_definition(trial, maximize):
     fit = fit_q(trial, "y ~ mid + A2 * female", "~ A1", maximize=maximize)
     counts = drawn_counts(fit, 1, len(trial))
     target = fit.stage(1)._target
-    bounds = AdaptiveBounds(target)(target.q_function.refit(counts.astype(float)))[0, :, 0, 1]
+    bounds = AdaptiveBounds(target)(Fits(counts.astype(float)))[0, :, 0, 1]
 
     resample = trial.loc[trial.index.repeat(counts[0])]
     refit = fit.update(data=resample)

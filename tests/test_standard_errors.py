@@ -4,6 +4,7 @@ import statsmodels.formula.api as smf
 from helpers import STAGE1, STAGE2, TREATMENTS, assert_close, fit_iq, random_trial
 
 import iqlearn as iq
+from iqlearn.estimators.steps import Fits
 
 
 @pytest.mark.parametrize("cov_type", ["HC0", "HC1", "HC2", "HC3", "nonrobust"])
@@ -22,7 +23,7 @@ def test_stage_1_equals_the_infinitesimal_jackknife(name):
     trial = random_trial(0, gaps=True)
     regression = getattr(fit_iq(trial, cov_type="HC0"), name)
     nudge = 1e-4 * np.eye(len(trial))
-    up, down = (regression._step.refit(1 + sign * nudge).coef for sign in (1, -1))
+    up, down = (Fits(1 + sign * nudge)[regression._step].coef for sign in (1, -1))
     slopes = (up - down) / 2e-4
     assert_close(regression.cov_params(), slopes.T @ slopes, 1e-7)
 

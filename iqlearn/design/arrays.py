@@ -22,15 +22,27 @@ class Features:
         The code of each of the J treatments.
     covered : (n,) array of bool
         Rows that have every term. The others are zero.
+    feasible : (n, J) array of bool, optional
+        The treatments open to each row, if not all are.
     """
 
     main: Array
     contrast: Array
     coding: Array
     covered: Array
+    feasible: Array | None = None
 
     def __getitem__(self, rows: Array | slice) -> "Features":
-        return Features(self.main[rows], self.contrast[rows], self.coding, self.covered[rows])
+        feasible = None if self.feasible is None else self.feasible[rows]
+        return Features(
+            self.main[rows], self.contrast[rows], self.coding, self.covered[rows], feasible
+        )
+
+    @property
+    def options(self) -> Array:
+        """(n, J): the treatments open to each row that is covered."""
+        is_open = np.ones(len(self.coding), dtype=bool) if self.feasible is None else self.feasible
+        return np.asarray(self.covered[:, None] & is_open)
 
     @property
     def size(self) -> int:
@@ -39,12 +51,16 @@ class Features:
 
     def matrix(self, arms: Array | int) -> Array:
         """The (n, size) design when the patients receive ``arms``."""
+        return self.coded(self.coding[arms])
+
+    def coded(self, codes: Array) -> Array:
+        """The design for treatment codes (J − 1,) or (n, J − 1), which may mix treatments."""
         matrix = np.empty((len(self.main), self.size), order="F")
         main, contrasts = np.split(matrix, [self.main.shape[1]], axis=1)
         main[:] = self.main
         blocks = np.split(contrasts, self.coding.shape[1], axis=1)
-        for block, code in zip(blocks, self.coding.T, strict=True):
-            np.multiply(self.contrast, code[arms, None], out=block)
+        for block, code in zip(blocks, codes.T, strict=True):
+            np.multiply(self.contrast, code[..., None], out=block)
         return matrix
 
     def main_effect(self, coef: Array) -> Array:
@@ -65,9 +81,19 @@ class Features:
 
 @dataclass(frozen=True)
 class Sample:
-    """The training rows of one regression: their terms, their treatments and which are used."""
+    """The training rows of one regression: their terms, their treatments and which are used.
+
+    ``clusters`` numbers each row's cluster, if rows are not independent.
+    """
 
     features: Features
     arms: Array
     used: Array
     solver: LeastSquares
+    clusters: Array | None = None
+
+    def on(self, features: Features, used: Array) -> "Sample":
+        """The same patients, with other terms or rows."""
+        weights = self.solver.weights if isinstance(self.solver.weights, np.ndarray) else None
+        solver = LeastSquares(features.matrix(self.arms), used, weights)
+        return Sample(features, self.arms, used, solver, self.clusters)

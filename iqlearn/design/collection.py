@@ -13,9 +13,9 @@ import patsy
 from iqlearn.common import Array, IQLearnWarning, check_choice, count, quote
 from iqlearn.design.encoder import Encoder
 from iqlearn.design.formula import Formula, parse_formula, variables_of
-from iqlearn.design.regression import present_rows, settle_rows
+from iqlearn.design.outcome import read_outcome
+from iqlearn.design.rows import present_rows, settle_rows
 from iqlearn.design.table import Table
-from iqlearn.design.trial import read_outcome
 
 _TIMES = {"datetime64", "datetime", "date", "timedelta64", "timedelta", "period"}
 
@@ -86,7 +86,7 @@ def read_collection(
     if order is not None:
         rows = rows[_ranking(table, order, rows)]
     ends = None if batch is None else _batch_ends(table, batch, rows, is_ordered=order is not None)
-    return Collection(table, formula, encoder, rows, ends, left_out, outcome[rows])
+    return Collection(table, formula, encoder, rows, ends, left_out, outcome.values[rows])
 
 
 def linear_combinations(hypothesis: Any, names: list[str]) -> tuple[Array, Array]:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from iqlearn.design.formula import Term, Variable, variables_of
 from iqlearn.design.table import Table, match_levels, recode
 from iqlearn.design.variable import LearnedVariable, complete
 
+NOT_RANDOMISED = "not randomised"
 MAX_LEVELS = 2_000
 MAX_CELLS = 200_000_000
 
@@ -44,7 +45,7 @@ class Encoder:
                 raise ValueError(f"two different terms are both called {variable.label!r}.")
             if variable.code is None and variable.columns[0] in treatments:
                 self._variables[variable.label] = _CodedTreatment(
-                    variable, treatments[variable.columns[0]]
+                    variable, treatments[variable.columns[0]], table, positions
                 )
             else:
                 self._variables[variable.label] = LearnedVariable(
@@ -58,13 +59,13 @@ class Encoder:
         # patsy's objects do not pickle, so they are learned again from the same rows.
         return Encoder, self._arguments
 
-    def encode(self, table: Table) -> tuple[list[Array], Array]:
+    def encode(self, table: Table, among: Array | bool = True) -> tuple[list[Array], Array]:
         """The matrices, and which rows they cover; the other rows are zero.
 
         A level that the fit never saw is an error for new patients. A training row can hold one
         only if the fit left it out, and then it is not covered.
         """
-        covered = complete(self._parsed, table, self._functions)
+        covered = complete(self._parsed, table, self._functions) & among
         rows = np.flatnonzero(covered)
         matrices = [np.zeros((len(table), len(names)), order="F") for names in self.names]
         if not len(rows):
@@ -85,6 +86,16 @@ class Encoder:
                 matrix[target, position] = column
             matrix[~covered] = 0
         return matrices, covered
+
+    def uses(self, columns: Collection[Hashable]) -> Array:
+        """Which columns of the first matrix involve any of these columns of the data."""
+        labels = {
+            each.label for each in self._parsed if any(name in columns for name in each.columns)
+        }
+        found = np.zeros(len(self.names[0]), dtype=bool)
+        for term, positions in self._designs[0].term_slices.items():
+            found[positions] = any(factor.name() in labels for factor in term.factors)
+        return found
 
     def is_factor(self, column: Hashable) -> bool:
         """Whether the column holds levels, between which there is nothing to predict."""
@@ -153,16 +164,26 @@ def _columns(design: Any, values: Mapping[str, Array]) -> Iterator[Array | float
 
 
 class _CodedTreatment:
-    """An earlier treatment as a covariate: −1 and +1, or a factor if it has more levels."""
+    """An earlier treatment as a covariate: −1 and +1, or a factor if it has more levels.
+
+    Patients who were not randomised at its stage are coded 0, or are one more level.
+    """
 
     contrast = None
 
-    def __init__(self, variable: Variable, labels: Sequence[Hashable]) -> None:
+    def __init__(
+        self, variable: Variable, labels: Sequence[Hashable], table: Table, rows: Array
+    ) -> None:
         self._name = variable.columns[0]
-        self._labels = pd.CategoricalDtype(list(labels))
-        self.levels = self._labels if len(labels) > 2 else None
-        self.width = len(labels) if len(labels) > 2 else 1
+        self._labels = pd.CategoricalDtype([*labels, NOT_RANDOMISED])
+        self.levels, self.width = None, 1
+        if len(labels) != 2:
+            self.levels = self._read(table, rows).remove_unused_categories().dtype
+            self.width = len(self.levels.categories)
 
     def evaluate(self, table: Table, rows: Array) -> Any:
-        labels = match_levels(self._name, table[self._name].labels[rows], self._labels)
-        return 2.0 * labels.codes - 1 if self.levels is None else labels
+        labels = self._read(table, rows)
+        return np.array([-1.0, 1.0, 0.0])[labels.codes] if self.levels is None else labels
+
+    def _read(self, table: Table, rows: Array) -> Any:
+        return match_levels(self._name, table[self._name].labels[rows], self._labels)

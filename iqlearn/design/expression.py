@@ -33,6 +33,16 @@ def roles(
     return only_in(declared), only_in(compared), guards
 
 
+def compared_constants(code: str) -> list[tuple[str, object]]:
+    """Each name that ``code`` tests for equality with a constant, and that constant."""
+    found: list[tuple[str, object]] = []
+    for node in ast.walk(ast.parse(code)):
+        match node:
+            case ast.Compare(ast.Name(name), [ast.Eq() | ast.NotEq()], [ast.Constant(value)]):
+                found.append((name, value))
+    return found
+
+
 def _conditions(tree: ast.AST) -> dict[str, list[list[str]]]:
     """For each use of each name, the conditions of the ``ifelse`` branches around it."""
     found = defaultdict(list)
@@ -46,6 +56,12 @@ def _conditions(tree: ast.AST) -> dict[str, list[list[str]]]:
                 visit(condition, path)
                 visit(when_true, [*path, f"(({test}) != 0)"])
                 visit(when_false, [*path, f"(({test}) == 0)"])
+            case ast.BoolOp(operator, operands):
+                # As in R, a later operand cannot matter once an earlier one has settled the answer.
+                undecided = "!=" if isinstance(operator, ast.And) else "=="
+                for operand in operands:
+                    visit(operand, path)
+                    path = [*path, f"(({ast.unparse(operand)}) {undecided} 0)"]
             case _:
                 for child in ast.iter_child_nodes(node):
                     visit(child, path)

@@ -1,8 +1,7 @@
 """One regression of a trial: its formula checked, its rows settled and its design built."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,10 +9,10 @@ from iqlearn.common import Array, count, naming, quote
 from iqlearn.design.arrays import Features, Sample
 from iqlearn.design.encoder import Encoder
 from iqlearn.design.formula import Formula, Term, Variable, bare, columns_of, variables_of
-from iqlearn.design.table import Table
-from iqlearn.design.trial import Treatment, Trial, check_everyone_treated, read_outcome
-from iqlearn.design.variable import available
-from iqlearn.numerics.least_squares import CollinearError, LeastSquares
+from iqlearn.design.history import History, Treatment
+from iqlearn.design.outcome import Outcome, read_outcome
+from iqlearn.design.rows import check_enough_rows, prepare_solver, present_rows, settle_rows
+from iqlearn.design.trial import Trial
 
 
 @dataclass(frozen=True)
@@ -21,14 +20,14 @@ class Regression:
     """The design of one regression.
 
     ``left_out`` counts the rows that it does not use, by the first reason that applies.
-    ``outcome`` is the trial's final outcome, whatever the response of this regression.
+    ``reward`` is the left side of the formula.
     """
 
     title: str
     trial: Trial
     stage: int
     formula: Formula
-    outcome: Variable
+    reward: Outcome | None
     encoder: Encoder
     names: tuple[str, ...]
     sample: Sample
@@ -38,175 +37,137 @@ class Regression:
     def treatment(self) -> Treatment:
         return self.trial.treatment(self.stage)
 
-    def features(self, new: Table | None) -> Features:
-        if new is None:
-            return self.sample.features
+    @property
+    def history(self) -> History:
+        return self.trial.histories[self.stage - 1]
+
+    def features(self, history: History) -> Features:
+        """The terms of new patients."""
         with naming(self.title):
-            return _encode(self.encoder, new, self.treatment)
+            return _encode(self.encoder, history, self.treatment)
 
+    def within(
+        self, title: str, group: Mapping[str, Array], needs: Mapping[str, Array]
+    ) -> "Regression":
+        """The same terms for one group of the rows, such as the eligible.
 
-def design_last_stage(trial: Trial, text: str) -> tuple[Regression, Array]:
-    """The regression of the outcome, and that outcome with zeros for gaps."""
-    stage = len(trial.treatments)
-    title = f"Stage-{stage} model"
-    with naming(title):
-        formula = trial.parse(text)
-        if formula.outcome is None:
-            raise ValueError(
-                f"the formula needs the outcome on its left, as in 'y ~ ...': {text!r}"
+        Terms that cannot vary within the group are left out. Rows of the group that fail ``needs``
+        are not used, but the fit must be able to predict for them.
+        """
+        with naming(title):
+            sample = self.sample
+            used, left_out = settle_rows(self.trial.table, {**group, **needs}, sample.used)
+            subset = sample.on(sample.features, used)
+            left_out = {**self.left_out, **left_out}
+            check_enough_rows(
+                np.array(self.names)[subset.solver.kept].tolist(), used, left_out, self.encoder
             )
-        outcome = read_outcome(trial.table, formula.outcome, trial.functions)
-        check_everyone_treated(trial, ~np.isnan(outcome))
-        needs = _present(trial, [formula.outcome])
-        regression = _design(title, trial, stage, formula, formula.outcome, needs, True)
-    return regression, np.nan_to_num(outcome)
+            members = np.logical_and.reduce([sample.used, *group.values()])
+            self._check_can_predict(subset, sample.features.matrix(sample.arms)[members])
+        return replace(self, title=title, sample=subset, left_out=left_out)
 
-
-def design_earlier_stage(
-    title: str, text: str, stage: int, source: Regression, *, needs_treatment: bool = True
-) -> Regression:
-    """A regression whose response comes from the fit of ``source``.
-
-    A later stage predicts for every row that has its terms, even without an outcome. A regression
-    of the same stage passes on residuals, which only its own rows have.
-    """
-    with naming(title):
-        formula = source.trial.parse(text)
-        if formula.outcome is not None:
+    def _check_can_predict(self, sample: Sample, design: Array) -> None:
+        if stranded := np.sum(~sample.solver.can_predict(design)):
+            aliased = np.array(self.names)[~sample.solver.kept].tolist()
             raise ValueError(
-                f"its response comes from stage {stage + 1}, so {formula.outcome.label!r} cannot "
-                "stand on the left. Start the formula with '~'."
+                f"{count(stranded, 'patient')} would need an effect that the rows used cannot "
+                f"estimate, among {quote(aliased)}. Use fewer terms, merge rare levels, or declare "
+                "with feasible= who could not receive a treatment."
             )
-        if source.stage > stage:
-            needs = {f"no stage-{source.stage} prediction": source.sample.features.covered}
-        else:
-            needs = {"no residual": source.sample.used}
-        return _design(title, source.trial, stage, formula, source.outcome, needs, needs_treatment)
 
 
-def _design(
+def design_regression(
     title: str,
     trial: Trial,
     stage: int,
-    formula: Formula,
-    outcome: Variable,
-    needs: dict[str, Array],
-    needs_treatment: bool,
+    text: str,
+    needs: Mapping[str, Array] | None = None,
+    *,
+    needs_treatment: bool = True,
+    takes_reward: bool = True,
+    later_rewards: Sequence[Variable] = (),
 ) -> Regression:
-    treatment = trial.treatment(stage)
-    _check_time_order(formula, trial, stage, outcome)
-    main, contrast = _split_terms(formula, trial, stage)
-    if needs_treatment and not contrast:
-        raise ValueError(
-            f"{formula.text!r} leaves out the treatment {treatment.name!r}. Add it, alone or with "
-            f"the covariates that may tailor it: {treatment.name} * (...)."
-        )
-    needs = needs | _present(trial, [bare(treatment.name), *variables_of(formula.terms)])
-    used, left_out = settle_rows(trial.table, needs)
-    _check_arms(treatment, used)
-    labels: dict[Hashable, Sequence[Hashable]] = {t.name: t.labels for t in trial.treatments}
-    encoder = Encoder([main, contrast], trial.table, used, trial.functions, labels)
-    names = encoder.names[0] + [
-        code if name == "Intercept" else f"{code}:{name}"
-        for code in treatment.code_names
-        for name in encoder.names[1]
-    ]
-    check_enough_rows(names, used, left_out, encoder)
-    features = _encode(encoder, trial.table, treatment)
-    solver = prepare_solver(features.matrix(treatment.arms), used, names)
-    sample = Sample(features, treatment.arms, used, solver)
-    return Regression(
-        title, trial, stage, formula, outcome, encoder, tuple(names), sample, left_out
-    )
-
-
-def settle_rows(table: Table, needs: Mapping[str, Array]) -> tuple[Array, dict[str, int]]:
-    """The rows that meet every need, and how many each need was the first to rule out."""
-    used = table.occupied.copy()
-    left_out = {}
-    for reason, met in needs.items():
-        if lost := int((used & ~met).sum()):
-            left_out[reason] = lost
-        used &= met
-    if not used.any():
-        raise ValueError(f"no row is left to fit ({_describe_left_out(left_out)}).")
-    return used, left_out
-
-
-def describe_rows(used: int, left_out: Mapping[str, int]) -> str:
-    return f"{count(used)} used" + (
-        f" (left out, {_describe_left_out(left_out)})" if left_out else ""
-    )
-
-
-def _describe_left_out(left_out: Mapping[str, int]) -> str:
-    return "; ".join(f"{reason}: {rows:,}" for reason, rows in left_out.items())
-
-
-def present_rows(
-    variables: Sequence[Variable], table: Table, functions: Mapping[str, Any], missing: str
-) -> dict[str, Array]:
-    """For each column, the rows that have it, keyed by the reason for leaving out the rest."""
-    masks = available(variables, table, functions)
-    for name, mask in masks.items() if missing == "raise" else ():
-        if gaps := (table.occupied & ~mask).sum():
+    """A regression on the rows that are eligible, have its terms and reward, and meet ``needs``."""
+    with naming(title):
+        formula = trial.parse(text)
+        treatment, history = trial.treatment(stage), trial.histories[stage - 1]
+        reward = read_reward(trial, stage, formula, takes_reward)
+        future = [trial.outcome.variable, *later_rewards, *([reward.variable] if reward else [])]
+        _check_time_order(formula, trial, stage, future)
+        main, contrast = _split_terms(formula, trial, stage)
+        if needs_treatment and not contrast:
             raise ValueError(
-                f"{name!r} is missing in {count(gaps)}. Fill them in, or pass missing='drop'."
+                f"{text!r} leaves out the treatment {treatment.name!r}. Add it, alone or with the "
+                f"covariates that may tailor it: {treatment.name} * (...)."
             )
-    return {f"{name} missing": mask for name, mask in masks.items()}
-
-
-def check_enough_rows(
-    names: Sequence[str],
-    used: Array,
-    left_out: Mapping[str, int],
-    encoder: Encoder,
-    remedy: str = "fewer terms",
-) -> None:
-    if not names:
-        raise ValueError("the formula has no terms.")
-    if used.sum() <= len(names):
-        raise ValueError(
-            f"too few rows: {describe_rows(used.sum(), left_out)} for {len(names):,} coefficients."
-            + (encoder.largest_factor() or f" Use {remedy}.")
+        every_need = {**trial.needs, **history.needs, **(needs or {})}
+        if reward is not None:
+            every_need |= present_rows(
+                [reward.variable], trial.table, trial.functions, trial.missing
+            )
+        variables = [bare(treatment.name), *variables_of(formula.terms)]
+        terms = present_rows(
+            variables, history.table, trial.functions, trial.missing, history.eligible
         )
+        for reason, met in terms.items():
+            every_need[reason] = every_need.get(reason, True) & met
+        used, left_out = settle_rows(trial.table, every_need)
+        _check_arms(treatment, used)
+
+        labels: dict[Hashable, Sequence[Hashable]] = {t.name: t.labels for t in trial.treatments}
+        encoder = Encoder([main, contrast], history.table, used, trial.functions, labels)
+        names = encoder.names[0] + [
+            code if name == "Intercept" else f"{code}:{name}"
+            for code in treatment.code_names
+            for name in encoder.names[1]
+        ]
+        check_enough_rows(names, used, left_out, encoder)
+        features = _encode(encoder, history, treatment)
+        # Where the design itself ties treatments together, some of their terms are redundant.
+        may_alias = None
+        if history.is_restricted:
+            may_alias = np.append(
+                encoder.uses(labels), np.ones(features.size - features.main.shape[1], bool)
+            )
+        solver = prepare_solver(
+            features.matrix(treatment.arms), used, names, trial.weights, may_alias
+        )
+        sample = Sample(features, treatment.arms, used, solver, trial.clusters)
+        design = Regression(
+            title, trial, stage, formula, reward, encoder, tuple(names), sample, left_out
+        )
+        for arm, is_open in enumerate(features.options.T if solver.aliased else ()):
+            design._check_can_predict(sample, features.matrix(arm)[is_open])
+    return design
 
 
-def prepare_solver(design: Array, used: Array, names: Sequence[str]) -> LeastSquares:
-    """The solver for a design, or an error that names a redundant column."""
-    if not np.isfinite(design).all():
-        overflowing = np.array(names)[~np.isfinite(design).all(axis=0)].tolist()
-        raise ValueError(f"{quote(overflowing)} is too large to compute. Rescale its columns.")
-    try:
-        return LeastSquares(design, used)
-    except CollinearError as error:
-        partners = [names[position] for position in error.partners]
-        cause = f"collinear with {quote(partners)}" if partners else "zero"
+def read_reward(
+    trial: Trial, stage: int, formula: Formula, is_allowed: bool = True
+) -> Outcome | None:
+    """The left side of a formula: at the last stage the outcome, and before it a stage's reward."""
+    variable = formula.outcome
+    if variable is None:
+        return None
+    if stage == len(trial.treatments) and is_allowed:
+        return trial.outcome
+    if variable == trial.outcome.variable or not is_allowed:
         raise ValueError(
-            f"{names[error.column]!r} is {cause} in the {count(used.sum())} used, so its effect "
-            "cannot be estimated. Leave out that term, or merge rare levels."
-            + (_SPLINE_HINT if names[error.column].count("cr(") else "")
-        ) from None
+            f"its response comes from stage {stage + 1}, so {variable.label!r} cannot stand on the "
+            "left. Start the formula with '~'."
+        )
+    return read_outcome(trial.table, variable, trial.functions)
 
 
-_SPLINE_HINT = ' Beside an intercept, cr() needs constraints="center".'
+def _encode(encoder: Encoder, history: History, treatment: Treatment) -> Features:
+    (main, contrast), covered = encoder.encode(history.table, history.can_choose)
+    return Features(main, contrast, treatment.coding, covered, history.feasible)
 
 
-def _present(trial: Trial, variables: Sequence[Variable]) -> dict[str, Array]:
-    return present_rows(variables, trial.table, trial.functions, trial.missing)
-
-
-def _encode(encoder: Encoder, table: Table, treatment: Treatment) -> Features:
-    (main, contrast), covered = encoder.encode(table)
-    return Features(main, contrast, treatment.coding, covered)
-
-
-def _check_time_order(formula: Formula, trial: Trial, stage: int, outcome: Variable) -> None:
+def _check_time_order(formula: Formula, trial: Trial, stage: int, outcomes: list[Variable]) -> None:
     columns = set(columns_of(formula.terms))
     future = [each.name for each in trial.treatments[stage:] if each.name in columns]
     # A change score shares its baseline with the covariates; only the whole of it is the outcome.
-    if columns.issuperset(outcome.columns):
-        future.append(outcome.label)
+    future += dict.fromkeys(each.label for each in outcomes if columns.issuperset(each.columns))
     if future:
         raise ValueError(
             f"the formula uses {quote(future)}, which is not known when the stage-{stage} "

@@ -63,18 +63,22 @@ class Table:
                 f"Patients must come as a pandas DataFrame, not as {type(frame).__name__}. "
                 "For one patient, use data.iloc[[i]] or pd.DataFrame([{...}])."
             )
-        self.frame = frame.copy() if like is None else frame
+        self._frame = frame.copy() if like is None else frame
         self.like = like
         self.keep_unused = keep_unused
         self._columns: dict[Hashable, Column] = {}
         self._in_use: set[Hashable] = set()
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        return self._frame
 
     def __len__(self) -> int:
         return len(self.frame)
 
     def __getitem__(self, name: Hashable) -> Column:
         if name not in self._columns:
-            column = _read(name, self.series(name))
+            column = self._read(name)
             if self.like is not None:
                 column = _conform(name, column, self.like[name])
             self._columns[name] = column
@@ -84,7 +88,7 @@ class Table:
     def __getstate__(self) -> dict[str, Any]:
         kept = self.frame.columns.isin(self._in_use) | self.keep_unused
         frame = self.frame.loc[:, kept]
-        return {**vars(self), "frame": frame, "occupied": self.occupied, "_columns": {}}
+        return {**vars(self), "_frame": frame, "occupied": self.occupied, "_columns": {}}
 
     def keep(self, names: Iterable[Hashable]) -> None:
         """Mark columns as needed after a pickle round trip."""
@@ -101,6 +105,9 @@ class Table:
             complete &= self[name].present
         return complete
 
+    def _read(self, name: Hashable) -> Column:
+        return _read(name, self.series(name))
+
     def series(self, name: Any) -> "pd.Series[Any]":
         if name not in self.frame.columns:
             raise ValueError(unknown_column(name, self.frame.columns))
@@ -108,6 +115,46 @@ class Table:
         if isinstance(series, pd.DataFrame):
             raise ValueError(f"{series.shape[1]} columns are named {name!r}. Rename or drop one.")
         return cast("pd.Series[Any]", series)
+
+
+class StageTable(Table):
+    """What one stage sees of a table. Other ``rows`` are blank, whatever they hold."""
+
+    def __init__(
+        self, whole: Table, rows: Array, replaced: dict[Hashable, Column], like: Table | None
+    ) -> None:
+        self.like, self._whole, self._rows, self._replaced = like, whole, rows, replaced
+        self._columns = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_columns": {}}
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        return self._whole.frame
+
+    @cached_property
+    def occupied(self) -> Array:
+        return self._whole.occupied
+
+    def keep(self, names: Iterable[Hashable]) -> None:
+        self._whole.keep(names)
+
+    def _read(self, name: Hashable) -> Column:
+        if name in self._replaced:
+            return self._replaced[name]
+        whole = self._whole.series(name)
+        # Going through positions keeps booleans and integers from turning into objects.
+        column = _read(name, whole.iloc[self._rows])
+        if column.doubt and pd.api.types.infer_dtype(whole) in ("string", "mixed", "mixed-integer"):
+            numbers = pd.to_numeric(whole, errors="coerce")
+            is_text = (numbers.isna() & whole.notna()).to_numpy()
+            # A marker such as "n/a" in the other rows is what made pandas read numbers as text.
+            if is_text.any() and not is_text[self._rows].any():
+                column = _read(name, numbers.iloc[self._rows])
+        positions = np.where(self._rows, np.cumsum(self._rows) - 1, -1)
+        values = pd.api.extensions.take(column.values, positions, allow_fill=True)
+        return Column(column.kind, values, column.doubt)
 
 
 def unknown_column(name: Hashable, columns: Iterable[Hashable]) -> str:

@@ -1,4 +1,4 @@
-"""A trial's data and treatments, and the checks that concern the whole trial."""
+"""A trial's data, with the choices that hold for every regression on them."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,161 +8,152 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array, check_choice, count, naming, quote
-from iqlearn.design.formula import Formula, Variable, parse_formula
+from iqlearn.design.formula import Formula, bare, parse_formula
+from iqlearn.design.history import History, Treatment, eligibility, with_feasible_sets
+from iqlearn.design.outcome import Outcome, read_outcome
+from iqlearn.design.rows import present_rows
 from iqlearn.design.table import Table
-from iqlearn.design.variable import LearnedVariable, complete
+from iqlearn.design.treatments import read_treatment
 
 
-@dataclass(frozen=True)
-class Treatment:
-    """One stage's treatment. ``arms`` holds each row's position in ``labels``, or −1."""
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Settings:
+    """The options of both learners, as the user gave them."""
 
-    name: str
-    labels: tuple[Hashable, ...]
-    arms: Array
-
-    @property
-    def coding(self) -> Array:
-        """−1 and +1 for two levels; otherwise an indicator for each level but the first."""
-        size = len(self.labels)
-        return np.array([[-1.0], [1.0]]) if size == 2 else np.eye(size)[:, 1:]
-
-    @property
-    def code_names(self) -> list[str]:
-        if len(self.labels) == 2:
-            return [self.name]
-        return [f"{self.name}[T.{label}]" for label in self.labels[1:]]
+    treatments: Sequence[str]
+    maximize: bool = True
+    eligible: Mapping[str, str] | None = None
+    feasible: Mapping[str, Mapping[Hashable, str]] | None = None
+    missing: str = "drop"
+    weights: str | None = None
+    cluster: str | None = None
+    pseudo_outcome: str = "fitted"
+    functions: Mapping[str, Any] | None = None
+    cov_type: str = "HC2"
 
 
 @dataclass(frozen=True)
 class Trial:
-    """The data, with the choices that hold for every regression on them.
-
-    ``direction`` is +1 when larger outcomes are better, and −1 when smaller ones are.
-    """
+    """``weights`` have mean 1, and ``needs`` marks the rows that any regression may use."""
 
     table: Table
+    settings: Settings
+    outcome: Outcome
     treatments: tuple[Treatment, ...]
-    direction: int
-    missing: str
-    functions: Mapping[str, Any]
+    histories: tuple[History, ...]
+    weights: Array | None
+    clusters: Array | None
+    needs: Mapping[str, Array]
+
+    @property
+    def direction(self) -> int:
+        """+1 when larger outcomes are better, and −1 when smaller ones are."""
+        return 1 if self.settings.maximize else -1
+
+    @property
+    def functions(self) -> Mapping[str, Any]:
+        return self.settings.functions or {}
+
+    @property
+    def missing(self) -> str:
+        return self.settings.missing
+
+    @property
+    def base_weights(self) -> Array:
+        return np.ones(len(self.table)) if self.weights is None else self.weights
 
     def parse(self, text: str) -> Formula:
-        formula = parse_formula(text, self.table.frame.columns, self.functions)
-        self.table.keep(formula.mentioned)
-        return formula
+        return _parse(text, self.table, self.settings)
 
     def treatment(self, stage: int) -> Treatment:
         check_choice("stage", stage, range(1, len(self.treatments) + 1))
         return self.treatments[stage - 1]
 
-    def new_table(self, new: pd.DataFrame) -> Table:
-        return Table(new, like=self.table)
+    def history_of(self, new: pd.DataFrame, stage: int) -> History:
+        """New patients as a stage sees them."""
+        treatment, like = self.treatment(stage), self.histories[stage - 1].table
+        with naming(f"Who can receive {treatment.name!r}"):
+            table = Table(new, like=self.table)
+            history = eligibility(treatment.eligible, self.treatments[: stage - 1], table, like)
+            return with_feasible_sets(history, treatment)
 
 
-def read_trial(
-    table: Table,
-    treatments: Sequence[str],
-    *,
-    maximize: bool,
-    missing: str,
-    functions: Mapping[str, Any] | None,
-) -> Trial:
-    check_choice("maximize", maximize, (True, False))
-    check_choice("missing", missing, ("drop", "raise"))
-    if len(set(treatments)) < len(treatments):
-        raise ValueError(f"treatments names one column twice: {quote(treatments)}.")
-    read = []
-    for stage, name in enumerate(treatments, start=1):
-        with naming(f"Stage-{stage} treatment"):
-            read.append(_read_treatment(table, name))
-            if stage > 1:
-                _check_no_placeholder(table, read[-1])
-    return Trial(table, tuple(read), 1 if maximize else -1, missing, dict(functions or {}))
-
-
-def read_outcome(table: Table, outcome: Variable, functions: Mapping[str, Any]) -> Array:
-    """The outcome as floats, with NaN for gaps."""
-    rows = np.flatnonzero(complete([outcome], table, functions))
-    if not len(rows):
-        raise ValueError(f"the outcome {outcome.label!r} is missing in all {count(len(table))}.")
-    for name in outcome.columns if outcome.code is None else ():
-        if doubt := table[name].doubt:
-            raise ValueError(f"{doubt}.")
-    values = LearnedVariable(outcome, table, rows, functions).evaluate(table, rows)
-    if isinstance(values, pd.Categorical) and values.categories.inferred_type != "boolean":
-        raise ValueError(
-            f"the outcome {outcome.label!r} holds labels, such as {quote(values.categories)}. "
-            f"It must be a number, or a comparison such as I({outcome.label} == ...)."
-        )
-    values = np.asarray(values, dtype=float)
-    if values.size != len(rows):
-        raise ValueError(f"the outcome {outcome.label!r} must be a single column.")
-    if np.ptp(values) == 0:
-        raise ValueError(f"the outcome {outcome.label!r} is the same in all {count(len(rows))}.")
-    result = np.full(len(table), np.nan)
-    result[rows] = values.ravel()
-    return result
-
-
-def check_everyone_treated(trial: Trial, has_outcome: Array) -> None:
-    """Refuse patients who reached the end without a later treatment."""
-    started = has_outcome & (trial.treatments[0].arms >= 0)
-    for treatment in trial.treatments[1:]:
-        if skipped := (started & (treatment.arms < 0)).sum():
+def read_trial(table: Table, last_formula: str, settings: Settings) -> Trial:
+    names, functions = settings.treatments, settings.functions or {}
+    check_choice("maximize", settings.maximize, (True, False))
+    check_choice("missing", settings.missing, ("drop", "raise"))
+    check_choice("pseudo_outcome", settings.pseudo_outcome, ("fitted", "regret"))
+    if len(set(names)) < len(names):
+        raise ValueError(f"treatments names one column twice: {quote(names)}.")
+    eligible, feasible = settings.eligible or {}, settings.feasible or {}
+    for option, given in (("eligible", eligible), ("feasible", feasible)):
+        if not isinstance(given, Mapping) or not set(given) <= set(names):
             raise ValueError(
-                f"{treatment.name!r} is missing in {count(skipped)} that have an outcome. If these "
-                "patients were not randomised again, as responders often are not, dropping them "
-                f"would bias stage 1. {_NEEDS_ELIGIBLE} If their treatment was only not recorded, "
-                "set their outcome to NaN."
+                f"{option} must be a dict with keys among {quote(names)}, not {given!r}."
+            )
+    with naming(f"Stage-{len(names)} model"):
+        variable = _parse(last_formula, table, settings).outcome
+        if variable is None:
+            raise ValueError(f"the formula needs the outcome on its left: 'y {last_formula}'.")
+        outcome = read_outcome(table, variable, functions)
+        present_rows([variable], table, functions, settings.missing)
+
+    treatments: list[Treatment] = []
+    histories = []
+    for stage, name in enumerate(names, start=1):
+        with naming(f"Stage-{stage} treatment"):
+            conditions = eligible.get(name), feasible.get(name, {})
+            treatment, history = read_treatment(
+                name, table, treatments, *conditions, functions, outcome.present
+            )
+        treatments.append(treatment)
+        histories.append(history)
+    enrolled = (treatments[0].arms >= 0) | outcome.present
+    weights = None if settings.weights is None else _read_weights(table, settings.weights, enrolled)
+    clusters = (
+        None if settings.cluster is None else _read_clusters(table, settings.cluster, enrolled)
+    )
+    needs = {} if weights is None else {"weight of zero": weights > 0}
+    return Trial(
+        table, settings, outcome, tuple(treatments), tuple(histories), weights, clusters, needs
+    )
+
+
+def _parse(text: str, table: Table, settings: Settings) -> Formula:
+    columns, bookkeeping = table.frame.columns, (settings.weights, settings.cluster)
+    formula = parse_formula(text, columns, settings.functions or {}, not_in_dot=bookkeeping)
+    table.keep(formula.mentioned)
+    return formula
+
+
+def _check_recorded(table: Table, option: str, name: str, enrolled: Array) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"{option} must be the name of a column, not {type(name).__name__}.")
+    with naming(option):
+        if gaps := np.sum(enrolled & ~table.complete(bare(name).columns)):
+            raise ValueError(
+                f"{name!r} is missing in {count(gaps)}. Fill them in, or remove those rows."
             )
 
 
-_NEEDS_ELIGIBLE = (
-    "Such a design must declare who was eligible for each randomisation, and this version has no "
-    "`eligible` option."
-)
+def _read_weights(table: Table, name: str, enrolled: Array) -> Array:
+    _check_recorded(table, "weights", name, enrolled)
+    if table[name].kind == "label":
+        raise ValueError(f"weights: {table[name].doubt or f'{name!r} must hold numbers'}.")
+    weights = np.where(enrolled, table[name].values, 0)
+    if (weights < 0).any() or not weights.any():
+        bad = count(np.sum(enrolled & (weights <= 0)))
+        raise ValueError(f"weights: {name!r} must be positive, but is not in {bad}.")
+    return np.asarray(weights / weights[weights > 0].mean())
 
 
-def _read_treatment(table: Table, name: str) -> Treatment:
-    column = table[name]
-    labels = column.labels
-    levels = tuple(labels.categories.tolist())
-    # Text such as "1" and "2" makes good labels; a "." among them does not.
-    if column.doubt and pd.to_numeric(pd.Series(levels), errors="coerce").isna().any():
-        raise ValueError(f"{column.doubt}. If these are all treatments, name each in words.")
-    if len(levels) < 2:
-        held = f"is {levels[0]!r} in all {count(column.present.sum())}" if levels else "is empty"
-        raise ValueError(f"{name!r} {held}. A stage needs at least two treatments to compare.")
-    if len(levels) > max(10, column.present.sum() / 2):
+def _read_clusters(table: Table, name: str, enrolled: Array) -> Array:
+    _check_recorded(table, "cluster", name, enrolled)
+    labels = table[name].labels
+    if labels.categories.isin(["", " ", "."]).any():
+        raise ValueError(f"cluster: {name!r} has blank cells. Fill them in, or remove those rows.")
+    if len(np.unique(labels.codes[enrolled])) < 5:
         raise ValueError(
-            f"{name!r} has {len(levels):,} levels in {count(column.present.sum())}. Treatments "
-            "must be a few labels; group a continuous dose first."
+            f"cluster: {name!r} has under five levels. Put it in the formulas as a term."
         )
-    return Treatment(name, levels, labels.codes.astype(np.intp))
-
-
-def _check_no_placeholder(table: Table, treatment: Treatment) -> None:
-    """Refuse a third label that only marks patients who were not randomised."""
-    if len(treatment.labels) < 3:
-        return
-    treated = treatment.arms >= 0
-    arms = treatment.arms[treated]
-    marked = {}
-    for name, series in table.frame.loc[treated].items():
-        if series.dtype == object and not series.map(pd.api.types.is_hashable).all():
-            continue
-        codes, levels = pd.factorize(series)
-        for side in (0, 1) if len(levels) == 2 else ():
-            inside, outside = np.unique(arms[codes == side]), arms[codes == 1 - side]
-            # A handful of patients can line up with some column by chance.
-            if len(inside) == 1 and inside[0] not in outside and (codes == side).sum() >= 5:
-                marked[inside[0]] = name, levels.tolist()[side]
-    # Several marked labels are a set of dummy columns, made from the treatment.
-    if len(marked) == 1:
-        ((arm, (name, level)),) = marked.items()
-        raise ValueError(
-            f"{treatment.name!r} is {treatment.labels[arm]!r} exactly when {name!r} is {level!r} "
-            f"({count(np.sum(arms == arm))}), as if that label was not randomised. "
-            f"{_NEEDS_ELIGIBLE} If {name!r} was only derived from {treatment.name!r}, drop it."
-        )
+    return np.asarray(np.maximum(labels.codes, 0), dtype=np.intp)

@@ -2,18 +2,30 @@
 
     Q1(h, a) = L(h, a) ± E|μ(h, a) + σ(h, a)·e|
 
-with + when larger outcomes are better (Laber, Linn and Stefanski, Biometrika 2014).
+with + when larger outcomes are better; with more second treatments, the largest μ + σ·e
+(Laber, Linn and Stefanski, Biometrika 2014).
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 
 from iqlearn.common import Array
 from iqlearn.design.arrays import Features
-from iqlearn.estimators.steps import CarriedStep, Fit, Noise, Step
-from iqlearn.numerics.densities import empirical_mean_abs, normal_mean_abs
+from iqlearn.estimators.steps import (
+    Fit,
+    Fits,
+    Linear,
+    LinearStep,
+    LogisticStep,
+    QFunction,
+    Response,
+    Step,
+    Terms,
+)
+from iqlearn.numerics import densities
 from iqlearn.numerics.least_squares import row_dot, weighted_sd
 
 DENSITIES = ("empirical", "normal")
@@ -23,31 +35,36 @@ _ROUNDING = 1e-9
 _ZERO_RESIDUAL = 0.05
 
 
-@dataclass(frozen=True, eq=False)
-class MainEffectStep(CarriedStep):
-    """L: the regression of the stage-2 main effect."""
-
-    def response(self, later: Features, coef: Array) -> Array:
-        return later.main_effect(coef)
-
-    def response_gradient(self, later: Features, coef: Array) -> tuple[Array, slice]:
-        return later.main, slice(later.main.shape[1])
+def main_effect(stage2: Step) -> Response:
+    """m: the mean of a patient's feasible Q-values."""
+    features = stage2.sample.features
+    if _is_plain_pair(features):
+        return Response.of(Linear(stage2, features.main, slice(features.main.shape[1])))
+    return Response.of(Linear(stage2, features.coded(_mean_code(features))))
 
 
-@dataclass(frozen=True, eq=False)
-class ContrastMeanStep(CarriedStep):
-    """μ: the regression of the stage-2 contrast."""
+def contrast(stage2: Step, arm: int) -> Response:
+    """Δ: a treatment's Q-value less m. It is 0 where infeasible, which keeps the maximum."""
+    features = stage2.sample.features
+    split = features.main.shape[1]
+    if _is_plain_pair(features) and arm == 1:
+        return Response.of(Linear(stage2, features.contrast, slice(split, None)))
+    codes = (features.coding[arm] - _mean_code(features)) * features.options[:, [arm]]
+    return Response.of(Linear(stage2, features.coded(codes)[:, split:], slice(split, None)))
 
-    def response(self, later: Features, coef: Array) -> Array:
-        return np.asarray(later.contrasts(coef)[0])
 
-    def response_gradient(self, later: Features, coef: Array) -> tuple[Array, slice]:
-        return later.contrast, slice(later.main.shape[1], None)
+def _is_plain_pair(features: Features) -> bool:
+    return len(features.coding) == 2 and features.feasible is None
+
+
+def _mean_code(features: Features) -> Array:
+    options = features.options
+    return np.asarray(options @ features.coding / np.maximum(options.sum(axis=1, keepdims=True), 1))
 
 
 @dataclass(frozen=True)
 class VarianceFit(Fit):
-    """``exact`` marks fits whose contrast has no residual, so that σ is 0 whatever ``coef``."""
+    """``exact`` marks fits whose mean model has no residual, so that σ is 0 whatever ``coef``."""
 
     standardized: Array
     exact: Array
@@ -60,12 +77,16 @@ class VarianceStep(Step):
     The first column of the design must be the intercept, which takes the shift.
     """
 
-    source: Step
+    mean: Step
 
-    def fit(self, weights: Array, source: Fit | None) -> VarianceFit:
-        assert source is not None
+    @property
+    def inputs(self) -> Sequence[Step]:
+        return (self.mean,)
+
+    def fit(self, fits: Fits) -> VarianceFit:
+        weights, source = fits.weights, fits[self.mean]
         used = self.sample.used
-        resid = self.source.sample.solver.fitted(source.coef)
+        resid = self.mean.fitted(fits)
         np.subtract(source.response, resid, out=resid)
         resid[:, ~used] = 0
         total = np.maximum(weights @ used.astype(float), 1)
@@ -78,24 +99,26 @@ class VarianceStep(Step):
         if zero.any():
             resid[zero] = 0
             np.copyto(log_square, (_ZERO_RESIDUAL * spread[:, None]) ** 2, where=zero)
-        raw = self._regress(weights, np.log(log_square, out=log_square), source, {})
-        raw.coef[raw.singular] = 0
+        coef, singular = self.sample.solver.solve(weights, np.log(log_square, out=log_square))
+        coef[singular] = 0
 
-        standardized = _bounded_exp(self.sample.solver.fitted(-raw.coef / 2))
+        standardized = _bounded_exp(self.sample.solver.fitted(-coef / 2))
         standardized *= resid
         excess = weighted_sd(standardized, weights, total)
         excess[excess == 0] = 1
         standardized *= 1 / excess[:, None]
         shift = 2 * np.log(excess)
-        raw.coef[:, 0] += shift
+        coef[:, 0] += shift
         log_square += shift[:, None]
-        return VarianceFit(
-            weights, log_square, raw.coef, raw.singular, source, {}, standardized, exact
-        )
+        return VarianceFit(log_square, coef, singular, standardized, exact)
 
-    def scale(self, fit: VarianceFit, features: Features) -> Array:
+    def result(self, fits: Fits) -> VarianceFit:
+        return cast(VarianceFit, fits[self])
+
+    def scale(self, fits: Fits, features: Features) -> Array:
         """(J, B, k): σ under each first treatment."""
-        return np.asarray(_bounded_exp(features.predict(fit.coef / 2)) * ~fit.exact[:, None])
+        log_scale = self.predict(fits, features) / 2
+        return np.asarray(_bounded_exp(log_scale) * ~self.result(fits).exact[:, None])
 
 
 def _bounded_exp(workspace: Array) -> Array:
@@ -104,37 +127,99 @@ def _bounded_exp(workspace: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class InteractiveQFunction:
-    """The stage-1 Q-function of IQ-learning."""
+class Choice:
+    """The second treatments between which one first arm chooses, and who shows their spread.
 
-    main: MainEffectStep
-    variance: VarianceStep
+    ``cells`` compresses the residuals of ``rows``, when there are many and several contrasts.
+    """
+
+    variances: Sequence[VarianceStep]
+    rows: Array
+    cells: Any = None
+
+    @classmethod
+    def among(cls, variances: Sequence[VarianceStep], arm: int, fits: Fits) -> "Choice":
+        sample = variances[0].sample
+        rows = np.flatnonzero(sample.used & (sample.arms == arm))
+        resid = np.array([step.result(fits).standardized[0, rows] for step in variances])
+        return cls(variances, rows, densities.compressor(resid) if len(variances) > 1 else None)
+
+
+@dataclass(frozen=True)
+class InteractiveQFunction:
+    """The stage-1 Q-function of IQ-learning, among patients who are randomised again.
+
+    ``choices`` leaves out first arms with no choice at stage 2. One contrast stands for a pair of
+    treatments, as the other's is its negative.
+    """
+
+    stage2: Step
+    main: Step
+    variances: Sequence[VarianceStep]
+    choices: Mapping[int, Choice]
     density: str
     direction: int
 
     @property
     def steps(self) -> Sequence[Step]:
-        return self.main, self.variance.source, self.variance
+        return self.main, *(step.mean for step in self.variances), *self.variances
 
-    def refit(self, weights: Array, noise: Noise | None = None) -> Sequence[Fit]:
-        stage2 = self.main.source.refit(weights, noise)
-        mean = self.variance.source.fit(weights, stage2)
-        return self.main.fit(weights, stage2), mean, self.variance.fit(weights, mean)
+    def q_values(self, fits: Fits, terms: Terms) -> Array:
+        values = self.main.predict(fits, terms[self.main])
+        centres = {step: step.mean.predict(fits, terms[step.mean]) for step in self.variances}
+        scales = {step: step.scale(fits, terms[step]) for step in self.variances}
+        for arm, choice in self.choices.items():
+            centre, scale = (
+                [each[step][arm] for step in choice.variances] for each in (centres, scales)
+            )
+            values[arm] += self.direction * self._gain(fits, choice, centre, scale)
+        return values
 
-    def q_values(self, fits: Sequence[Fit], features: Sequence[Features]) -> Array:
-        main, mean, variance = fits
-        assert isinstance(variance, VarianceFit)
-        centre = features[1].predict(mean.coef)
-        scale = self.variance.scale(variance, features[2])
-        gain = [self._gain(centre[arm], scale[arm], variance, arm) for arm in range(len(centre))]
-        return np.asarray(features[0].predict(main.coef) + self.direction * np.stack(gain))
-
-    def _gain(self, centre: Array, scale: Array, variance: VarianceFit, arm: int) -> Array:
+    def _gain(self, fits: Fits, choice: Choice, centre: list[Array], scale: list[Array]) -> Array:
+        if len(centre) == 1 and self.density == "normal":
+            return densities.normal_mean_abs(centre[0], scale[0])
+        resid = [
+            step.result(fits).standardized.take(choice.rows, axis=1) for step in choice.variances
+        ]
+        weights = fits.weights.take(choice.rows, axis=1)
+        if len(centre) == 1:
+            return densities.empirical_mean_abs(centre[0], scale[0], resid[0], weights)
         if self.density == "normal":
-            return normal_mean_abs(centre, scale)
-        sample = self.variance.sample
-        rows = np.flatnonzero(sample.used & (sample.arms == arm))
-        resid, weights = (
-            each.take(rows, axis=1) for each in (variance.standardized, variance.weights)
-        )
-        return empirical_mean_abs(centre, scale, resid, weights)
+            points = densities.normal_like(np.array(resid), weights)
+            weights = np.ones(points.shape[1:])
+        else:
+            points, weights = densities.compress(choice.cells, np.array(resid), weights)
+        signed = self.direction * np.array(centre), self.direction * np.array(scale)
+        return densities.mean_of_largest(*signed, points, weights)
+
+
+@dataclass(frozen=True)
+class MixedQFunction:
+    """p·Q(eligible) + (1 − p)·Q(others), where p is the chance of being randomised again.
+
+    ``certain`` holds p for the first arms where it is 0 or 1; ``chance`` models it in the rest.
+    """
+
+    eligible: QFunction
+    others: LinearStep
+    chance: LogisticStep | None
+    certain: Mapping[int, float]
+
+    @property
+    def steps(self) -> Sequence[Step]:
+        return *self.eligible.steps, self.others, *filter(None, [self.chance])
+
+    def q_values(self, fits: Fits, terms: Terms) -> Array:
+        others = self.others.predict(fits, terms[self.others])
+        gain = self.eligible.q_values(fits, terms) - others
+        return np.asarray(others + self.shares(fits, terms, others.shape) * gain)
+
+    def shares(self, fits: Fits, terms: Terms, shape: tuple[int, ...]) -> Array:
+        shares = self.chance.predict(fits, terms[self.chance]) if self.chance else np.empty(shape)
+        for arm, share in self.certain.items():
+            shares[arm] = share
+        return shares
+
+
+def among_eligible(q_function: QFunction) -> QFunction:
+    return q_function.eligible if isinstance(q_function, MixedQFunction) else q_function

@@ -1,22 +1,68 @@
-"""Q-learning: regress the best Q-value of the next stage on this stage's terms."""
+"""Q-learning: each stage regresses its reward, plus the value of the stages after it."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from iqlearn.common import Array
-from iqlearn.design.arrays import Features
-from iqlearn.estimators.steps import CarriedStep
+from iqlearn.design.arrays import Sample
+from iqlearn.estimators.steps import Best, LinearStep, Response
 
 
-@dataclass(frozen=True, eq=False)
-class BestValueStep(CarriedStep):
-    direction: int
+@dataclass(frozen=True)
+class Plan:
+    """One stage's part in the backward pass. ``sample`` is ``None`` if nobody was eligible.
 
-    def response(self, later: Features, coef: Array) -> Array:
-        best = np.max if self.direction > 0 else np.min
-        return np.asarray(best(later.predict(coef), axis=0))
+    Patients are grouped by the stage at which they are next randomised. ``gaps`` holds, for each
+    group in which some have nothing to carry back, the sample of those who do, and the others.
+    """
 
-    def response_gradient(self, later: Features, coef: Array) -> tuple[Array, slice]:
-        best = np.argmax(self.direction * later.predict(coef)[:, 0], axis=0)
-        return later.matrix(best), slice(None)
+    sample: Sample | None
+    reward: Array | float
+    skipped: Array
+    gaps: Sequence[tuple[Sample, Array]] = ()
+
+
+def backward_steps(
+    plans: Sequence[Plan], direction: int, regret: bool, rule: Sequence[Array] | None = None
+) -> list[LinearStep | None]:
+    """Each stage's regression, for the best later treatments or else for the arms in ``rule``."""
+    steps: list[LinearStep | None] = []
+    later = Response()
+    for stage, plan in reversed(list(enumerate(plans))):
+        carried = Response(plan.reward) + later
+        if plan.sample is None:
+            steps.insert(0, None)
+            later = carried
+            continue
+        step = LinearStep(plan.sample, _filled(carried, plan))
+        steps.insert(0, step)
+        later = Response.of(Best(step, direction)) if rule is None else step.prediction(rule[stage])
+        if regret:
+            later += step.residual()
+        if plan.skipped.any():
+            later += carried.only(plan.skipped)
+    return steps
+
+
+def _filled(carried: Response, plan: Plan) -> Response:
+    """Fill each gap from its own group: dropping them would tilt the mix of the groups."""
+    if not plan.gaps:
+        return carried
+    filled = carried.only(~np.logical_or.reduce([rows for _, rows in plan.gaps]))
+    for sample, rows in plan.gaps:
+        filled += LinearStep(sample, carried).prediction(sample.arms).only(rows)
+    return filled
+
+
+def gap_sample(sample: Sample, donors: Array, rows: Array) -> Sample | None:
+    """The regression that fills ``rows``: on the stage's terms or, with few donors, on its arms."""
+    features = sample.features
+    ones = np.ones((len(rows), 1))
+    for terms, least in ((features, 2), (replace(features, main=ones, contrast=ones), 1)):
+        if donors.sum() > least * terms.size:
+            subset = sample.on(terms, donors)
+            if subset.solver.can_predict(terms.matrix(sample.arms)[rows]).all():
+                return subset
+    return None

@@ -1,99 +1,204 @@
-"""A regression in a chain, where each response is computed from the fit before it.
+"""Regressions whose responses are computed from the fits of others.
 
-Weights are (B, n): one row is a fit, and other rows are resamples, folds or case weights.
+Weights are (B, n): one row is a fit, and other rows are resamples, folds or sampling weights.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+from scipy import special
 
 from iqlearn.common import Array
 from iqlearn.design.arrays import Features, Sample
+from iqlearn.numerics.logistic import fit_logistic
 
 # For some steps: rows, and (B, rows) noise to add to their responses.
 Noise = Mapping["Step", tuple[Array, Array]]
+Terms = Mapping["Step", Features]
 
 
 @dataclass(frozen=True)
 class Fit:
-    """B fits of one step. ``singular`` marks those that failed, here or in an earlier step."""
+    """B fits of one step. The coefficients of a ``singular`` one mean nothing."""
 
-    weights: Array
     response: Array
     coef: Array
     singular: Array
-    source: "Fit | None"
-    noise: Noise
+
+
+class Fits:
+    """Every step's fit under one stack of weights. Each is computed when first asked for."""
+
+    def __init__(
+        self, weights: Array, noise: Noise | None = None, known: Mapping["Step", Fit] | None = None
+    ) -> None:
+        self.weights = weights
+        self.noise = noise or {}
+        self.known = dict(known or {})
+
+    def __getitem__(self, step: "Step") -> Fit:
+        if step not in self.known:
+            self.known[step] = step.fit(self)
+        return self.known[step]
+
+    def branch(self, *others: "Fits") -> "Fits":
+        """A copy that also knows what ``others`` do, and to which steps can be added."""
+        known = {step: fit for each in (self, *others) for step, fit in each.known.items()}
+        return Fits(self.weights, self.noise, known)
+
+    def singular(self, steps: Iterable["Step"]) -> Array:
+        """Which of the B fits failed, in these steps or any that they depend on."""
+        return np.asarray(np.logical_or.reduce([self[step].singular for step in closure(steps)]))
 
 
 @dataclass(frozen=True, eq=False)
 class Step(ABC):
     sample: Sample
-    source: "Step | None"
+
+    @property
+    def inputs(self) -> Sequence["Step"]:
+        return ()
 
     @abstractmethod
-    def fit(self, weights: Array, source: Fit | None) -> Fit:
-        """Fit this step, given the fit of its source under the same weights."""
+    def fit(self, fits: Fits) -> Fit: ...
 
-    def refit(self, weights: Array, noise: Noise | None = None) -> Fit:
-        """Fit this step and every one that it depends on."""
-        assert self.source is not None
-        return self.fit(weights, self.source.refit(weights, noise))
+    def fitted(self, fits: Fits) -> Array:
+        """(B, n) fitted values, zero outside the rows in use."""
+        return self.sample.solver.fitted(fits[self].coef)
 
-    def _regress(self, weights: Array, response: Array, source: Fit | None, noise: Noise) -> Fit:
-        if self in noise:
-            response = np.broadcast_to(response, weights.shape).copy()
-            response[:, noise[self][0]] += noise[self][1]
-        coef, singular = self.sample.solver.solve(weights, response)
-        if source is not None:
-            singular = singular | source.singular
-        return Fit(weights, response, coef, singular, source, noise)
+    def predict(self, fits: Fits, features: Features) -> Array:
+        """(J, B, k): the prediction under each treatment."""
+        return features.predict(fits[self].coef)
+
+
+def closure(steps: Iterable[Step]) -> list[Step]:
+    """The steps and all that they depend on, inputs first."""
+    return list(dict.fromkeys(each for step in steps for each in (*closure(step.inputs), step)))
 
 
 @dataclass(frozen=True, eq=False)
-class OutcomeStep(Step):
-    """The last stage: least squares on the observed outcome."""
+class Part(ABC):
+    """What one fitted step adds to a response."""
 
-    outcome: Array
+    step: Step
 
-    def fit(self, weights: Array, source: Fit | None = None) -> Fit:
-        return self.refit(weights)
+    @abstractmethod
+    def value(self, fits: Fits) -> Array: ...
 
-    def refit(self, weights: Array, noise: Noise | None = None) -> Fit:
-        return self._regress(weights, self.outcome[None], None, noise or {})
+    @abstractmethod
+    def gradient(self, fits: Fits) -> tuple[Array, slice]:
+        """For one fit, the derivatives in a slice of the step's coefficients."""
 
 
 @dataclass(frozen=True, eq=False)
-class CarriedStep(Step):
-    """A regression of something that the next stage's fit predicts."""
+class Linear(Part):
+    matrix: Array
+    coefficients: slice | None = None
 
-    source: Step
+    def value(self, fits: Fits) -> Array:
+        return np.asarray(fits[self.step].coef[:, self.coefficients or slice(None)] @ self.matrix.T)
 
-    @abstractmethod
-    def response(self, later: Features, coef: Array) -> Array:
-        """(B, n) responses, from the next stage's terms and coefficients."""
-
-    @abstractmethod
-    def response_gradient(self, later: Features, coef: Array) -> tuple[Array, slice]:
-        """For one fit, the response's derivatives in a slice of the next stage's coefficients."""
-
-    def fit(self, weights: Array, source: Fit | None) -> Fit:
-        assert source is not None
-        response = self.response(self.source.sample.features, source.coef)
-        return self._regress(weights, response, source, source.noise)
+    def gradient(self, fits: Fits) -> tuple[Array, slice]:
+        return self.matrix, self.coefficients or slice(None)
 
 
-def chains(steps: Sequence[Step], fits: Sequence[Fit]) -> dict[Step, Fit]:
-    """The fit of each step and of every step that it depends on, sources first."""
-    found: dict[Step, Fit] = {}
-    for step, fit in zip(steps, fits, strict=True):
-        if step.source is not None and fit.source is not None:
-            found |= chains([step.source], [fit.source])
-        found[step] = fit
-    return found
+@dataclass(frozen=True, eq=False)
+class Best(Part):
+    """The best Q-value among each patient's feasible treatments."""
+
+    direction: int
+
+    def merits(self, fits: Fits) -> Array:
+        """(J, B, n) Q-values, signed so that larger is better; −∞ where infeasible."""
+        features = self.step.sample.features
+        merits = self.direction * self.step.predict(fits, features)
+        if features.feasible is not None:
+            np.copyto(merits, -np.inf, where=(features.covered & ~features.feasible.T)[:, None])
+        return np.asarray(merits)
+
+    def value(self, fits: Fits) -> Array:
+        return np.asarray(self.direction * self.merits(fits).max(axis=0))
+
+    def gradient(self, fits: Fits) -> tuple[Array, slice]:
+        return self.step.sample.features.matrix(self.merits(fits)[:, 0].argmax(axis=0)), slice(None)
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    """An observed ``offset``, plus parts that each count in some rows or (``None``) in all."""
+
+    offset: Array | float = 0.0
+    parts: tuple[tuple[Part, Array | None], ...] = ()
+
+    @classmethod
+    def of(cls, part: Part) -> "Response":
+        return cls(parts=((part, None),))
+
+    def __add__(self, other: "Response") -> "Response":
+        return Response(self.offset + other.offset, self.parts + other.parts)
+
+    def only(self, rows: Array) -> "Response":
+        parts = tuple((part, rows if own is None else own & rows) for part, own in self.parts)
+        return Response(self.offset * rows, parts)
+
+    def value(self, fits: Fits) -> Array:
+        """(B, n), or (1, n) if all of it is observed."""
+        values = [
+            part.value(fits) if rows is None else part.value(fits) * rows
+            for part, rows in self.parts
+        ]
+        if isinstance(self.offset, np.ndarray):
+            values.append(self.offset[None])
+        return sum(values[1:], values[0])
+
+
+@dataclass(frozen=True, eq=False)
+class LinearStep(Step):
+    """Least squares."""
+
+    response: Response
+
+    @property
+    def inputs(self) -> Sequence[Step]:
+        return list(dict.fromkeys(part.step for part, _ in self.response.parts))
+
+    def fit(self, fits: Fits) -> Fit:
+        response = self.response.value(fits)
+        if self in fits.noise:
+            rows, noise = fits.noise[self]
+            response = np.broadcast_to(response, fits.weights.shape).copy()
+            response[:, rows] += noise
+        return Fit(response, *self.sample.solver.solve(fits.weights, response))
+
+    def prediction(self, arms: Array) -> Response:
+        """Its prediction for every row, under the treatments ``arms``."""
+        return Response.of(Linear(self, self.sample.features.matrix(arms)))
+
+    def residual(self) -> Response:
+        """Zero outside the rows in use."""
+        less_fitted = Linear(self, -self.sample.features.matrix(self.sample.arms))
+        return (self.response + Response.of(less_fitted)).only(self.sample.used)
+
+
+@dataclass(frozen=True, eq=False)
+class LogisticStep(Step):
+    """Logistic regression. Its fitted values and predictions are probabilities."""
+
+    events: Array
+
+    def fit(self, fits: Fits) -> Fit:
+        return Fit(
+            1.0 * self.events[None], *fit_logistic(self.sample.solver, fits.weights, self.events)
+        )
+
+    def fitted(self, fits: Fits) -> Array:
+        return np.asarray(special.expit(super().fitted(fits)) * self.sample.used)
+
+    def predict(self, fits: Fits, features: Features) -> Array:
+        return np.asarray(special.expit(super().predict(fits, features)))
 
 
 class QFunction(Protocol):
@@ -102,10 +207,7 @@ class QFunction(Protocol):
     @property
     def steps(self) -> Sequence[Step]: ...
 
-    def refit(self, weights: Array, noise: Noise | None = None) -> Sequence[Fit]:
-        """One fit for each of ``steps``."""
-
-    def q_values(self, fits: Sequence[Fit], features: Sequence[Features]) -> Array:
+    def q_values(self, fits: Fits, terms: Terms) -> Array:
         """(J, B, k): the Q-value of each treatment, under each fit, for k patients."""
 
 
@@ -119,8 +221,9 @@ class LinearQFunction:
     def steps(self) -> Sequence[Step]:
         return (self.step,)
 
-    def refit(self, weights: Array, noise: Noise | None = None) -> Sequence[Fit]:
-        return (self.step.refit(weights, noise),)
+    def q_values(self, fits: Fits, terms: Terms) -> Array:
+        return self.step.predict(fits, terms[self.step])
 
-    def q_values(self, fits: Sequence[Fit], features: Sequence[Features]) -> Array:
-        return features[0].predict(fits[0].coef)
+
+def training_terms(q_function: QFunction) -> Terms:
+    return {step: step.sample.features for step in q_function.steps}

@@ -6,14 +6,12 @@ replaced by its least and greatest values over plausible stage-2 contrasts.
 """
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from iqlearn.common import Array
-from iqlearn.estimators.q_learning import BestValueStep
-from iqlearn.estimators.steps import Fit
+from iqlearn.estimators.steps import Fits
 from iqlearn.inference import sandwich
 from iqlearn.inference.nonregular import gap_variance
 from iqlearn.inference.targets import Target
@@ -26,43 +24,38 @@ class AdaptiveBounds:
     """Maps resampled fits to (B, 2, cases, quantities): the lower and upper bounds."""
 
     def __init__(self, target: Target) -> None:
-        step = target.q_function.steps[-1]
-        if (
-            not isinstance(step, BestValueStep)
-            or step.source.source is not None
-            or len(step.source.sample.features.coding) != 2
-        ):
+        if len(target.maxima) != 1 or len(target.maxima[0].step.sample.features.coding) != 2:
             raise ValueError(
                 "method='aci' is for Q-learning's last stage but one, with two treatments at the "
                 "last. Use the default, 'm_out_of_n'."
             )
-        later, fit = step.source.sample, target.fits[0].source
-        assert fit is not None
-        self._target, self._step = target, step
-        self._terms, self._start = later.features.contrast, later.features.main.shape[1]
-        self._coef = fit.coef[0, self._start :]
-        variance = gap_variance(step.source, fit, target.cov_type, 1, 0) / 4
-        self._cutoff = np.log(np.log(later.used.sum())) * variance
-        covariance = sandwich.covariance(step.source, fit, target.cov_type)
-        errors = np.sqrt(sandwich.quadratic_form(later.solver.to_coef, covariance))[self._start :]
+        self._target, (self._best,) = target, target.maxima
+        step = self._best.step
+        features, to_coef = step.sample.features, step.sample.solver.to_coef
+        self._terms = features.contrast * features.options.all(axis=1, keepdims=True)
+        self._start = features.main.shape[1]
+        self._coef = target.fits[step].coef[0, self._start :]
+        self._cutoff = np.log(np.log(step.sample.used.sum())) * gap_variance(target, step, 1, 0) / 4
+        covariance = sandwich.covariance(step, target.fits, target.cov_type)
+        errors = np.sqrt(sandwich.quadratic_form(to_coef, covariance))[self._start :]
         self._candidates = self._coef + _HALF_WIDTH * errors * search_points(len(errors))
 
-    def __call__(self, fits: Sequence[Fit]) -> Array:
-        (fit,) = fits
-        assert fit.source is not None
-        solver = self._step.sample.solver
-        coef = fit.source.coef[:, self._start :]
+    def __call__(self, fits: Fits) -> Array:
+        step = self._target.step
+        solver, fit = step.sample.solver, fits[step]
+        coef = fits[self._best.step].coef[:, self._start :]
         error = (coef - self._coef) @ self._terms.T
-        uncertain = fit.weights * ((coef @ self._terms.T) ** 2 <= self._cutoff)
+        uncertain = fits.weights * ((coef @ self._terms.T) ** 2 <= self._cutoff)
         sums = []
         for candidate in self._candidates:
             contrast = self._terms @ candidate
             sums.append((uncertain * (np.abs(error + contrast) - np.abs(contrast))) @ solver.basis)
-        shifts, _ = solver.solve_sums(fit.weights, np.stack(sums, axis=1))
-        shifts = self._step.direction * (shifts - shifts[:, :1])
+        shifts, _ = solver.solve_sums(fits.weights, np.stack(sums, axis=1))
+        shifts = self._best.direction * (shifts - shifts[:, :1])
         lower = upper = self._target.evaluate(fits)
         for shift in shifts.transpose(1, 0, 2)[1:]:
-            values = self._target.evaluate([replace(fit, coef=fit.coef + shift)])
+            shifted = Fits(fits.weights, known={step: replace(fit, coef=fit.coef + shift)})
+            values = self._target.evaluate(shifted)
             lower, upper = np.minimum(lower, values), np.maximum(upper, values)
         return np.stack([lower, upper], axis=1)
 

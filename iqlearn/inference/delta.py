@@ -3,7 +3,7 @@
 import numpy as np
 
 from iqlearn.common import Array
-from iqlearn.estimators.iq_learning import InteractiveQFunction
+from iqlearn.estimators.iq_learning import InteractiveQFunction, among_eligible
 from iqlearn.inference import sandwich
 from iqlearn.inference.delta_iq import LinearisedQ
 from iqlearn.inference.targets import QTarget, Target
@@ -12,11 +12,20 @@ from iqlearn.inference.targets import QTarget, Target
 _PIECE = 4_096
 
 
+def can_linearise(target: Target) -> bool:
+    """Otherwise a Wald interval takes its standard error from resamples."""
+    q_function, sample = among_eligible(target.q_function), target.step.sample
+    if not isinstance(q_function, InteractiveQFunction):
+        return True
+    is_plain = sample.clusters is None and np.ndim(sample.solver.weights) == 0
+    return len(q_function.variances) == 1 and (is_plain or q_function.density == "normal")
+
+
 def standard_errors(target: Target) -> Array:
     """(cases, quantities)."""
-    if isinstance(target.q_function, InteractiveQFunction):
+    if isinstance(among_eligible(target.q_function), InteractiveQFunction):
         assert isinstance(target, QTarget)
-        linearised = LinearisedQ(target.q_function, target)
+        linearised = LinearisedQ(target)
         variances = [linearised.variance(piece) for piece in target.split(_PIECE)]
     else:
         covariance = step_covariance(target)
@@ -27,14 +36,15 @@ def standard_errors(target: Target) -> Array:
 
 def step_covariance(target: Target) -> Array:
     """The covariance of a target's only regression, in its basis."""
-    (step,), (fit,) = target.q_function.steps, target.fits
-    return sandwich.covariance(step, fit, target.cov_type)
+    return sandwich.covariance(target.step, target.fits, target.cov_type)
 
 
 def linear_gradient(target: Target) -> Array:
     """(cases, quantities, p): the derivative of a linear target, in its regression's basis."""
-    to_coef = target.q_function.steps[0].sample.solver.to_coef
+    to_coef = target.step.sample.solver.to_coef
     if not isinstance(target, QTarget):
         return to_coef[None]
-    arms = [target.features[0].matrix(arm) @ to_coef for arm in range(target.contrasts.shape[1])]
+    arms = [
+        target.terms[target.step].matrix(arm) @ to_coef for arm in range(target.contrasts.shape[1])
+    ]
     return np.moveaxis(np.tensordot(target.contrasts, arms, axes=1), 0, 1)

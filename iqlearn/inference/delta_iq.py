@@ -9,7 +9,13 @@ import numpy as np
 from scipy import sparse, special
 
 from iqlearn.common import Array
-from iqlearn.estimators.iq_learning import InteractiveQFunction, VarianceFit
+from iqlearn.estimators.iq_learning import (
+    InteractiveQFunction,
+    MixedQFunction,
+    VarianceStep,
+    among_eligible,
+)
+from iqlearn.estimators.steps import Fits
 from iqlearn.inference.sandwich import Scores
 from iqlearn.inference.targets import QTarget, Target
 from iqlearn.numerics.densities import ratio_to_scale
@@ -20,11 +26,11 @@ _BINS = 1024
 class LinearisedQ:
     """Errors are whitened: a Q-value's is a vector whose squared length is its variance."""
 
-    def __init__(self, q_function: InteractiveQFunction, target: QTarget) -> None:
-        fit = target.fits[2]
-        assert isinstance(fit, VarianceFit)
-        self._q, self._variance_fit = q_function, fit
-        scores = Scores(q_function.steps, target.fits, target.cov_type)
+    def __init__(self, target: QTarget) -> None:
+        q_function = among_eligible(target.q_function)
+        assert isinstance(q_function, InteractiveQFunction)
+        self._q, steps = q_function, target.q_function.steps
+        scores = Scores(steps, target.fits, target.cov_type)
         meat = scores.meat()
         scale = np.sqrt(np.diag(meat))
         scale[scale == 0] = 1
@@ -32,18 +38,21 @@ class LinearisedQ:
         vectors, roots = vectors[:, values > 1e-12], np.sqrt(values[values > 1e-12])
         root, whiten = (vectors * roots).T * scale, (vectors / roots).T / scale
         self._errors = np.hstack(
-            [root @ scores.mixing(step) @ step.sample.solver.to_coef.T for step in q_function.steps]
+            [root @ scores.mixing(step) @ step.sample.solver.to_coef.T for step in steps]
         )
         self._density = None
         if q_function.density == "empirical":
-            self._density = _EmpiricalErrors(q_function, fit, scores, root, whiten)
+            self._density = _EmpiricalErrors(
+                q_function.variances[0], target.fits, scores, root, whiten
+            )
 
     def variance(self, target: Target) -> Array:
         """(patients, quantities)."""
         assert isinstance(target, QTarget)
-        direction, density, contrasts = self._q.direction, self._density, target.contrasts
-        centre = target.features[1].predict(target.fits[1].coef)[:, 0]
-        scale = self._q.variance.scale(self._variance_fit, target.features[2])[:, 0]
+        density, contrasts, fits, terms = self._density, target.contrasts, target.fits, target.terms
+        (step,), main = self._q.variances, self._q.main
+        centre = step.mean.predict(fits, terms[step.mean])[:, 0]
+        scale = step.scale(fits, terms[step])[:, 0]
         ratio = ratio_to_scale(centre, scale)
         if density is None:
             by_centre = special.erf(ratio / np.sqrt(2))
@@ -51,14 +60,26 @@ class LinearisedQ:
         else:
             cells = density.cells(-ratio)
             by_centre, by_scale = density.mean_sign[cells], density.mean_signed[cells]
+        sign = np.array(
+            [[self._q.direction * (arm in self._q.choices)] for arm in range(len(centre))]
+        )
+        scale, by_centre = sign * scale, sign * by_centre
+        # The derivative of Q in the linear predictor of each step.
+        slopes = [np.ones_like(centre), by_centre, by_scale * scale / 2]
+        mixed = target.q_function
+        if isinstance(mixed, MixedQFunction):
+            share = mixed.shares(fits, terms, centre[:, None].shape)[:, 0]
+            gain = main.predict(fits, terms[main]) - mixed.others.predict(fits, terms[mixed.others])
+            gain = gain[:, 0] + by_centre * centre + by_scale * scale
+            slopes = [*(share * each for each in slopes), 1 - share, gain * share * (1 - share)]
+            scale = scale * share
         errors = np.empty((*centre.shape, len(self._errors)))
         for arm, out in enumerate(errors):
-            main, mean, variance = (each.matrix(arm).T for each in target.features)
-            mean *= direction * by_centre[arm]
-            variance *= direction * by_scale[arm] * scale[arm] / 2
-            np.matmul(np.vstack([main, mean, variance]).T, self._errors.T, out=out)
+            pairs = zip(mixed.steps, slopes, strict=False)
+            gradient = np.vstack([terms[each].matrix(arm).T * slope[arm] for each, slope in pairs])
+            np.matmul(gradient.T, self._errors.T, out=out)
             if density is not None:
-                out += density.errors.take(cells[arm], axis=0) * (direction * scale[arm, :, None])
+                out += density.errors.take(cells[arm], axis=0) * scale[arm, :, None]
         combined = np.tensordot(contrasts, errors, axes=1)
         total = np.einsum("ckp,ckp->kc", combined, combined)
         if density is not None:
@@ -74,17 +95,12 @@ class _EmpiricalErrors:
     """
 
     def __init__(
-        self,
-        q_function: InteractiveQFunction,
-        fit: VarianceFit,
-        scores: Scores,
-        root: Array,
-        whiten: Array,
+        self, step: VarianceStep, fits: Fits, scores: Scores, root: Array, whiten: Array
     ) -> None:
-        step, resid = q_function.variance, fit.standardized[0]
+        resid = step.result(fits).standardized[0]
         used, arms = step.sample.used, np.maximum(step.sample.arms, 0)
         self._arms = len(step.sample.features.coding)
-        sizes = np.bincount(arms, used, self._arms)
+        sizes = np.maximum(np.bincount(arms, used, self._arms), 1)
         self._share = used / sizes[arms]
         self._bin = arms * _BINS + np.minimum(_on_grid(resid).astype(int), _BINS - 1)
 
@@ -96,7 +112,8 @@ class _EmpiricalErrors:
         cut = np.tile(edges / (1 - np.abs(edges)), self._arms)
         distance = self.mean_signed - cut * self.mean_sign
         first, second = (
-            np.repeat(np.bincount(arms, self._share * resid**k), _BINS + 1) for k in (1, 2)
+            np.repeat(np.bincount(arms, self._share * resid**k, self._arms), _BINS + 1)
+            for k in (1, 2)
         )
         self._direct = (second - 2 * cut * first + cut**2 - distance**2) / np.repeat(
             sizes, _BINS + 1
@@ -113,7 +130,7 @@ class _EmpiricalErrors:
         )
         self._explained = covariance @ whiten.T
         self._direct -= np.sum(self._explained**2, axis=1)
-        moved = scores.through_residuals(step, fit, self._signed_sums)
+        moved = scores.through_residuals(step, self._signed_sums)
         moved -= scores.mixing(step) @ self._signed_sums(step.sample.solver.basis, resid / 2).T
         self.errors: Array = self._explained + (root @ moved).T
 
@@ -142,7 +159,7 @@ class _EmpiricalErrors:
         entries = self._share[rows] * factor, bins, np.arange(len(bins) + 1)
         return sparse.csc_array(entries, shape=(self._arms * _BINS, len(bins)))
 
-    def _signed_sums(self, matrix: Array, factor: Array) -> Array:
+    def _signed_sums(self, matrix: Array, factor: Array | float) -> Array:
         weights, size = self._share * factor, self._arms * _BINS
         sums = [np.bincount(self._bin, weights * column, size) for column in matrix.T]
         return self._signed(np.column_stack(sums))

@@ -9,11 +9,10 @@ from typing import Any, Literal
 import numpy as np
 from scipy import special
 
-from iqlearn.common import Array, Seed, check_alpha, check_choice
-from iqlearn.estimators.q_learning import BestValueStep
+from iqlearn.common import Array, Seed, check_alpha, check_choice, fixed_seed
 from iqlearn.inference import delta
 from iqlearn.inference.adaptive import AdaptiveBounds
-from iqlearn.inference.nonregular import Pretest
+from iqlearn.inference.nonregular import no_effect_share, resample_size
 from iqlearn.inference.resampling import Units, refit_rescued, resample
 from iqlearn.inference.targets import Target
 
@@ -69,7 +68,7 @@ class Resampled:
         self, target: Target, units: Units, options: Options, plan: dict[str, Any]
     ) -> None:
         self.estimate = target.estimate()
-        self._options = options
+        self._options, self._df = options, target.degrees_of_freedom
         statistic: Callable[..., Array] = target.evaluate
         if options.method == "aci":
             statistic = AdaptiveBounds(target)
@@ -78,13 +77,15 @@ class Resampled:
         self.errors = draws.values
         self.errors -= self.estimate
         self.details = {**plan, "singular": draws.singular}
-        is_published = isinstance(target.q_function.steps[-1], BestValueStep)
-        self._is_symmetric = options.method == "m_out_of_n" and not is_published
+        self._is_symmetric = options.method == "m_out_of_n" and not target.maxima
 
     def intervals(self, alpha: float) -> Intervals:
         errors, method = self.errors, self._options.method
         if self._is_symmetric:
             high = _quantile(np.abs(errors), 1 - alpha)
+            low = -high
+        elif method == "wald":
+            high = special.stdtrit(self._df, 1 - alpha / 2) * errors.std(axis=0, ddof=1)
             low = -high
         elif method == "aci":
             low, high = _quantile(errors[:, 0], alpha / 2), _quantile(errors[:, 1], 1 - alpha / 2)
@@ -110,7 +111,7 @@ class Resampled:
 
 
 def confidence_intervals(target: Target, units: Callable[[], Units], options: Options) -> Intervals:
-    if options.method == "wald":
+    if options.method == "wald" and delta.can_linearise(target):
         return wald_intervals(target, options.alpha)
     options, plan = plan_resampling(target, units(), options)
     per_case = options.reps * target.shape[1] * (2 if options.method == "aci" else 1)
@@ -134,11 +135,9 @@ def plan_resampling(
     target: Target, units: Units, options: Options
 ) -> tuple[Options, dict[str, Any]]:
     """The resample size with its reasons, and the options with a seed that can be used again."""
-    if not isinstance(options.rng, int | np.integer):
-        options = replace(options, rng=int(np.random.default_rng(options.rng).integers(2**63)))
+    options = replace(options, rng=fixed_seed(options.rng))
     n = len(units)
-    pretest = Pretest(target.q_function.steps[-1], target.fits[-1], target.cov_type)
-    share = pretest.share()
+    share = no_effect_share(target, target.fits)
     plan = {
         "method": options.method,
         "reps": options.reps,
@@ -147,8 +146,8 @@ def plan_resampling(
         "no_effect_share": share,
     }
     if options.method == "m_out_of_n":
-        xi = _tune_xi(target, units, options, pretest) if options.xi == "auto" else options.xi
-        plan |= {"xi": xi, "m": pretest.resample_size(n, share, xi)}
+        xi = _tune_xi(target, units, options) if options.xi == "auto" else options.xi
+        plan |= {"xi": xi, "m": resample_size(target, n, share, xi)}
     return options, plan
 
 
@@ -175,20 +174,22 @@ def bands(target: Target, units: Units, options: Options) -> tuple[Intervals, In
     )
 
 
-def _tune_xi(target: Target, units: Units, options: Options, pretest: Pretest) -> float:
+def _tune_xi(target: Target, units: Units, options: Options) -> float:
     """The double bootstrap: the least ξ whose intervals from resamples cover the estimate."""
     target = next(target.split(_TUNING_CASES))
     truth, rng = target.estimate(), np.random.default_rng(options.rng).spawn(1)[0]
     outer = []
     for _ in range(_DOUBLE_REPS):
-        fits, _ = refit_rescued(target.q_function, units.draw(1, len(units), rng), {})
-        inner_units = units.within(fits[0].weights[0])
-        outer.append((replace(target, fits=fits), inner_units, pretest.share(fits[-1])))
+        counts = units.counts(1, len(units), rng)
+        fits, _ = refit_rescued(target.q_function.steps, units, counts)
+        outer.append(
+            (replace(target, fits=fits), units.within(counts[0]), no_effect_share(target, fits))
+        )
     reps = max(_DOUBLE_REPS, math.ceil(2 / options.alpha))
     for xi in _XI_GRID:
         covered = []
         for inner, inner_units, share in outer:
-            plan = {"m": pretest.resample_size(len(units), share, xi)}
+            plan = {"m": resample_size(target, len(units), share, xi)}
             resampled = Resampled(inner, inner_units, replace(options, reps=reps, rng=rng), plan)
             limits = resampled.intervals(options.alpha)
             covered.append((limits.lower <= truth) & (truth <= limits.upper))

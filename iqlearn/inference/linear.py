@@ -1,6 +1,6 @@
 """The variance of any linear combination of a debiased estimate."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,13 +9,38 @@ from iqlearn.estimators.debiasing import LinearEstimate
 from iqlearn.inference import sandwich
 
 COV_TYPES = ("max", *sandwich.COV_TYPES)
+_PIECE = 4_096
+# A row with less leverage than this on every combination cannot make the rows that matter few.
+_LIGHT = 1e-3
 
 
 @dataclass(frozen=True)
 class Variances:
-    """The variance of aᵀθ is the largest ‖Fa‖² over the ``roots`` F. The last is the robust one."""
+    """The variance of aᵀθ is the largest ‖Fa‖² over the ``roots`` F. The last is the robust one.
+
+    ``heavy`` holds the rows of G that may carry much of an estimate, and ``whole`` is a root of GᵀG.
+    """
 
     roots: tuple[Array, ...]
+    heavy: Array | None = None
+    whole: Array | None = None
+
+    def degrees_of_freedom(self, most: int, combinations: Array | None = None) -> Array | int:
+        """Few, when a handful of rows carry the estimate: their noise may differ from the rest's.
+
+        With ν such rows in effect it is about Satterthwaite's ν − 1, and it grows quickly past 10.
+        """
+        if self.heavy is None or self.whole is None:
+            return most
+        if combinations is not None and len(combinations) > _PIECE:
+            pieces = np.array_split(combinations, len(combinations) // _PIECE + 1)
+            return np.hstack([self.degrees_of_freedom(most, each) for each in pieces])
+        heavy, whole = (
+            F if combinations is None else F @ combinations.T for F in (self.heavy, self.whole)
+        )
+        size = np.linalg.norm(whole, axis=0)
+        rows = 1 / np.maximum(np.sum((heavy / np.where(size > 0, size, 1)) ** 4, axis=0), 1e-9)
+        return np.asarray(np.clip((rows - 1) * (1 + (rows / 10) ** 2), 1, most))
 
     def standard_errors(self, combinations: Array | None = None) -> Array:
         """For each row of ``combinations``; by default, for each coefficient."""
@@ -29,22 +54,28 @@ class Variances:
         return np.asarray(covariance)
 
     def plus_error(self, error: Array) -> "Variances":
-        return Variances(tuple(np.vstack([root, error]) for root in self.roots))
+        return replace(self, roots=tuple(np.vstack([root, error]) for root in self.roots))
 
 
 def variances(estimate: LinearEstimate, cov_type: str) -> Variances:
     """Unequal noise defeats the classical variance, and few rows the robust; "max" takes both."""
-    roots = []
-    for kind in ("nonrobust", "HC2") if cov_type == "max" else (cov_type,):
-        if kind == "nonrobust":
-            noise = np.sqrt(np.sum(estimate.resid**2) / estimate.df_resid)
-        else:
-            noise = sandwich.inflate(estimate.resid, estimate.leverage, estimate.df_resid, kind)[
-                :, None
-            ]
-        root = estimate.weights * noise
-        if estimate.to_coef is not None:
-            values, vectors = np.linalg.eigh(root.T @ root)
-            root = (vectors * np.sqrt(np.maximum(values, 0))).T @ estimate.to_coef.T
-        roots.append(root)
-    return Variances(tuple(roots))
+    weights, to_coef = estimate.weights, estimate.to_coef
+
+    def root_of(rows: Array) -> Array:
+        if to_coef is None:
+            return rows
+        values, vectors = np.linalg.eigh(rows.T @ rows)
+        return np.asarray((vectors * np.sqrt(np.maximum(values, 0))).T @ to_coef.T)
+
+    whole = root_of(weights)
+    classical = whole * np.sqrt(np.sum(estimate.resid**2) / estimate.df_resid)
+    if cov_type == "nonrobust":
+        return Variances((classical,))
+    noise = sandwich.inflate(estimate.resid, estimate.leverage, estimate.df_resid, cov_type)
+    robust = root_of(weights * noise[:, None])
+    if cov_type != "max":
+        return Variances((robust,))
+    if to_coef is None:
+        return Variances((classical, robust), weights, whole)
+    leverage = sandwich.quadratic_form(weights, np.linalg.inv(weights.T @ weights))
+    return Variances((classical, robust), weights[leverage > _LIGHT] @ to_coef.T, whole)

@@ -5,80 +5,73 @@ resamples smaller than the data repair it.
 """
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from iqlearn.common import Array
-from iqlearn.estimators.iq_learning import VarianceFit, VarianceStep
-from iqlearn.estimators.q_learning import BestValueStep
-from iqlearn.estimators.steps import Fit, Step
+from iqlearn.estimators.iq_learning import InteractiveQFunction, VarianceStep, among_eligible
+from iqlearn.estimators.steps import Best, Fits, Step, closure
 from iqlearn.inference import sandwich
+from iqlearn.inference.targets import Target
 
 # χ² cut-offs with one degree of freedom: the published 0.1% for Q-learning, and 5% for IQ-learning.
 _Q_PRETEST = 10.83
 _IQ_PRETEST = 3.84
 
 
-@dataclass(frozen=True)
-class Pretest:
-    """Tests each patient's later effects, for refits of ``step``, against the data's variances."""
+def no_effect_share(target: Target, fits: Fits) -> float:
+    """The share of patients with no clear effect, at the later stage where it is largest.
 
-    step: Step
-    fit: Fit
-    cov_type: str
-
-    def share(self, fit: Fit | None = None) -> float:
-        """The share of patients with no clear effect, at the later stage where it is largest."""
-        fit = fit or self.fit
-        if isinstance(self.step, VarianceStep):
-            return self._iq_share(fit)
-        if not isinstance(self.step, BestValueStep):
-            return 0.0
-        assert self.fit.source is not None
-        assert fit.source is not None
-        later = self.step.source
-        values = self.step.direction * later.sample.features.predict(fit.source.coef)[:, 0]
-        *_, second, best = np.argsort(values, axis=0)
-        gap = np.diff(np.take_along_axis(values, np.stack([second, best]), axis=0), axis=0)[0]
-        variance = gap_variance(later, self.fit.source, self.cov_type, best, second)
-        share = _share(gap**2, _Q_PRETEST * variance, fit.weights[0] * later.sample.used)
-        return max(share, Pretest(later, self.fit.source, self.cov_type).share(fit.source))
-
-    def resample_size(self, n: int, share: float, xi: float) -> int:
-        """Chakraborty, Laber and Zhao's m. IQ-learning first gives up a row for each contrast term.
-
-        That widens its intervals in small trials, much as degrees of freedom do.
-        """
-        step = self.step
-        if not isinstance(step, BestValueStep) and step.source is not None:
-            while step.source is not None:
-                step = step.source
-            n -= step.sample.features.size - step.sample.features.main.shape[1]
-        return math.ceil(math.pow(n, (1 + xi * (1 - share)) / (1 + xi)) - 1e-9)
-
-    def _iq_share(self, fit: Fit) -> float:
-        """IQ-learning averages over the contrast, so what must be clear is its mean square."""
-        step, mean = self.step, fit.source
-        assert isinstance(step, VarianceStep)
-        assert isinstance(fit, VarianceFit)
-        assert mean is not None
-        assert self.fit.source is not None
-        assert self.fit.source.source is not None
-        assert step.source.source is not None
-        centre = step.source.sample.solver.fitted(mean.coef)[0]
-        spread = np.exp(step.sample.solver.fitted(fit.coef)[0]) * ~fit.exact[0]
-        variance = gap_variance(step.source.source, self.fit.source.source, self.cov_type, 1, 0) / 4
-        return _share(centre**2 + spread, _IQ_PRETEST * variance, fit.weights[0] * step.sample.used)
+    Effects are those of ``fits``, and their variances those of the data.
+    """
+    steps, q_function = closure(target.q_function.steps), among_eligible(target.q_function)
+    variances = [step for step in steps if isinstance(step, VarianceStep)]
+    if isinstance(q_function, InteractiveQFunction) and len(variances) > 1:
+        return _share_tied(Best(q_function.stage2, q_function.direction), _IQ_PRETEST, target, fits)
+    if variances and len(steps[0].sample.features.coding) == 2:
+        return _share_without_spread(variances[-1], steps[0], target, fits)
+    return max((_share_tied(best, _Q_PRETEST, target, fits) for best in target.maxima), default=0.0)
 
 
-def gap_variance(
-    step: Step, fit: Fit, cov_type: str, one: Array | int, other: Array | int
-) -> Array:
+def resample_size(target: Target, n: int, share: float, xi: float) -> int:
+    """Chakraborty, Laber and Zhao's m, from n patients or clusters.
+
+    Some of n is first given up, which widens intervals in small trials much as degrees of freedom
+    do: in IQ-learning one for each contrast term, and of clusters one for each term of the target.
+    """
+    steps = closure(target.q_function.steps)
+    spent = 0
+    if not target.maxima and len(steps) > 1:
+        spent = steps[0].sample.features.size - steps[0].sample.features.main.shape[1]
+    if target.step.sample.clusters is not None:
+        spent = 2 + target.step.sample.solver.rank
+    return math.ceil(math.pow(max(n - spent, n / 2), (1 + xi * (1 - share)) / (1 + xi)) - 1e-9)
+
+
+def gap_variance(target: Target, step: Step, one: Array | int, other: Array | int) -> Array:
     """For each row, the variance of the fitted difference between two of its Q-values."""
     features = step.sample.features
     gradient = (features.matrix(one) - features.matrix(other)) @ step.sample.solver.to_coef
-    return sandwich.quadratic_form(gradient, sandwich.covariance(step, fit, cov_type))
+    return sandwich.quadratic_form(
+        gradient, sandwich.covariance(step, target.fits, target.cov_type)
+    )
+
+
+def _share_tied(best: Best, cutoff: float, target: Target, fits: Fits) -> float:
+    merits = best.merits(fits)[:, 0]
+    top = np.argsort(merits, axis=0)[-2:]
+    gap = np.diff(np.take_along_axis(merits, top, axis=0), axis=0)[0]
+    bound = cutoff * gap_variance(target, best.step, *top)
+    return _share(gap**2, bound, fits.weights[0] * best.step.sample.used)
+
+
+def _share_without_spread(step: VarianceStep, stage2: Step, target: Target, fits: Fits) -> float:
+    """IQ-learning averages over the contrast, so what must be clear is its mean square."""
+    spread = np.exp(step.fitted(fits)[0]) * ~step.result(fits).exact[0]
+    bound = _IQ_PRETEST * gap_variance(target, stage2, 1, 0) / 4
+    return _share(
+        step.mean.fitted(fits)[0] ** 2 + spread, bound, fits.weights[0] * step.sample.used
+    )
 
 
 def _share(square: Array, bound: Array, weights: Array) -> float:

@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from iqlearn.common import Array, count, progress_bar
 from iqlearn.design.formula import columns_of
 from iqlearn.design.regression import Regression
 from iqlearn.design.table import Column
-from iqlearn.estimators.iq_learning import VarianceStep
-from iqlearn.estimators.steps import Fit, Noise, QFunction, chains
-from iqlearn.inference.sandwich import residual_df, residuals
+from iqlearn.design.trial import Trial
+from iqlearn.estimators.steps import Fits, LinearStep, Noise, Step, closure
+from iqlearn.inference.sandwich import pooled_sd
 from iqlearn.inference.targets import Target
 
 # A block of weights is quickest while it fits in the processor's cache, but it takes a few dozen
@@ -30,41 +31,68 @@ _MANY_SINGULAR = 0.05
 
 @dataclass(frozen=True)
 class Units:
-    """What is resampled: ``rows`` are positions among ``size`` rows of data."""
+    """What is resampled: patients, or clusters of them.
+
+    ``rows`` are the rows in play, in a fixed order. ``unit`` numbers each row's unit, from 0 to
+    ``size`` − 1, and is ``size`` for other rows. ``pool`` lists the units of a resample, when that
+    is to be resampled again.
+    """
 
     rows: Array
+    unit: Array
     size: int
+    sampling_weights: Array | None = None
+    pool: Array | None = None
+
+    @classmethod
+    def of(cls, rows: Array, trial: Trial) -> "Units":
+        clusters = trial.clusters
+        numbers = np.arange(len(rows)) if clusters is None else pd.factorize(clusters[rows])[0]
+        size = int(numbers.max()) + 1
+        unit = np.full(len(trial.table), size)
+        unit[rows] = numbers
+        return cls(rows, unit, size, trial.weights)
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return self.size
 
-    def draw(self, reps: int, m: int, rng: np.random.Generator) -> Array:
-        """(reps, size) counts of m draws with replacement."""
-        drawn = self.rows.take(rng.integers(len(self.rows), size=(reps, m), dtype=np.uint32))
-        drawn += self.size * np.arange(reps)[:, None]
-        counts = np.bincount(drawn.ravel(), minlength=reps * self.size)
-        return counts.reshape(reps, self.size).astype(float)
+    def counts(self, reps: int, m: int, rng: np.random.Generator) -> Array:
+        """(reps, size + 1) counts of m draws with replacement."""
+        drawn = rng.integers(self.size, size=(reps, m), dtype=np.uint32)
+        drawn = drawn if self.pool is None else self.pool[drawn]
+        cells = drawn + (self.size + 1) * np.arange(reps)[:, None]
+        return np.bincount(cells.ravel(), minlength=reps * (self.size + 1)).reshape(reps, -1)
+
+    def weights(self, counts: Array) -> Array:
+        """(reps, n) row weights, from a weight for each unit."""
+        weights = counts.astype(float).take(self.unit, axis=1)
+        return weights if self.sampling_weights is None else weights * self.sampling_weights
 
     def within(self, counts: Array) -> "Units":
-        """The units of one resample, from which to resample again."""
-        return Units(np.repeat(self.rows, counts[self.rows].astype(int)), self.size)
+        return replace(self, pool=np.repeat(np.arange(self.size + 1), counts))
 
 
-def resampling_units(regressions: Sequence[Regression]) -> Units:
+def resampling_units(regressions: Sequence[Regression], rows: Array | None = None) -> Units:
     """The rows that some regression uses, in an order that follows from their values alone.
 
     The same seed then draws the same patients however the frame is sorted.
     """
-    table = regressions[0].trial.table
-    rows = np.flatnonzero(np.logical_or.reduce([each.sample.used for each in regressions]))
-    terms = [term for each in regressions for term in each.formula.terms]
-    treatments = [each.name for each in regressions[0].trial.treatments]
-    covariates = [name for name in columns_of(terms) if name not in treatments]
+    trial = regressions[0].trial
+    used = (
+        np.logical_or.reduce([each.sample.used for each in regressions]) if rows is None else rows
+    )
+    rows, treatments = np.flatnonzero(used), [each.name for each in trial.treatments]
+    covariates = {
+        (each.stage, name): each.history.table[name]
+        for each in regressions
+        for name in columns_of(each.formula.terms)
+        if name not in treatments
+    }
     # The outcome's size comes first and the treatments last, so that signs and labels matter least.
-    keys = [np.abs(_sortable(table[name])) for name in regressions[0].outcome.columns]
-    keys += [_sortable(table[name]) for name in (*covariates, *treatments)]
-    keys += [_sortable(table[name]) for name in regressions[0].outcome.columns]
-    return Units(rows[np.lexsort([key[rows] for key in reversed(keys)])], len(table))
+    keys = [np.abs(trial.outcome.values), *map(_sortable, covariates.values())]
+    keys += [*(each.arms for each in trial.treatments), trial.outcome.values, trial.base_weights]
+    keys += [] if trial.clusters is None else [trial.clusters]
+    return Units.of(rows[np.lexsort([key[rows] for key in reversed(keys)])], trial)
 
 
 def _sortable(column: Column) -> Array:
@@ -91,7 +119,7 @@ class Draws:
 
 def resample(
     target: Target,
-    statistic: Callable[[Sequence[Fit]], Array],
+    statistic: Callable[[Fits], Array],
     units: Units,
     m: int,
     reps: int,
@@ -101,27 +129,30 @@ def resample(
     blocks = []
     singular = 0
     sizes = [step.sample.features.size**2 for step in target.q_function.steps]
-    width = max(units.size, math.prod(target.shape), *sizes)
+    width = max(len(units.unit), math.prod(target.shape), *sizes)
     block = max(_CACHE_CELLS // width, min(_EFFICIENT_BLOCK, _MOST_CELLS // width), 1)
     pooled = _pooled_noise(target, units, reps, rng.spawn(1)[0])
     with progress_bar(reps, "Resampling") as bar:
         for start in range(0, reps, block):
             size = min(block, reps - start)
             noise = {step: (rows, each[start:][:size]) for step, (rows, each) in pooled.items()}
-            fits, failed = refit_rescued(target.q_function, units.draw(size, m, rng), noise)
+            fits, failed = refit_rescued(
+                target.q_function.steps, units, units.counts(size, m, rng), noise
+            )
             singular += failed
             blocks.append(statistic(fits))
             bar.update(size)
     return Draws(np.concatenate(blocks), singular)
 
 
-def refit_rescued(q_function: QFunction, weights: Array, noise: Noise) -> tuple[Sequence[Fit], int]:
-    """Refit, giving every row a positive weight in singular resamples; and count those."""
-    fits = q_function.refit(weights, noise)
-    failed = np.logical_or.reduce([fit.singular for fit in fits])
+def refit_rescued(
+    steps: Sequence[Step], units: Units, counts: Array, noise: Noise | None = None
+) -> tuple[Fits, int]:
+    """Refit, giving every unit a positive weight in singular resamples; and count those."""
+    fits = Fits(units.weights(counts), noise)
+    failed = fits.singular(steps)
     if failed.any():
-        weights[failed] += _RESCUE_WEIGHT
-        fits = q_function.refit(weights, noise)
+        fits = Fits(units.weights(counts + _RESCUE_WEIGHT * failed[:, None]), noise)
     return fits, int(failed.sum())
 
 
@@ -130,11 +161,11 @@ def _pooled_noise(target: Target, units: Units, reps: int, rng: np.random.Genera
 
     The fit absorbs such a patient's noise, so it is drawn afresh: the pooled SD times the leverage.
     """
-    noise = {}
-    for step, fit in chains(target.q_function.steps, target.fits).items():
+    noise: dict[Step, tuple[Array, Array]] = {}
+    for step in closure(target.q_function.steps):
         leverage = step.sample.solver.leverage
         rows = units.rows[leverage[units.rows] > _FRAGILE_LEVERAGE]
-        if len(rows) and not isinstance(step, VarianceStep):
-            sd = np.sqrt(np.sum(residuals(step, fit) ** 2) / residual_df(step))
-            noise[step] = rows, sd * leverage[rows] * rng.normal(size=(reps, len(rows)))
+        if len(rows) and isinstance(step, LinearStep):
+            sd = pooled_sd(step, target.fits) * leverage[rows]
+            noise[step] = rows, sd * rng.normal(size=(reps, len(rows)))
     return noise

@@ -7,110 +7,167 @@ and badly scaled covariates cost no accuracy.
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from scipy import sparse
 
 from iqlearn.common import Array
-from iqlearn.estimators.iq_learning import VarianceFit, VarianceStep
-from iqlearn.estimators.steps import CarriedStep, Fit, Step, chains
+from iqlearn.estimators.iq_learning import VarianceStep
+from iqlearn.estimators.steps import Fits, LinearStep, LogisticStep, Step, closure
+from iqlearn.numerics.logistic import RIDGE
 
 COV_TYPES = ("HC2", "HC3", "HC1", "HC0", "nonrobust")
 _PIECE = 4_096
-Summed = Callable[[Array, Array], Array]
+# Applies some weights to the rows of a matrix, after multiplying them by a factor.
+Summed = Callable[[Array, Array | float], Array]
 
 
-def residuals(step: Step, fit: Fit) -> Array:
+def residuals(step: Step, fits: Fits) -> Array:
     """(n,) residuals of a single fit, zero outside the rows in use."""
-    fitted = step.sample.solver.fitted(fit.coef)
-    return np.asarray((fit.response[0] - fitted[0]) * step.sample.used)
+    return np.asarray((fits[step].response[0] - step.fitted(fits)[0]) * step.sample.used)
 
 
 def residual_df(step: Step) -> int:
-    return int(step.sample.used.sum()) - step.sample.features.size
+    return int(step.sample.used.sum()) - step.sample.solver.rank
+
+
+def degrees_of_freedom(step: Step) -> int:
+    """For t quantiles. Clusters are the independent units."""
+    clusters, used = step.sample.clusters, step.sample.used
+    if clusters is None:
+        return residual_df(step)
+    return max(1, min(residual_df(step), len(np.unique(clusters[used])) - 1))
 
 
 class Scores:
     """The stacked estimating equations of some steps, and of every step that they depend on.
 
-    Row i's contribution to the error of a step is its scores times ``mixing(step)``. Each block of
-    scores is a matrix times a residual, so that nothing the size of the data is copied.
+    A row's or cluster's contribution to the error of a step is its scores times ``mixing(step)``.
+    Each block of scores is a matrix times a residual, so nothing the size of the data is copied.
     """
 
-    def __init__(self, steps: Sequence[Step], fits: Sequence[Fit], cov_type: str) -> None:
+    def __init__(self, steps: Sequence[Step], fits: Fits, cov_type: str) -> None:
         self._blocks: list[tuple[Array, Array]] = []
         self._mixing: dict[Step, Array] = {}
-        self._cov_type = cov_type
-        self.size = len(steps[0].sample.used)
-        for step, fit in chains(steps, fits).items():
-            self._add(step, fit)
+        self._fits, self._cov_type, self._clusters = fits, cov_type, steps[0].sample.clusters
+        for step in closure(steps):
+            self._mixing[step] = self._add(step)
 
     def mixing(self, step: Step) -> Array:
         """(scores, p)."""
-        known = self._mixing[step]
-        width = sum(matrix.shape[1] for matrix, _ in self._blocks)
-        return np.pad(known, ((0, width - len(known)), (0, 0)))
+        return self._padded(self._mixing[step])
 
     def pieces(self) -> Iterator[tuple[slice, Array]]:
-        """The scores, a cache-sized run of rows at a time."""
-        for start in range(0, self.size, _PIECE):
+        """The scores, a cache-sized run of rows or clusters at a time."""
+        for start in range(0, len(self._blocks[0][0]), _PIECE):
             rows = slice(start, start + _PIECE)
             yield rows, np.vstack([matrix[rows].T * each[rows] for matrix, each in self._blocks]).T
 
     def meat(self) -> Array:
         return np.asarray(sum(piece.T @ piece for _, piece in self.pieces()))
 
-    def through_residuals(self, step: VarianceStep, fit: Fit, summed: Summed) -> Array:
-        """(scores, k): the error of k weighted sums of standardised residuals, at fixed σ.
-
-        ``summed(matrix, factor)`` applies those weights to the rows of ``factor * matrix``.
-        """
-        mean = step.source
-        assert isinstance(mean, CarriedStep)
-        assert isinstance(fit, VarianceFit)
-        assert fit.source is not None
-        precision = np.exp(step.sample.solver.fitted(-fit.coef / 2)[0])
-        precision *= step.sample.used & ~fit.exact[0]
-        of_response = self._of_response(mean, fit.source, lambda matrix: summed(matrix, precision))
+    def through_residuals(self, step: VarianceStep, summed: Summed) -> Array:
+        """(scores, k): the error of k weighted sums of standardised residuals, at fixed σ."""
+        mean = step.mean
+        assert isinstance(mean, LinearStep)
+        precision = np.exp(-step.fitted(self._fits)[0] / 2)
+        precision *= step.sample.used & ~step.result(self._fits).exact[0]
+        of_response = self._of_response(
+            mean, lambda matrix, factor: summed(matrix, precision * factor)
+        )
         return np.asarray(
             of_response - self.mixing(mean) @ summed(mean.sample.solver.basis, precision).T
         )
 
-    def _add(self, step: Step, fit: Fit) -> None:
-        basis = step.sample.solver.basis
-        mixing = self._add_block(basis, adjust(residuals(step, fit), step, self._cov_type))
-        if isinstance(step, CarriedStep):
-            mixing += self._of_response(step, fit, lambda matrix: basis.T @ matrix)
-        elif isinstance(step, VarianceStep):
-            mixing = self._of_variance(step, fit, mixing)
-        self._mixing[step] = mixing
+    def _add(self, step: Step) -> Array:
+        solver = step.sample.solver
+        basis, weights = solver.basis, solver.weights
+        mixing = self._add_residuals(step)
+        if isinstance(step, LogisticStep):
+            chance = step.fitted(self._fits)[0]
+            curvature = weights * (chance * (1 - chance) + RIDGE)
+            return np.asarray(mixing @ np.linalg.inv((basis.T * curvature) @ basis))
+        if isinstance(step, VarianceStep):
+            return self._of_variance(step, mixing)
+        assert isinstance(step, LinearStep)
 
-    def _add_block(self, matrix: Array, resid: Array) -> Array:
-        before = sum(each.shape[1] for each, _ in self._blocks)
+        def summed(matrix: Array, factor: Array | float) -> Array:
+            scale = weights * factor
+            return np.asarray((basis.T * scale if np.ndim(scale) else basis.T) @ matrix)
+
+        return np.asarray(mixing + self._of_response(step, summed))
+
+    def _add_residuals(self, step: Step) -> Array:
+        solver, used, resid = step.sample.solver, step.sample.used, residuals(step, self._fits)
+        if self._clusters is None:
+            resid[used] = inflate(
+                resid[used], solver.leverage[used], residual_df(step), self._cov_type
+            )
+        return self._add_block(solver.basis, resid * solver.weights, step)
+
+    def _add_block(self, matrix: Array, resid: Array, step: Step | None = None) -> Array:
+        if self._clusters is not None:
+            members = membership(self._clusters)
+            matrix, resid = members @ (matrix * resid[:, None]), np.ones(members.shape[0])
+            if step is not None:
+                matrix = _inflate_clusters(matrix, members, step, self._cov_type)
         self._blocks.append((matrix, resid))
-        return np.eye(before + matrix.shape[1])[:, before:]
+        return np.eye(self._width)[:, -matrix.shape[1] :]
 
-    def _of_response(self, step: CarriedStep, fit: Fit, summed: Callable[[Array], Array]) -> Array:
-        assert fit.source is not None
-        later = step.source.sample
-        gradient, coefficients = step.response_gradient(later.features, fit.source.coef)
-        slopes = summed(gradient) @ later.solver.to_coef[coefficients]
-        return np.asarray(self.mixing(step.source) @ slopes.T)
+    @property
+    def _width(self) -> int:
+        return sum(matrix.shape[1] for matrix, _ in self._blocks)
 
-    def _of_variance(self, step: VarianceStep, fit: Fit, own: Array) -> Array:
-        assert isinstance(fit, VarianceFit)
-        used, basis, resid = step.sample.used, step.sample.solver.basis, fit.standardized[0]
-        size = used.sum()
-        centred = (resid - resid.sum() / size) * used / (size - 1)
-        spread = self._add_block(used[:, None], (size - 1) * centred**2 - 1 / (size - 1))
+    def _padded(self, mixing: Array) -> Array:
+        return np.pad(mixing, ((0, self._width - len(mixing)), (0, 0)))
+
+    def _of_response(self, step: LinearStep, summed: Summed) -> Array | float:
+        total: Array | float = 0.0
+        for part, rows in step.response.parts:
+            gradient, coefficients = part.gradient(self._fits)
+            to_coef = part.step.sample.solver.to_coef[coefficients]
+            slopes = summed(gradient, 1.0 if rows is None else rows) @ to_coef
+            total = total + self.mixing(part.step) @ slopes.T
+        return total
+
+    def _of_variance(self, step: VarianceStep, own: Array) -> Array:
+        fit, solver = step.result(self._fits), step.sample.solver
+        basis, resid, weights = solver.basis, fit.standardized[0], solver.weights * step.sample.used
+        size = weights.sum()
+        centred = resid - weights @ resid / size
+        spread = self._add_block(weights[:, None], (centred**2 - 1) / (size - 1))
         # The derivative of log e² is 2/e, whose sample mean is unstable, so it is smoothed.
-        smoothed = 2 * resid / (resid**2 + size**-0.4)
-        mixing = np.pad(own, ((0, 1), (0, 0))) + self.through_residuals(
-            step, fit, lambda matrix, factor: (basis.T * (smoothed * factor)) @ matrix
+        smoothed = 2 * weights * resid / (resid**2 + size**-0.4)
+        mixing = self._padded(own) + self.through_residuals(
+            step, lambda matrix, factor: (basis.T * (smoothed * factor)) @ matrix
         )
         # The intercept then moves so as to keep the variance of the standardised residuals at 1.
-        shift = spread - mixing @ ((centred * resid) @ basis)[:, None]
+        slopes = weights * centred / (size - 1)
+        shift = spread - mixing @ ((slopes * resid) @ basis)[:, None]
         shift += self.through_residuals(
-            step, fit, lambda matrix, factor: (2 * centred * factor)[None] @ matrix
+            step, lambda matrix, factor: (2 * slopes * factor)[None] @ matrix
         )
-        return np.asarray((mixing + shift * basis.sum(axis=0)) * ~fit.exact[0])
+        return np.asarray((mixing + shift * (weights @ basis)) * ~fit.exact[0])
+
+
+def membership(clusters: Array) -> "sparse.csr_array[np.float64]":
+    """The matrix that sums rows by cluster."""
+    return sparse.csr_array((np.ones(len(clusters)), (clusters, np.arange(len(clusters)))))
+
+
+def _inflate_clusters(
+    sums: Array, members: "sparse.csr_array[np.float64]", step: Step, cov_type: str
+) -> Array:
+    """For clusters, HC2 becomes Bell and McCaffrey's correction, and HC3 the jackknife."""
+    solver, size = step.sample.solver, len(np.unique(members.tocsc().indices[step.sample.used]))
+    if cov_type in ("HC0", "HC1"):
+        factor = size / (size - 1) * (step.sample.used.sum() - 1) / residual_df(step)
+        return np.asarray(sums * np.sqrt(factor if cov_type == "HC1" else 1))
+    weighted = (solver.basis.T * solver.weights).T
+    grams = np.stack([members @ (weighted * column[:, None]) for column in solver.basis.T], axis=1)
+    room, vectors = np.linalg.eigh(np.eye(solver.rank) - grams)
+    factors = np.maximum(room, 1e-9) ** (-1 if cov_type == "HC3" else -0.5) * (room > 1e-9)
+    return np.asarray(
+        np.einsum("gij,gj->gi", vectors, factors * np.einsum("gij,gi->gj", vectors, sums))
+    )
 
 
 def quadratic_form(gradient: Array, covariance: Array) -> Array:
@@ -118,22 +175,16 @@ def quadratic_form(gradient: Array, covariance: Array) -> Array:
     return np.asarray(np.maximum(np.einsum("...p,...p->...", gradient @ covariance, gradient), 0))
 
 
-def covariance(step: Step, fit: Fit, cov_type: str) -> Array:
+def covariance(step: Step, fits: Fits, cov_type: str) -> Array:
     """(p, p). Only an observed response has a classical covariance; the others then use HC2."""
-    if cov_type == "nonrobust" and step.source is None:
-        variance = np.sum(residuals(step, fit) ** 2) / residual_df(step)
-        return np.asarray(variance * np.eye(step.sample.features.size))
-    scores = Scores([step], [fit], cov_type)
+    if cov_type == "nonrobust" and isinstance(step, LinearStep) and not step.inputs:
+        return np.asarray(pooled_sd(step, fits) ** 2 * np.eye(step.sample.solver.rank))
+    scores = Scores([step], fits, cov_type)
     return np.asarray(scores.mixing(step).T @ scores.meat() @ scores.mixing(step))
 
 
-def adjust(resid: Array, step: Step, cov_type: str) -> Array:
-    used = step.sample.used
-    adjusted = np.zeros(len(used))
-    adjusted[used] = inflate(
-        resid[used], step.sample.solver.leverage[used], residual_df(step), cov_type
-    )
-    return adjusted
+def pooled_sd(step: Step, fits: Fits) -> float:
+    return float(np.sqrt(np.sum(residuals(step, fits) ** 2) / residual_df(step)))
 
 
 def inflate(resid: Array, leverage: Array, df_resid: int, cov_type: str) -> Array:

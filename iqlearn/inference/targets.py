@@ -1,43 +1,49 @@
 """What an interval is for: a regression's coefficients, or contrasts of patients' Q-values."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from iqlearn.common import Array
-from iqlearn.design.arrays import Features
-from iqlearn.estimators.steps import Fit, LinearQFunction, QFunction, Step
-from iqlearn.inference.sandwich import residual_df
+from iqlearn.estimators.steps import Best, Fits, LinearStep, QFunction, Step, Terms, closure
+from iqlearn.inference.sandwich import degrees_of_freedom
 
 
 @dataclass(frozen=True)
 class Target:
-    """The coefficients of a regression, as one case with a quantity for each.
+    """The coefficients of one regression, as one case with a quantity for each.
 
-    ``fits`` are the fits on the data, one for each step of ``q_function``.
+    ``fits`` are the fits on the data.
     """
 
     q_function: QFunction
-    fits: Sequence[Fit]
+    fits: Fits
     cov_type: str
 
-    @classmethod
-    def coefficients(cls, step: Step, fit: Fit, cov_type: str) -> "Target":
-        return cls(LinearQFunction(step), (fit,), cov_type)
+    @property
+    def step(self) -> Step:
+        return self.q_function.steps[0]
 
     @property
     def shape(self) -> tuple[int, int]:
         """The numbers of cases, and of quantities for each."""
-        return 1, self.fits[0].coef.shape[1]
+        return 1, self.step.sample.features.size
 
     @property
     def degrees_of_freedom(self) -> int:
-        return min(residual_df(step) for step in self.q_function.steps)
+        return min(degrees_of_freedom(step) for step in self.q_function.steps)
 
-    def evaluate(self, fits: Sequence[Fit]) -> Array:
+    @property
+    def maxima(self) -> list[Best]:
+        """The maxima that Q-learning takes on the way to this target."""
+        steps = [step for step in closure(self.q_function.steps) if isinstance(step, LinearStep)]
+        parts = dict.fromkeys(part for step in steps for part, _ in step.response.parts)
+        return [part for part in parts if isinstance(part, Best)]
+
+    def evaluate(self, fits: Fits) -> Array:
         """(B, cases, quantities) under B fits."""
-        return fits[0].coef[:, None]
+        return fits[self.step].coef[:, None]
 
     def estimate(self) -> Array:
         return np.asarray(self.evaluate(self.fits)[0])
@@ -51,17 +57,18 @@ class Target:
 class QTarget(Target):
     """For each patient, the combinations ``contrasts`` (quantities, J) of the Q-values."""
 
-    features: Sequence[Features]
+    terms: Terms
     contrasts: Array
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.features[0].covered), len(self.contrasts)
+        return len(self.terms[self.step].covered), len(self.contrasts)
 
-    def evaluate(self, fits: Sequence[Fit]) -> Array:
-        values = self.q_function.q_values(fits, self.features)
+    def evaluate(self, fits: Fits) -> Array:
+        values = self.q_function.q_values(fits, self.terms)
         return np.moveaxis(np.tensordot(self.contrasts, values, axes=1), 0, -1)
 
     def split(self, cases: int) -> Iterator[Target]:
         for start in range(0, max(self.shape[0], 1), cases):
-            yield replace(self, features=[each[start : start + cases] for each in self.features])
+            terms = {step: each[start : start + cases] for step, each in self.terms.items()}
+            yield replace(self, terms=terms)

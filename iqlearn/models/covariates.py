@@ -7,16 +7,16 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array, quote
-from iqlearn.design.trial import Trial
+from iqlearn.design.table import Table
 from iqlearn.reporting.effects import Covariate
 
 # A number with no more values than this is drawn and held fixed as a label would be.
 _FEW_VALUES = 7
 
 
-def levels_of(trial: Trial, name: Hashable, *, is_factor: bool = False) -> Any:
+def levels_of(table: Table, name: Hashable, *, is_factor: bool = False) -> Any:
     """The column as a Categorical if it is a label or nearly one, else ``None``."""
-    column = trial.table[name]
+    column = table[name]
     if (
         column.kind == "number"
         and not is_factor
@@ -26,19 +26,19 @@ def levels_of(trial: Trial, name: Hashable, *, is_factor: bool = False) -> Any:
     return column.labels
 
 
-def axis_for(trial: Trial, name: str, rows: Array, *, is_factor: bool = False) -> Covariate:
-    column = trial.table[name]
+def axis_for(table: Table, name: str, rows: Array, *, is_factor: bool = False) -> Covariate:
+    column = table[name]
     if column.doubt and not is_factor:
         raise ValueError(f"{column.doubt}.")
-    labels = levels_of(trial, name, is_factor=is_factor)
+    labels = levels_of(table, name, is_factor=is_factor)
     if labels is None:
         return Covariate(name, column.values[rows], None)
     labels = labels[rows].remove_unused_categories()
     return Covariate(name, labels.codes.astype(float), labels.categories.tolist())
 
 
-def groups_for(trial: Trial, name: str, rows: Array) -> dict[str, Array]:
-    labels = levels_of(trial, name)
+def groups_for(table: Table, name: str, rows: Array) -> dict[str, Array]:
+    labels = levels_of(table, name)
     if labels is None or len(labels.categories) > _FEW_VALUES:
         raise ValueError(f"{name!r} has more than {_FEW_VALUES} values. Group it first.")
     return {
@@ -47,17 +47,15 @@ def groups_for(trial: Trial, name: str, rows: Array) -> dict[str, Array]:
 
 
 def reference_patient(
-    trial: Trial, names: Iterable[Hashable], rows: Array, at: Mapping[str, Any]
+    table: Table, names: Iterable[Hashable], rows: Array, at: Mapping[str, Any]
 ) -> dict[Hashable, Any]:
     """The median of each number and the commonest of each label, unless ``at`` gives a value."""
     patient: dict[Hashable, Any] = {}
     for name in names:
-        labels = levels_of(trial, name)
+        labels = levels_of(table, name)
         if labels is None:
             # An observed value, in case the formula treats the number as a factor.
-            patient[name] = np.nanquantile(
-                trial.table[name].values[rows], 0.5, method="lower"
-            ).item()
+            patient[name] = np.nanquantile(table[name].values[rows], 0.5, method="lower").item()
         else:
             patient[name] = labels.categories.tolist()[
                 np.bincount(labels.codes[rows & (labels.codes >= 0)]).argmax()

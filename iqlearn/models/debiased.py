@@ -9,7 +9,7 @@ import pandas as pd
 
 from iqlearn.common import Array, Seed, check_choice, count, naming, quote
 from iqlearn.design.collection import Collection, read_collection
-from iqlearn.design.regression import check_enough_rows, prepare_solver
+from iqlearn.design.rows import check_enough_rows, prepare_solver
 from iqlearn.estimators import debiasing
 from iqlearn.estimators.debiased_lasso import fit_debiased_lasso
 from iqlearn.inference.linear import COV_TYPES, variances

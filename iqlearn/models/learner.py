@@ -1,33 +1,36 @@
 """The arguments that IQ-learning and Q-learning share."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Generic, TypeVar
+import copy
+from dataclasses import dataclass, field, fields
+from typing import Generic, TypeVar
 
 import pandas as pd
 
+from iqlearn.common import check_choice
 from iqlearn.design.table import Table
-from iqlearn.design.trial import Trial, read_trial
+from iqlearn.design.trial import Settings, Trial, read_trial
+from iqlearn.inference.sandwich import COV_TYPES
 
 Formulas = TypeVar("Formulas")
 
 
 @dataclass(frozen=True, eq=False)
-class Learner(Generic[Formulas]):
+class Learner(Settings, Generic[Formulas]):
     formula: Formulas
     data: pd.DataFrame = field(repr=False)
-    _: KW_ONLY
-    treatments: Sequence[str]
-    maximize: bool = True
-    missing: str = "drop"
-    functions: Mapping[str, Any] | None = None
-    cov_type: str = "HC2"
 
-    def _read(self, *, keep_unused: bool = False) -> Trial:
-        return read_trial(
-            Table(self.data, keep_unused=keep_unused),
-            [self.treatments] if isinstance(self.treatments, str) else list(self.treatments),
-            maximize=self.maximize,
-            missing=self.missing,
-            functions=self.functions,
-        )
+    @property
+    def _names(self) -> tuple[str, ...]:
+        return (self.treatments,) if isinstance(self.treatments, str) else tuple(self.treatments)
+
+    def _read(self, last_formula: str, cov_type: str | None, *, keep_unused: bool = False) -> Trial:
+        given = {each.name: getattr(self, each.name) for each in fields(Settings)}
+        # Copies, so that changing an argument afterwards cannot change the fit.
+        given |= {name: copy.deepcopy(given[name]) for name in ("eligible", "feasible")}
+        given |= {"functions": dict(self.functions or {}), "treatments": self._names}
+        given["cov_type"] = cov_type or self.cov_type
+        settings = Settings(**given)
+        check_choice("cov_type", settings.cov_type, COV_TYPES)
+        if settings.cov_type == "nonrobust" and (self.weights or self.cluster):
+            raise ValueError("cov_type='nonrobust' ignores weights and clusters. Leave it out.")
+        return read_trial(Table(self.data, keep_unused=keep_unused), last_formula, settings)

@@ -10,7 +10,7 @@ from scipy import special
 
 from iqlearn.common import Array, check_alpha, count, quote
 from iqlearn.design.collection import Collection, linear_combinations
-from iqlearn.design.regression import describe_rows
+from iqlearn.design.rows import describe_rows
 from iqlearn.inference.linear import Variances
 from iqlearn.numerics.decorrelation import information_path
 from iqlearn.reporting import debiasing, diagnostics
@@ -58,7 +58,7 @@ class LinearResults:
     @property
     def pvalues(self) -> "pd.Series[float]":
         """Two-sided p-values for a zero coefficient."""
-        return self._by_term(2 * special.stdtr(self.df_resid, -np.abs(self.tvalues.to_numpy())))
+        return self._by_term(2 * special.stdtr(self._df(), -np.abs(self.tvalues.to_numpy())))
 
     @property
     def fittedvalues(self) -> "pd.Series[float]":
@@ -117,7 +117,10 @@ class LinearResults:
             raise ValueError(f"{quote(unknown)} has no estimate; the summary says why.")
         effect, sd = combinations @ self._coef, self._errors(combinations)
         return ContrastResults(
-            effect=effect, sd=sd, t=(effect - constants) / sd, df_denom=self.df_resid
+            effect=effect,
+            sd=sd,
+            t=(effect - constants) / sd,
+            df_denom=float(np.min(self._df(combinations))),
         )
 
     def predict(self, new: pd.DataFrame | None = None) -> "pd.Series[float]":
@@ -132,7 +135,7 @@ class LinearResults:
         """``estimate``, ``lower`` and ``upper`` for the mean outcome of each patient profile."""
         matrix, covered, index = self._profiles(new)
         estimate = np.where(covered, matrix @ self._coef, np.nan)
-        margin = self._quantile(alpha) * self._errors(matrix)
+        margin = self._quantile(alpha, matrix) * self._errors(matrix)
         limits = {"estimate": estimate, "lower": estimate - margin, "upper": estimate + margin}
         return pd.DataFrame(limits, index=index)
 
@@ -156,9 +159,14 @@ class LinearResults:
     def _by_term(self, values: Array | float) -> "pd.Series[float]":
         return pd.Series(np.where(self._is_known, values, np.nan), index=self._names)
 
-    def _quantile(self, alpha: float) -> float:
+    def _df(self, combinations: Array | None = None) -> Any:
+        if self._variances is None:
+            return self.df_resid
+        return self._variances.degrees_of_freedom(self.df_resid, combinations)
+
+    def _quantile(self, alpha: float, combinations: Array | None = None) -> Any:
         check_alpha(alpha)
-        return float(special.stdtrit(self.df_resid, 1 - alpha / 2))
+        return special.stdtrit(self._df(combinations), 1 - alpha / 2)
 
     def _errors(self, combinations: Array) -> Array:
         if self._variances is None:
@@ -198,8 +206,12 @@ class DebiasedResults(LinearResults):
 
     @property
     def width_ratio(self) -> "pd.Series[float]":
-        """The width of each interval over that of least squares; missing for the LASSO."""
-        return self.bse / (np.nan if self._least_squares_bse is None else self._least_squares_bse)
+        """The width of each 95% interval over that of least squares; missing for the LASSO."""
+        usual = np.nan if self._least_squares_bse is None else self._least_squares_bse
+        ratio: pd.Series[float] = (
+            self.bse * self._quantile(0.05) / self.naive._quantile(0.05) / usual
+        )
+        return ratio
 
     def summary(self, alpha: float = 0.05) -> Summary:
         """The naive and debiased estimates side by side, and what could not be repaired."""

@@ -4,19 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from iqlearn.common import count
-from iqlearn.design.formula import update_formula
-from iqlearn.design.regression import design_earlier_stage
-from iqlearn.estimators.q_learning import BestValueStep
-from iqlearn.estimators.steps import LinearQFunction
+import numpy as np
+
+from iqlearn.common import Array, count, naming
+from iqlearn.design.formula import Variable, update_formula
+from iqlearn.design.outcome import Outcome
+from iqlearn.design.regression import Regression, design_regression, read_reward
+from iqlearn.design.trial import Trial
+from iqlearn.estimators.q_learning import Plan, backward_steps, gap_sample
+from iqlearn.estimators.steps import Fits, LinearQFunction, QFunction
+from iqlearn.models.last_stage import LastStageResults
 from iqlearn.models.learner import Learner
 from iqlearn.models.regime import RegimeResults
-from iqlearn.models.regression import (
-    LastStageResults,
-    RegressionResults,
-    ResampledResults,
-    fit_last_stage,
-)
+from iqlearn.models.regression import RegressionResults, ResampledResults
 from iqlearn.models.stage import Stage
 
 
@@ -27,12 +27,13 @@ class QLearning(Learner[Sequence[str]]):
     Parameters
     ----------
     formula : list of str
-        One model for each stage, first stage first. The last has the outcome on its left.
+        One model for each stage, first stage first. The last has the outcome on its left. An
+        earlier one may have that stage's reward there, and the sum of them all is then optimised.
     data : DataFrame
         One row for each patient. It is never changed.
     treatments : sequence of str
         The treatment column of each stage.
-    maximize, missing, functions, cov_type
+    maximize, eligible, feasible, missing, weights, cluster, pseudo_outcome, functions, cov_type
         As in :class:`IQLearning`.
 
     Notes
@@ -53,37 +54,129 @@ class QLearning(Learner[Sequence[str]]):
 
     def fit(self, *, cov_type: str | None = None) -> "QLearningResults":
         """Fit every stage, last first. ``cov_type`` overrides the model's."""
-        trial, formulas = self._read(), _as_list(self.formula)
-        if len(formulas) != len(trial.treatments) or not formulas:
+        formulas = _as_list(self.formula)
+        if len(formulas) != len(self._names) or not formulas:
             raise ValueError(
                 "Q-learning needs one formula for each treatment, first stage first, but has "
-                f"{len(formulas)} for {count(len(trial.treatments), 'treatment')}."
+                f"{len(formulas)} for {count(len(self._names), 'treatment')}."
             )
-        fits: list[RegressionResults] = [
-            fit_last_stage(LastStageResults, trial, formulas[-1], cov_type or self.cov_type)
-        ]
-        for stage in range(len(formulas) - 1, 0, -1):
-            later = fits[0]
-            title = f"Stage-{stage} model"
-            design = design_earlier_stage(title, formulas[stage - 1], stage, later._design)
-            step = BestValueStep(design.sample, later._step, trial.direction)
-            fits.insert(0, later._then(ResampledResults, design, step))
-        return QLearningResults(tuple(Stage(LinearQFunction(fit._step), (fit,)) for fit in fits))
+        trial = self._read(formulas[-1], cov_type)
+        return QLearningResults(*learn_backwards(trial, formulas), tuple(formulas))
 
 
+def learn_backwards(
+    trial: Trial, formulas: Sequence[str]
+) -> tuple[tuple[Stage, ...], tuple[Plan, ...]]:
+    designs, rewards, plans = _design_stages(trial, formulas)
+    steps = backward_steps(plans, trial.direction, trial.settings.pseudo_outcome == "regret")
+    fits = Fits(trial.base_weights[None])
+    stages: list[Stage] = []
+    later: tuple[RegressionResults, ...] = ()
+    for number in range(len(formulas), 0, -1):
+        design, step, reward = designs[number], steps[number - 1], rewards[number]
+        if design is None or step is None:
+            stages.insert(0, Stage(trial, number, reward))
+            continue
+        kind = ResampledResults if step.inputs else LastStageResults
+        later = (kind(design, step, fits, later),)
+        stages.insert(0, Stage(trial, number, reward, LinearQFunction(step), later))
+    return tuple(stages), tuple(plans)
+
+
+def _design_stages(
+    trial: Trial, formulas: Sequence[str]
+) -> tuple[dict[int, Regression | None], dict[int, Outcome | None], list[Plan]]:
+    designs: dict[int, Regression | None] = {}
+    rewards: dict[int, Outcome | None] = {}
+    plans: list[Plan] = []
+    later_rewards: list[Variable] = []
+    # Who has a value to carry back from the later stages, and the stage that each is next seen at.
+    carries = np.ones(len(trial.table), dtype=bool)
+    group = np.full(len(trial.table), len(formulas) + 1)
+    for number in range(len(formulas), 0, -1):
+        title, text, history = (
+            f"Stage-{number} model",
+            formulas[number - 1],
+            trial.histories[number - 1],
+        )
+        design, gaps = None, []
+        if history.eligible.any():
+            is_mixed = (
+                len(np.unique(group[(group > 0) & history.eligible & trial.table.occupied])) > 1
+            )
+            needs = (
+                {"later eligibility unknown": group > 0}
+                if is_mixed
+                else {"nothing to carry back": carries}
+            )
+            design = design_regression(
+                title, trial, number, text, needs, later_rewards=later_rewards
+            )
+            gaps = _gaps(design, carries, group)
+        with naming(title):
+            reward = design.reward if design else read_reward(trial, number, trial.parse(text))
+        designs[number], rewards[number] = design, reward
+        later_rewards += [reward.variable] if reward else []
+        plans.insert(
+            0,
+            Plan(
+                design.sample if design else None,
+                reward.values if reward else 0.0,
+                history.skipped,
+                gaps,
+            ),
+        )
+        carries = carries & history.skipped & (reward.present if reward else True)
+        carries |= design.sample.features.covered if design else False
+        group = np.where(history.eligible, number, group * history.skipped)
+    return designs, rewards, plans
+
+
+def _gaps(design: Regression, carries: Array, group: Array) -> list[tuple[Any, Array]]:
+    used, gaps = design.sample.used, []
+    for each in np.unique(group[used & ~carries]):
+        members = used & (group == each)
+        sample = gap_sample(design.sample, members & carries, members & ~carries)
+        if sample is None:
+            raise ValueError(
+                f"{design.title}: {count(np.sum(members & ~carries), 'patient')} have nothing to "
+                "carry back, and too few with the same treatment and eligibility do. Remove them."
+            )
+        gaps.append((sample, members & ~carries))
+    return gaps
+
+
+@dataclass(frozen=True, repr=False, eq=False)
 class QLearningResults(RegimeResults):
     """A regime learned by Q-learning, with one regression for each stage."""
 
+    _plans: tuple[Plan, ...]
+    _formulas: tuple[str, ...]
+
     def stage(self, stage: int) -> RegressionResults:
         """The regression of a stage, counted from 1."""
+        self._stage(stage).fitted()
         return self._stage(stage).regressions[0]
 
     def update(self, **changes: Any) -> "QLearningResults":
-        old = [each.formula for each in reversed(self._regressions)]
+        old = list(self._formulas)
         new = _as_list(changes.pop("formula", old))
         if new != old and len(new) == len(old):
             new = [update_formula(*pair) for pair in zip(old, new, strict=True)]
         return QLearning(new, **self._options() | changes).fit()
+
+    def _following(self, rule: Sequence[Array]) -> list[QFunction | None]:
+        regret = self._trial.settings.pseudo_outcome == "regret"
+        steps = backward_steps(self._plans, self._trial.direction, regret, rule)
+        return [LinearQFunction(step) if step else None for step in steps]
+
+    def _settings(self) -> list[str]:
+        filled = [sum(rows.sum() for _, rows in plan.gaps) for plan in self._plans]
+        return [
+            f"Stage {stage}: {count(rows)} with nothing to carry back, filled in from their group"
+            for stage, rows in enumerate(filled, start=1)
+            if rows
+        ]
 
     def _title(self) -> str:
         return "Q-learning results"

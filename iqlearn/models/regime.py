@@ -1,20 +1,25 @@
 """What a fitted regime offers, whichever method learned it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array, Seed, check_choice
+from iqlearn.common import Array, Seed, check_choice, fixed_seed
 from iqlearn.design.trial import Trial
+from iqlearn.estimators.steps import LogisticStep, QFunction
 from iqlearn.inference.intervals import XI, Intervals, Options
+from iqlearn.models.embedded import EmbeddedRegimes, compare_embedded
+from iqlearn.models.flow import flow_table
 from iqlearn.models.regression import RegressionResults, summary_options, with_details
 from iqlearn.models.rule import plot_rule
 from iqlearn.models.stage import Stage
-from iqlearn.reporting import diagnostics
+from iqlearn.models.valuation import Valuation
+from iqlearn.models.value import Value, make_value
+from iqlearn.reporting import diagnostics, trials
 from iqlearn.reporting.summary import Section, Summary
 
 if TYPE_CHECKING:
@@ -100,19 +105,23 @@ class RegimeResults(ABC):
         reps: int = 1000,
         rng: Seed = 0,
         xi: float | Literal["auto"] = XI,
+        against: Hashable | None = None,
     ) -> pd.DataFrame:
         """Confidence intervals for Q(second level) − Q(first level), one row for each patient.
 
         With more levels, each is set against the first, and rows are indexed by treatment too.
-        The options are those of :meth:`q_conf_int`.
+        ``against`` names another level to compare with. The other options are those of
+        :meth:`q_conf_int`.
         """
         fitted, index = self._stage(stage), self._index(new)
         options = Options(alpha, method or fitted.default_method, reps, rng, xi)
-        intervals = fitted.intervals(new, fitted.against_first, options)
-        is_pair = len(fitted.labels) == 2
-        return _interval_frame(
-            intervals, index if is_pair else _by_treatment(index, fitted.labels[1:])
-        )
+        labels = fitted.labels.tolist()
+        check_choice("against", labels[0] if against is None else against, labels)
+        arm = 0 if against is None else labels.index(against)
+        intervals = fitted.intervals(new, fitted.against(arm), options)
+        if len(labels) > 2:
+            index = _by_treatment(index, fitted.labels.delete(arm))
+        return _interval_frame(intervals, index)
 
     def recommend_set(
         self,
@@ -138,16 +147,87 @@ class RegimeResults(ABC):
         arms = np.eye(len(fitted.labels))
         first, second = np.triu_indices(len(arms), 1)
         options = Options(alpha, method or fitted.default_method, reps, rng, xi)
-        options = replace(options, alpha=alpha / (len(arms) - 1))
+        rivals = fitted.designs[0].sample.features.options.sum(axis=1).max() - 1
+        options = replace(options, alpha=alpha / max(rivals, 1))
         gains = fitted.intervals(new, self._trial.direction * (arms[second] - arms[first]), options)
         margin += self._tie
         defeats = (gains.lower > margin) @ arms[first] + (gains.upper < -margin) @ arms[second]
-        best = self._best(fitted.q_values(new))[:, None]
-        kept = (defeats == 0) | (best == np.arange(len(arms)))
+        values = fitted.q_values(new)
+        best = self._best(values)[:, None]
+        kept = ((defeats == 0) & ~np.isnan(values)) | (best == np.arange(len(arms)))
         frame = pd.DataFrame(kept, self._index(new), fitted.labels)
         if (best < 0).any():
             frame = frame.astype("boolean").mask(np.broadcast_to(best < 0, kept.shape))
         return with_details(frame, gains)
+
+    def value(
+        self,
+        regime: Any = None,
+        *,
+        method: str = "aipw",
+        propensity: Any = None,
+        cross_fit: bool = True,
+        folds: int = 5,
+        rng: Seed = 0,
+    ) -> Value:
+        """The mean outcome if every patient followed a regime.
+
+        Parameters
+        ----------
+        regime : sequence, optional
+            For each stage, a label or a function that takes the data and returns labels. It must
+            have been chosen without looking at the outcomes. ``None`` is the learned regime.
+        method : {"aipw", "ipw", "plugin"}
+            The augmented estimate is consistent if either the propensities or the Q-functions are
+            right. ``"ipw"`` needs the first, and ``"plugin"`` the second.
+        propensity : number or mapping, optional
+            For each treatment: its labels' probabilities, a formula, or a column that holds the
+            probability of the treatment received. A number means equal allocation. By default,
+            the observed share of each treatment, within earlier treatments, among the eligible.
+        cross_fit : bool
+            For the learned regime: score each of ``folds`` folds by a regime learned without it.
+            Judging a regime on its own training rows is optimistic.
+        """
+        valuation, seed = Valuation(self, method, propensity), fixed_seed(rng)
+        if regime is not None:
+            given = regime.values() if isinstance(regime, dict) else regime
+            parts = given if isinstance(regime, dict | list | tuple) else [regime]
+            name = ", ".join("a rule" if callable(each) else str(each) for each in parts)
+            return make_value(
+                valuation, valuation.of_rule(valuation.read_rule(regime)), name, propensity, seed
+            )
+        note = (
+            f"Cross-fitted in {folds} folds" if cross_fit else "Not cross-fitted, and so optimistic"
+        )
+        valued = valuation.of_learned(folds if cross_fit else None, seed)
+        return make_value(valuation, valued, "the learned regime", propensity, seed, [note])
+
+    def embedded_regimes(
+        self,
+        *,
+        by: Mapping[str, str] | None = None,
+        method: str = "aipw",
+        propensity: Any = None,
+        alpha: float = 0.05,
+        rng: Seed = 0,
+    ) -> EmbeddedRegimes:
+        """The value of every fixed regime in the design, and their pairwise differences.
+
+        A regime has one label for each stage. Where patients fall into groups with different
+        feasible sets, or different values of the column that ``by`` gives for that treatment, it
+        has one for each group, joined by slashes. The other options are those of :meth:`value`.
+        """
+        return compare_embedded(
+            Valuation(self, method, propensity), propensity, by or {}, alpha, fixed_seed(rng)
+        )
+
+    def patient_flow(self) -> pd.DataFrame:
+        """For each path of treatments: its ``patients``, those ``with outcome``, those ``lost``."""
+        return flow_table(self._trial)
+
+    def plot_flow(self) -> "Figure":
+        """A diagram of :meth:`patient_flow`."""
+        return trials.plot_flow(self.patient_flow())
 
     @abstractmethod
     def update(self: Regime, **changes: Any) -> Regime:
@@ -161,9 +241,7 @@ class RegimeResults(ABC):
         The options are for the regressions that resample; ``method="wald"`` spares them that.
         """
         options = summary_options(alpha, method, reps, rng)
-        outcome = self._regressions[0]._design.outcome.label
-        better = "larger" if self._trial.direction > 0 else "smaller"
-        above = [f"Outcome: {outcome} ({better} is better)", *self._settings()]
+        above = [*self._about(), *self._settings()]
         sections = [Section("Treatments", self._treatment_table(), above)]
         sections += [each._section(options) for each in self._regressions]
         note = "Estimates and intervals refer to the working models, and cannot repair a wrong one."
@@ -171,7 +249,13 @@ class RegimeResults(ABC):
 
     def plot_diagnostics(self) -> "Figure":
         """The four residual panels of every regression, one row each."""
-        return diagnostics.plot_residuals([each._residuals() for each in self._regressions])
+        return diagnostics.plot_residuals(
+            [
+                each._residuals()
+                for each in self._regressions
+                if not isinstance(each._step, LogisticStep)
+            ]
+        )
 
     def plot_rule(
         self,
@@ -200,14 +284,30 @@ class RegimeResults(ABC):
         return "\n  ".join([self._title(), *map(repr, self._regressions)])
 
     @abstractmethod
+    def _following(self, rule: Sequence[Array]) -> list[QFunction | None]:
+        """Each stage's Q-function when later treatments follow ``rule``, an arm for each row."""
+
+    @abstractmethod
     def _title(self) -> str: ...
+
+    def _about(self) -> list[str]:
+        trial, settings = self._trial, self._trial.settings
+        outcome = " + ".join(each.reward.variable.label for each in self._stages if each.reward)
+        lines = [f"Outcome: {outcome} ({'larger' if settings.maximize else 'smaller'} is better)"]
+        lines += [line for each in trial.treatments for line in each.describe()]
+        lines += [
+            f"Nobody was eligible for {each.name}" for each in trial.treatments if not each.labels
+        ]
+        named = {"Sampling weights": settings.weights, "Clusters": settings.cluster}
+        lines += [f"{role}: {name}" for role, name in named.items() if name is not None]
+        return lines + ["Pseudo-outcome: regret"] * (settings.pseudo_outcome == "regret")
 
     def _settings(self) -> list[str]:
         return []
 
     @property
     def _trial(self) -> Trial:
-        return self._regressions[0]._design.trial
+        return self._stages[0].trial
 
     @property
     def _regressions(self) -> list[RegressionResults]:
@@ -220,26 +320,20 @@ class RegimeResults(ABC):
 
     def _options(self) -> dict[str, Any]:
         """The arguments that both learners take, as this fit had them."""
-        trial = self._trial
-        return {
-            "data": trial.table.frame,
-            "treatments": tuple(each.name for each in trial.treatments),
-            "maximize": trial.direction > 0,
-            "missing": trial.missing,
-            "functions": trial.functions,
-            "cov_type": self._regressions[0].cov_type,
-        }
+        return {"data": self._trial.table.frame, **vars(self._trial.settings)}
 
     def _index(self, new: pd.DataFrame | None) -> "pd.Index[Any]":
         return (self._trial.table.frame if new is None else new).index
 
     @property
     def _tie(self) -> float:
-        last = self._regressions[0]
-        return float(_TIE * np.ptp(last._fit.response[0, last._design.sample.used]))
+        outcome = self._trial.outcome
+        return float(_TIE * np.ptp(outcome.values[outcome.present]))
 
     def _best(self, values: Array) -> Array:
         """The position of the best of (k, J) Q-values; −1 where they are missing."""
+        if not values.size:
+            return np.full(len(values), -1)
         merit = self._trial.direction * values.T
         is_best = merit >= np.fmax.reduce(merit) - self._tie
         return np.select(list(is_best), list(range(len(is_best))), default=-1)

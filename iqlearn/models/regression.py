@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Literal, TypeVar
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
 from iqlearn.common import Array, Seed, check_choice, count
-from iqlearn.design.regression import Regression, describe_rows, design_last_stage
-from iqlearn.design.trial import Trial
-from iqlearn.estimators.steps import Fit, OutcomeStep, Step
+from iqlearn.design.regression import Regression
+from iqlearn.design.rows import describe_rows
+from iqlearn.estimators.steps import Fits, LinearQFunction, Step
 from iqlearn.inference import sandwich
 from iqlearn.inference.intervals import (
     XI,
@@ -23,12 +23,10 @@ from iqlearn.inference.intervals import (
 )
 from iqlearn.inference.resampling import Units, describe_singular, resampling_units
 from iqlearn.inference.targets import Target
-from iqlearn.models.covariates import axis_for, groups_for
-from iqlearn.reporting import diagnostics, effects
+from iqlearn.reporting import diagnostics
 from iqlearn.reporting.summary import Section, Summary
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 Results = TypeVar("Results", bound="RegressionResults")
@@ -44,14 +42,20 @@ class RegressionResults:
 
     _design: Regression
     _step: Step
-    _fit: Fit
-    _source: "RegressionResults | None"
-    cov_type: str
+    _fits: Fits
+    _sources: "tuple[RegressionResults, ...]" = ()
     _default_method: ClassVar[str] = "wald"
+
+    def __post_init__(self) -> None:
+        self._fits[self._step]
 
     @property
     def formula(self) -> str:
         return self._design.formula.text
+
+    @property
+    def cov_type(self) -> str:
+        return self._design.trial.settings.cov_type
 
     @property
     def nobs(self) -> int:
@@ -64,7 +68,7 @@ class RegressionResults:
 
     @property
     def params(self) -> "pd.Series[float]":
-        return self._by_term(self._fit.coef[0])
+        return self._by_term(self._fits[self._step].coef[0])
 
     @property
     def bse(self) -> "pd.Series[float]":
@@ -78,22 +82,22 @@ class RegressionResults:
     @property
     def pvalues(self) -> "pd.Series[float]":
         """Two-sided p-values for a zero coefficient."""
-        return self._by_term(self._wald_pvalues(self.tvalues))
+        return self._wald_pvalues(self.tvalues)
 
     @property
     def resid(self) -> "pd.Series[float]":
         """Residuals of the rows used."""
-        return self._by_row(sandwich.residuals(self._step, self._fit))
+        return self._by_row(sandwich.residuals(self._step, self._fits))
 
     @property
     def fittedvalues(self) -> "pd.Series[float]":
         """Fitted values of the rows used."""
-        return self._by_row(self._design.sample.solver.fitted(self._fit.coef)[0])
+        return self._by_row(self._step.fitted(self._fits)[0])
 
     def cov_params(self) -> pd.DataFrame:
         """The covariance of the coefficients."""
-        names = list(self._design.names)
-        return pd.DataFrame(self._covariance, index=names, columns=names, copy=True)
+        kept, names = self._design.sample.solver.kept, self.params.index
+        return pd.DataFrame(self._covariance[np.ix_(kept, kept)], index=names, columns=names)
 
     def conf_int(
         self,
@@ -128,16 +132,16 @@ class RegressionResults:
 
     def _then(self, kind: type[Results], design: Regression, step: Step) -> Results:
         """Fit a regression whose response comes from this one."""
-        return kind(design, step, step.fit(self._fit.weights, self._fit), self, self.cov_type)
+        return kind(design, step, self._fits.branch(), (self,))
 
     @property
     def _target(self) -> Target:
-        return Target.coefficients(self._step, self._fit, self.cov_type)
+        return Target(LinearQFunction(self._step), self._fits, self.cov_type)
 
     @property
     def _chain(self) -> "list[RegressionResults]":
         """This regression and those that it depends on, the last stage first."""
-        return [*(self._source._chain if self._source else ()), self]
+        return [*(each for source in self._sources for each in source._chain), self]
 
     @cached_property
     def _units(self) -> Units:
@@ -157,37 +161,41 @@ class RegressionResults:
     @cached_property
     def _sandwich(self) -> Array:
         to_coef = self._design.sample.solver.to_coef
-        in_basis = sandwich.covariance(self._step, self._fit, self.cov_type)
+        in_basis = sandwich.covariance(self._step, self._fits, self.cov_type)
         covariance = to_coef @ in_basis @ to_coef.T
         # In an exact fit, a term that the response does not hold has a coefficient of exactly 0.
         varies = np.diag(covariance) > 1e-14 * np.trace(in_basis) * np.sum(to_coef**2, axis=1)
         return np.asarray(covariance * np.outer(varies, varies))
 
     def _by_term(self, values: Array) -> "pd.Series[float]":
-        return pd.Series(values, index=list(self._design.names), copy=True)
+        return pd.Series(values, index=list(self._design.names))[self._design.sample.solver.kept]
 
     def _by_row(self, values: Array) -> "pd.Series[float]":
         used = self._design.sample.used
         return pd.Series(values[used], index=self._design.trial.table.frame.index[used])
 
-    def _wald_pvalues(self, ratios: "pd.Series[float]") -> Array:
-        return np.asarray(2 * special.stdtr(self.df_resid, -np.abs(ratios.to_numpy())))
+    def _wald_pvalues(self, ratios: "pd.Series[float]") -> "pd.Series[float]":
+        tails = special.stdtr(self._target.degrees_of_freedom, -np.abs(ratios.to_numpy()))
+        return pd.Series(2 * tails, index=ratios.index)
 
     def _table(self, options: Options) -> tuple[pd.DataFrame, str]:
         """The coefficient table, and a note on its method."""
         errors = self._by_term(np.sqrt(np.diag(self._sandwich)))
         ratios = self.params / errors.where(errors > 0)
         columns = {"coef": self.params, "std err": errors, "t": ratios}
-        table = pd.DataFrame({**columns, "P>|t|": self._by_term(self._wald_pvalues(ratios))})
+        table = pd.DataFrame({**columns, "P>|t|": self._wald_pvalues(ratios)})
         kind = "are classical" if self.cov_type == "nonrobust" else f"are robust ({self.cov_type})"
-        if self._step.source is not None:
+        if self._step.inputs:
             kind = "carry the uncertainty of the later stages"
+        kind += ", by cluster" * (self._design.sample.clusters is not None)
         note = f"Standard errors and {100 * (1 - options.alpha):g}% intervals {kind}."
         return table.join(self.conf_int(options.alpha, method="wald")), note
 
     def _section(self, options: Options) -> Section:
         table, note = self._table(options)
         above = [self.formula, describe_rows(self.nobs, self._design.left_out)]
+        if aliased := [self._design.names[each] for each in self._design.sample.solver.aliased]:
+            above.append(f"Redundant in these rows by design, and left out: {', '.join(aliased)}")
         return Section(self._design.title, table, above, [note])
 
     def _coding_note(self) -> str:
@@ -197,6 +205,7 @@ class RegressionResults:
             if len(each.labels) == 2
             else f"{each.name} is a factor with reference level {each.labels[0]}."
             for each in treatments
+            if each.labels
         )
 
     def _residuals(self) -> diagnostics.Residuals:
@@ -204,7 +213,7 @@ class RegressionResults:
         fitted, resid = self.fittedvalues.to_numpy(), self.resid.to_numpy()
         leverage = sample.solver.leverage[sample.used]
         title = self._design.title
-        return diagnostics.Residuals(title, fitted, resid, leverage, sample.features.size)
+        return diagnostics.Residuals(title, fitted, resid, leverage, sample.solver.rank)
 
 
 class ResampledResults(RegressionResults):
@@ -248,66 +257,6 @@ class ResampledResults(RegressionResults):
             f"{details['no_effect_share']:.0%}. {describe_singular(details)}"
         )
         return table.join(self._limits(resampled.intervals(options.alpha))), note.strip()
-
-
-class LastStageResults(RegressionResults):
-    """The regression of the outcome, split into a main effect and a treatment contrast.
-
-    With two treatments, Q = ``main_effect`` ± ``contrast``: the contrast is half of the second
-    level's advantage. With more, the main effect is the first level's Q-value.
-    """
-
-    @property
-    def main_effect(self) -> "pd.Series[float]":
-        """The fitted main effect of every row; missing where the row lacks a term."""
-        values = self._design.sample.features.main_effect(self._fit.coef)
-        return self._by_patient(values.T, ["main_effect"])["main_effect"]
-
-    @property
-    def contrast(self) -> Any:
-        """The fitted contrast of every row: a Series, or with more than two levels a DataFrame."""
-        values = self._design.sample.features.contrasts(self._fit.coef)[:, 0].T
-        if values.shape[1] == 1:
-            return self._by_patient(values, ["contrast"])["contrast"]
-        return self._by_patient(values, list(self._design.treatment.labels[1:]))
-
-    def plot_contrast(self, x: str, by: str | None = None, *, ax: "Axes | None" = None) -> "Figure":
-        """The fitted contrast against the column ``x``, with a smooth for each level of ``by``.
-
-        Curves suggest terms for the contrast mean, and changes of spread for its variance.
-        """
-        trial, treatment = self._design.trial, self._design.treatment
-        features = self._design.sample.features
-        rows = features.covered & trial.table.complete([x] if by is None else [x, by])
-        contrasts = features.contrasts(self._fit.coef)[:, 0, rows]
-        groups = (
-            {"": np.ones(rows.sum(), dtype=bool)} if by is None else groups_for(trial, by, rows)
-        )
-        first, *others = treatment.labels
-        name = f"Contrast: half of Q({others[0]}) − Q({first})"
-        if len(others) > 1:
-            name = f"Contrast with {first}"
-            level = np.repeat(np.arange(len(others)), rows.sum())
-            groups = {
-                f"{treatment.name} = {label}; {group}".rstrip("; "): np.tile(members, len(others))
-                & (level == position)
-                for position, label in enumerate(others)
-                for group, members in groups.items()
-            }
-        axis = axis_for(trial, x, np.tile(np.flatnonzero(rows), len(others)))
-        return effects.plot_contrast(axis, contrasts.ravel(), groups, name, ax)
-
-    def _by_patient(self, values: Array, columns: list[Any]) -> pd.DataFrame:
-        covered = self._design.sample.features.covered
-        index = self._design.trial.table.frame.index
-        return pd.DataFrame(np.where(covered[:, None], values, np.nan), index, columns)
-
-
-def fit_last_stage(kind: type[Results], trial: Trial, formula: str, cov_type: str) -> Results:
-    check_choice("cov_type", cov_type, sandwich.COV_TYPES)
-    design, outcome = design_last_stage(trial, formula)
-    step = OutcomeStep(design.sample, None, outcome)
-    return kind(design, step, step.fit(np.ones((1, len(outcome)))), None, cov_type)
 
 
 def with_details(frame: pd.DataFrame, intervals: Intervals) -> pd.DataFrame:

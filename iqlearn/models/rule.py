@@ -10,7 +10,7 @@ from iqlearn.common import Array
 from iqlearn.design.formula import columns_of
 from iqlearn.inference.intervals import Options, bands
 from iqlearn.models.covariates import axis_for, describe, reference_patient
-from iqlearn.models.stage import Stage
+from iqlearn.models.stage import Stage, with_gaps
 from iqlearn.reporting import effects
 
 if TYPE_CHECKING:
@@ -28,45 +28,60 @@ def plot_rule(
     ax: "Axes | None",
 ) -> "Figure":
     """``values`` are the training rows' Q-values, and ``best`` their recommendations."""
-    design = stage.designs[0]
-    trial, treatment = design.trial, design.treatment
-    if x in [each.name for each in trial.treatments[design.stage - 1 :]]:
-        raise ValueError(f"{x!r} is not known when the stage-{design.stage} treatment is chosen.")
-    rows = (best >= 0) & trial.table.complete([x])
-    axis = axis_for(trial, x, rows, is_factor=any(d.encoder.is_factor(x) for d in stage.designs))
+    stage.fitted()
+    trial, design = stage.trial, stage.designs[0]
+    table, treatment = design.history.table, design.treatment
+    if x in [each.name for each in trial.treatments[stage.number - 1 :]]:
+        raise ValueError(f"{x!r} is not known when the stage-{stage.number} treatment is chosen.")
+    rows = (best >= 0) & table.complete([x])
+    axis = axis_for(table, x, rows, is_factor=any(d.encoder.is_factor(x) for d in stage.designs))
     names = columns_of(term for each in stage.designs for term in each.formula.terms)
-    patient = reference_patient(trial, [n for n in names if n not in (x, treatment.name)], rows, at)
+    names = [name for name in names if name != treatment.name]
+    names += [name for each in trial.treatments[: stage.number] for name in each.condition_columns]
+    patient = reference_patient(table, [name for name in names if name != x], rows, at)
     if axis.levels is None:
         grid = np.linspace(axis.values.min(), axis.values.max(), 101)
     else:
         grid = np.arange(len(axis.levels))
     profile = pd.DataFrame({x: grid if axis.levels is None else axis.levels, **patient})
+    is_open = ~np.isnan(stage.q_values(profile)).all(axis=0)
+    if is_open.sum() < 2:
+        raise ValueError(
+            f"A patient with {describe(patient)} has no choice. Choose another with at=."
+        )
 
-    first, *rest = treatment.labels
-    groups = {f"Recommended {each}": best[rows] == arm for arm, each in enumerate(treatment.labels)}
-    effect = f"Q({rest[0] if len(rest) == 1 else treatment.name}) − Q({first})"
-    caption = f"Stage {design.stage}." + f" Reference patient: {describe(patient)}" * bool(patient)
-    curves = _curves(stage, profile, grid, options)
-    differences = values[rows, 1:] - values[rows, :1]
+    first, *rest = np.flatnonzero(is_open)
+    labels = treatment.labels
+    differences = values[rows][:, rest] - values[rows][:, [first]]
+    shown = ~np.isnan(differences).all(axis=1)
+    groups = {f"Recommended {each}": shown & (best[rows] == arm) for arm, each in enumerate(labels)}
+    groups = {name: members for name, members in groups.items() if members.any() or is_open.all()}
+    effect = f"Q({labels[rest[0]] if len(rest) == 1 else treatment.name}) − Q({labels[first]})"
+    caption = f"Stage {stage.number}." + f" Reference patient: {describe(patient)}" * bool(patient)
+    curves = _curves(stage, profile, grid, [first, *rest], options)
     return effects.plot_rule(axis, differences, groups, curves, (effect, caption), ax)
 
 
 def _curves(
-    stage: Stage, profile: pd.DataFrame, grid: Array, options: Options | None
+    stage: Stage, profile: pd.DataFrame, grid: Array, arms: list[Any], options: Options | None
 ) -> list[effects.Curve]:
-    target, covered = stage.target(profile, stage.against_first)
-    estimate, limits = target.estimate(), {}
+    """The effect of each of ``arms`` against the first of them."""
+    units = np.eye(len(stage.labels))
+    contrasts = units[arms[1:]] - units[arms[0]]
+    target, is_open = stage.target(profile, contrasts)
+    limits = {}
     if options is not None:
         pointwise, simultaneous = bands(target, stage.units, options)
         level = f"{100 * (1 - options.alpha):g}%"
-        limits = {f"{level} simultaneous": simultaneous, f"{level} pointwise": pointwise}
-    others = stage.labels[1:]
+        for name, band in (("simultaneous", simultaneous), ("pointwise", pointwise)):
+            limits[f"{level} {name}"] = [with_gaps(e, contrasts, is_open) for e in band.arrays[1:]]
+    estimate = with_gaps(target.estimate(), contrasts, is_open)
     return [
         effects.Curve(
-            "Reference patient" + f": {label}" * (len(others) > 1),
-            grid[covered],
-            estimate[:, arm],
-            {name: (band.lower[:, arm], band.upper[:, arm]) for name, band in limits.items()},
+            "Reference patient" + f": {stage.labels[arm]}" * (len(arms) > 2),
+            grid,
+            estimate[:, column],
+            {name: (low[:, column], high[:, column]) for name, (low, high) in limits.items()},
         )
-        for arm, label in enumerate(others)
+        for column, arm in enumerate(arms[1:])
     ]

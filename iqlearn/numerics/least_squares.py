@@ -14,41 +14,49 @@ _SINGULAR = 1e7
 _CHUNK_CELLS = 2**18
 
 
-class CollinearError(ValueError):
-    """Column ``column`` is a linear combination of the earlier columns ``partners``."""
-
-    def __init__(self, column: int, partners: list[int]) -> None:
-        super().__init__(column, partners)
-        self.column = column
-        self.partners = partners
-
-
 class LeastSquares:
     """A design, orthonormalised once so that any reweighting is well conditioned.
 
     Attributes
     ----------
-    basis : (n, p) array
-        Orthonormal columns that span the design; zero outside the rows in use.
-    to_coef : (p, p) array
+    basis : (n, r) array
+        Columns that span the design and are orthonormal under ``weights``; zero in unused rows.
+    to_coef : (p, r) array
         Maps coordinates in the basis to coefficients: ``basis = design @ to_coef``.
-    to_basis : (p, p) array
-        Its inverse.
+    to_basis : (r, p) array
+        The reverse.
+    aliased : dict
+        For each column that is a combination of earlier ones, those. Its coefficient is zero.
     """
 
-    def __init__(self, design: Array, used: Array) -> None:
+    def __init__(self, design: Array, used: Array, weights: Array | None = None) -> None:
         """Zeroes the unused rows of ``design`` in place, which spares a copy."""
         design[~used] = 0
-        self.to_basis = _triangle(design)
-        scale = np.abs(self.to_basis).max(axis=0)
-        scale[scale == 0] = 1
-        _check_rank(self.to_basis / scale)
-        self.to_coef: Array = np.linalg.inv(self.to_basis)
+        self.weights: Array | float = 1.0 if weights is None else weights
+        triangle = _triangle(design if weights is None else design * np.sqrt(weights)[:, None])
+        self.aliased = _aliased(triangle)
+        self.kept = ~np.isin(np.arange(design.shape[1]), list(self.aliased))
+        rotation, square = np.linalg.qr(triangle[:, self.kept])
+        self.to_basis: Array = rotation.T @ triangle
+        self.to_coef = np.zeros(self.to_basis.T.shape)
+        self.to_coef[self.kept] = np.linalg.inv(square)
         self.basis: Array = (self.to_coef.T @ design.T).T
+
+    @property
+    def rank(self) -> int:
+        return int(self.basis.shape[1])
 
     @functools.cached_property
     def leverage(self) -> Array:
-        return np.asarray(np.einsum("ij,ij->i", self.basis, self.basis))
+        return np.asarray(np.einsum("ij,ij->i", self.basis, self.basis) * self.weights)
+
+    def can_predict(self, design: Array) -> Array:
+        """Which rows lie in the span of those fitted, so that the aliased columns do not matter."""
+        aliased = ~self.kept
+        implied = design @ self.to_coef @ self.to_basis[:, aliased]
+        size = np.abs(self.to_basis[:, aliased]).max(axis=0, initial=0) / np.sqrt(len(self.basis))
+        error = np.abs(design[:, aliased] - implied)
+        return np.asarray(np.all(error <= 1e-6 * (size + np.abs(implied)), axis=1))
 
     def fitted(self, coef: Array) -> Array:
         """(B, n) fitted values, zero outside the rows in use."""
@@ -75,7 +83,7 @@ class LeastSquares:
         solution = np.linalg.solve(gram, sides)
         singular = np.abs(solution[..., -1]) @ np.ones(size) > _SINGULAR
         coef = solution[..., :-1].transpose(0, 2, 1).reshape(-1, size) @ self.to_coef.T
-        return coef.reshape(stack, responses, size), singular
+        return coef.reshape(stack, responses, -1), singular
 
     def _gram(self, weights: Array) -> Array:
         rows, size = self.basis.shape
@@ -117,14 +125,23 @@ def _triangle(design: Array) -> Array:
     return np.asarray(np.linalg.qr(np.vstack(blocks), mode="r"))
 
 
-def _check_rank(triangle: Array) -> None:
+def _aliased(triangle: Array) -> dict[int, list[int]]:
+    scale = np.abs(triangle).max(axis=0)
+    triangle = triangle / np.where(scale > 0, scale, 1)
     lengths = np.linalg.norm(triangle, axis=0)
-    redundant = np.flatnonzero(np.abs(np.diag(triangle)) <= _COLLINEAR * lengths)
-    if len(redundant):
-        column = int(redundant[0])
-        multiples = np.linalg.solve(triangle[:column, :column], triangle[:column, column])
-        involved = np.abs(multiples) * lengths[:column] > 1e-6 * lengths[column]
-        raise CollinearError(column, np.flatnonzero(involved).tolist())
+    triangle = np.pad(triangle, ((0, len(scale) - len(triangle)), (0, 0)))
+    columns, found = np.arange(len(scale)), {}
+    # Past one redundant column the diagonal says nothing, so they are removed one at a time.
+    while len(
+        redundant := np.flatnonzero(np.abs(np.diag(triangle)) <= _COLLINEAR * lengths[columns])
+    ):
+        first = redundant[0]
+        multiples = np.linalg.solve(triangle[:first, :first], triangle[:first, first])
+        involved = np.abs(multiples) * lengths[columns[:first]] > 1e-6 * lengths[columns[first]]
+        found[int(columns[first])] = columns[:first][involved].tolist()
+        columns = np.delete(columns, first)
+        triangle = _triangle(np.delete(triangle, first, axis=1))
+    return found
 
 
 def weighted_sd(values: Array, weights: Array, total: Array) -> Array:

@@ -54,7 +54,12 @@ def legend_below(ax: "Axes") -> None:
     """Under the axes, a legend can hide no patient."""
     from matplotlib.collections import PathCollection
 
-    place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.15), "ncols": 3}
+    place: dict[str, Any] = {
+        "loc": "upper center",
+        "bbox_to_anchor": (0.5, 0),
+        "borderaxespad": 4,
+        "ncols": 3,
+    }
     for handle in ax.legend(frameon=False, fontsize="small", **place).legend_handles:
         if isinstance(handle, PathCollection):
             handle.set(alpha=1, sizes=[24])

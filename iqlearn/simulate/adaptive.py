@@ -12,7 +12,7 @@ from scipy import special
 
 from iqlearn.common import Array, Seed, check_choice
 from iqlearn.design.collection import read_collection
-from iqlearn.design.regression import prepare_solver
+from iqlearn.design.rows import prepare_solver
 from iqlearn.models.linear import DebiasedResults
 from iqlearn.simulate.study import Measures
 

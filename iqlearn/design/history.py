@@ -1,0 +1,165 @@
+"""Who could be given what at each stage: eligibility and feasible sets."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array, quote
+from iqlearn.design.encoder import NOT_RANDOMISED, Encoder
+from iqlearn.design.expression import compared_constants
+from iqlearn.design.formula import alias, columns_of, parse_formula, variables_of
+from iqlearn.design.table import Column, StageTable, Table, as_categorical, recode
+from iqlearn.design.variable import complete
+
+
+class Condition:
+    """A boolean column or an expression, such as ``"R == 0"``. Treatments are their labels."""
+
+    def __init__(self, text: str, table: Table, functions: Mapping[str, Any]) -> None:
+        if not isinstance(text, str):
+            raise TypeError(f"A condition is a column name or text such as 'R == 0', not {text!r}.")
+        self.text = text
+        is_column = text in table.frame.columns
+        if is_column and table[text].kind == "label":
+            levels = table[text].labels.categories
+            raise ValueError(f'{text!r} holds {quote(levels)}. Write a test: "{text} == ...".')
+        expression = f"`{text}`" if is_column else text
+        terms = parse_formula(f"~ 0 + I(1 * ({expression}))", table.frame.columns, functions).terms
+        self.columns = columns_of(terms)
+        (variable,) = variables_of(terms)
+        for name, value in compared_constants(str(variable.code)):
+            column = next(c for i, c in enumerate(variable.columns) if alias(i) == name)
+            _check_label(table[column], column, value)
+        known = complete([variable], table, functions)
+        if not known.any():
+            raise ValueError(f"{text!r} cannot be told for any patient: its columns are empty.")
+        self._encoder = Encoder([terms], table, known, functions, {})
+
+    def evaluate(self, table: Table) -> tuple[Array, Array]:
+        """The rows where it is true, and those where it is false. With a gap it is neither."""
+        (values,), known = self._encoder.encode(table)
+        if not np.isin(values, (0, 1)).all():
+            raise ValueError(f"{self.text!r} must be true or false. Write a test, as in 'R == 0'.")
+        return values[:, 0] == 1, known & (values[:, 0] == 0)
+
+
+def _check_label(column: Column, name: Hashable, value: object) -> None:
+    """A misspelt label would quietly match nobody."""
+    if column.kind == "label" or isinstance(value, str):
+        levels = column.labels.categories.tolist()
+        if value not in levels and len(levels) > 1:
+            raise ValueError(f"{name!r} is never {value!r}. It holds {quote(levels)}.")
+
+
+@dataclass(frozen=True)
+class Treatment:
+    """One stage's treatment. ``arms`` holds each row's position in ``labels``, or −1.
+
+    ``feasible`` holds a condition for each restricted arm. ``never_after`` holds the arms that the
+    trial never gave after an earlier treatment's label.
+    """
+
+    name: str
+    labels: tuple[Hashable, ...]
+    arms: Array
+    eligible: Condition | None = None
+    feasible: Mapping[int, Condition] = field(default_factory=dict)
+    never_after: Mapping[tuple[str, Hashable], list[int]] = field(default_factory=dict)
+
+    @property
+    def coding(self) -> Array:
+        """−1 and +1 for two levels; otherwise an indicator for each level but the first."""
+        size = len(self.labels)
+        return np.array([[-1.0], [1.0]]) if size == 2 else np.eye(size)[:, 1:]
+
+    @property
+    def code_names(self) -> list[str]:
+        if len(self.labels) == 2:
+            return [self.name]
+        return [f"{self.name}[T.{label}]" for label in self.labels[1:]]
+
+    @property
+    def condition_columns(self) -> list[Hashable]:
+        """What must be known of a patient to tell which treatments are open."""
+        conditions = [*filter(None, [self.eligible]), *self.feasible.values()]
+        names = [name for each in conditions for name in each.columns]
+        return list(dict.fromkeys([*names, *(name for name, _ in self.never_after)]))
+
+    def describe(self) -> list[str]:
+        lines = [f"{self.name} was randomised where {self.eligible.text}"] if self.eligible else []
+        lines += [
+            f"{self.name} = {self.labels[a]} is feasible where {c.text}"
+            for a, c in self.feasible.items()
+        ]
+        for (name, label), arms in self.never_after.items():
+            labels = " or ".join(str(self.labels[arm]) for arm in arms)
+            lines.append(
+                f"{self.name} is never {labels} after {name} = {label}: taken as infeasible"
+            )
+        return lines
+
+
+@dataclass(frozen=True)
+class History:
+    """Patients as one stage sees them. A row with unknown eligibility is neither of the two."""
+
+    table: Table
+    eligible: Array
+    skipped: Array
+    feasible: Array | None = None
+
+    @property
+    def can_choose(self) -> Array:
+        return self.eligible if self.feasible is None else self.eligible & self.feasible.any(axis=1)
+
+    @property
+    def is_restricted(self) -> bool:
+        return self.feasible is not None or bool(self.skipped.any())
+
+    @property
+    def needs(self) -> dict[str, Array]:
+        known = {"eligibility unknown": self.eligible, "feasible set unknown": self.can_choose}
+        return {"not eligible": ~self.skipped, **known}
+
+
+def eligibility(
+    rule: Condition | None, earlier: Sequence[Treatment], table: Table, like: Table | None = None
+) -> History:
+    """A stage's view of ``table``. For new patients, ``like`` is its view of the training rows."""
+    everyone = np.ones(len(table), dtype=bool)
+    eligible, skipped = rule.evaluate(table) if rule else (everyone, ~everyone)
+    replaced: dict[Hashable, Column] = {}
+    for each in earlier:
+        if each.eligible and each.name in table.frame.columns:
+            was_eligible, was_skipped = each.eligible.evaluate(table)
+            labels = StageTable(table, was_eligible, {}, None)[each.name].labels
+            labels = labels.add_categories([NOT_RANDOMISED])
+            labels[was_skipped] = NOT_RANDOMISED
+            replaced[each.name] = Column("label", as_categorical(labels))
+    if rule or replaced:
+        table = StageTable(table, eligible, replaced, like)
+    return History(table, eligible, skipped)
+
+
+def with_feasible_sets(history: History, treatment: Treatment) -> History:
+    if not treatment.feasible and not treatment.never_after:
+        return history
+    table = history.table
+    feasible = np.ones((len(table), len(treatment.labels)), dtype=bool)
+    known = history.eligible.copy()
+    for arm, condition in treatment.feasible.items():
+        feasible[:, arm], is_not = condition.evaluate(table)
+        known &= feasible[:, arm] | is_not
+    for (name, label), arms in treatment.never_after.items():
+        feasible[np.ix_(recode(table[name].labels, [label]) == 0, np.array(arms))] = False
+        known &= table[name].present
+    return History(table, history.eligible, history.skipped, feasible & known[:, None])
+
+
+def patterns(*columns: Array) -> Array:
+    """A number for each distinct row of some integer or boolean columns."""
+    frame = pd.DataFrame(np.column_stack(columns))
+    return frame.groupby(list(frame.columns)).ngroup().to_numpy()

@@ -1,0 +1,46 @@
+"""Outcomes and stage rewards."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array, count, quote
+from iqlearn.design.formula import Variable
+from iqlearn.design.table import Table
+from iqlearn.design.variable import LearnedVariable, complete
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """``values`` are zero where ``present`` is false."""
+
+    variable: Variable
+    values: Array
+    present: Array
+
+
+def read_outcome(table: Table, outcome: Variable, functions: Mapping[str, Any]) -> Outcome:
+    present = complete([outcome], table, functions)
+    rows = np.flatnonzero(present)
+    if not len(rows):
+        raise ValueError(f"the outcome {outcome.label!r} is missing in all {count(len(table))}.")
+    for name in outcome.columns if outcome.code is None else ():
+        if doubt := table[name].doubt:
+            raise ValueError(f"{doubt}.")
+    values = LearnedVariable(outcome, table, rows, functions).evaluate(table, rows)
+    if isinstance(values, pd.Categorical) and values.categories.inferred_type != "boolean":
+        raise ValueError(
+            f"the outcome {outcome.label!r} holds labels, such as {quote(values.categories)}. "
+            f"It must be a number, or a comparison such as I({outcome.label} == ...)."
+        )
+    values = np.asarray(values, dtype=float)
+    if values.size != len(rows):
+        raise ValueError(f"the outcome {outcome.label!r} must be a single column.")
+    if np.ptp(values) == 0:
+        raise ValueError(f"the outcome {outcome.label!r} is the same in all {count(len(rows))}.")
+    result = np.zeros(len(table))
+    result[rows] = values.ravel()
+    return Outcome(outcome, result, present)

@@ -1,0 +1,142 @@
+"""Each patient's chance of each treatment: known, recorded in a column, counted or modelled."""
+
+from collections.abc import Hashable, Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from iqlearn.common import Array, count, naming, quote
+from iqlearn.design.history import patterns
+from iqlearn.design.regression import design_regression
+from iqlearn.design.trial import Trial
+from iqlearn.numerics.least_squares import LeastSquares
+from iqlearn.numerics.logistic import fit_logistic
+
+
+def read_propensities(trial: Trial, given: Any) -> list[Array]:
+    """For each stage (n, J) chances, missing where they are unknown or do not apply."""
+    names = [each.name for each in trial.treatments]
+    if not isinstance(given, Mapping):
+        if isinstance(given, str) and sum(bool(each.labels) for each in trial.treatments) > 1:
+            raise ValueError(
+                f"propensity must say which treatment {given!r} is for: {{{names[0]!r}: ...}}."
+            )
+        given = dict.fromkeys(names, given)
+    if unknown := [name for name in given if name not in names]:
+        raise ValueError(f"propensity's keys must be among {quote(names)}, not {quote(unknown)}.")
+    chances = []
+    for stage, name in enumerate(names, start=1):
+        with naming(f"Propensity of {name!r}"):
+            chances.append(_read_stage(trial, stage, given.get(name)))
+    return chances
+
+
+def describe_propensity(given: Any) -> str:
+    if isinstance(given, Mapping) and not all(isinstance(each, Real) for each in given.values()):
+        return "; ".join(f"{name}: {describe_propensity(each)}" for name, each in given.items())
+    return "the observed shares" if given is None else str(given)
+
+
+def _read_stage(trial: Trial, stage: int, given: Any) -> Array:
+    treatment, history = trial.treatment(stage), trial.histories[stage - 1]
+    options = history.eligible[:, None] & np.ones(len(treatment.labels), dtype=bool)
+    options &= True if history.feasible is None else history.feasible
+    treated = np.flatnonzero((treatment.arms >= 0) & options.any(axis=1) & (trial.base_weights > 0))
+    if not len(treated):
+        return np.zeros(options.shape)
+    if given is None:
+        chances = _observed_shares(trial, stage, options, treated)
+    elif isinstance(given, Real):
+        chances = _equal(float(given), options)
+    elif isinstance(given, Mapping):
+        chances = _by_label(given, treatment.labels, options)
+    elif isinstance(given, str) and "~" in given:
+        chances = _modelled(trial, stage, given, options)
+    elif isinstance(given, str):
+        if history.table[given].kind != "number":
+            raise ValueError(f"{given!r} must hold the probability of the treatment received.")
+        chances = np.full(options.shape, np.nan)
+        chances[treated, treatment.arms[treated]] = history.table[given].values[treated]
+    else:
+        raise TypeError(
+            f"A propensity is a number, a dict, a formula or a column name, not {given!r}."
+        )
+    chances = np.where(options.sum(axis=1, keepdims=True) == 1, options, chances)
+    received = chances[treated, treatment.arms[treated]]
+    if bad := np.count_nonzero((received <= 0) | (received > 1)):
+        raise ValueError(
+            f"it is zero, or no probability, for the treatment that {count(bad, 'patient')} "
+            "received."
+        )
+    return chances
+
+
+def _observed_shares(trial: Trial, stage: int, options: Array, treated: Array) -> Array:
+    """Within each pattern of earlier treatments and feasible ones."""
+    stratum = patterns(*(each.arms for each in trial.treatments[: stage - 1]), options)
+    totals = np.zeros((stratum.max() + 1, options.shape[1]))
+    cells = stratum[treated], trial.treatment(stage).arms[treated]
+    np.add.at(totals, cells, trial.base_weights[treated])
+    sizes = totals.sum(axis=1, keepdims=True)
+    return np.asarray((totals / np.where(sizes > 0, sizes, np.nan))[stratum])
+
+
+def _equal(chance: float, options: Array) -> Array:
+    sizes = options.sum(axis=1, keepdims=True)
+    if len(
+        others := np.unique(
+            sizes[(sizes > 1) & (np.abs(chance - 1 / np.maximum(sizes, 1)) > 0.005)]
+        )
+    ):
+        raise ValueError(
+            f"a bare number means equal allocation, but {chance:g} is not that among {others[0]} "
+            "treatments. Give the probability of each label, as a dict."
+        )
+    return np.asarray(options / np.maximum(sizes, 1))
+
+
+def _by_label(
+    given: Mapping[Hashable, float], labels: tuple[Hashable, ...], options: Array
+) -> Array:
+    if not set(labels) <= set(given):
+        raise ValueError(f"it needs a probability for each of {quote(labels)}, not {quote(given)}.")
+    chances = options * np.array([given[label] for label in labels], dtype=float)
+    totals = chances.sum(axis=1, keepdims=True)
+    # They may sum to 1 over all labels, or over each patient's feasible ones.
+    sums_to_one = np.allclose(totals[options.sum(axis=1) > 1], 1, atol=0.011)
+    if not sums_to_one and not np.isclose(sum(given[label] for label in labels), 1, atol=0.011):
+        raise ValueError(f"the probabilities must sum to 1: {dict(given)}.")
+    return np.asarray(chances / np.where(totals > 0, totals, 1))
+
+
+def _modelled(trial: Trial, stage: int, formula: str, options: Array) -> Array:
+    """A logistic or multinomial regression within each pattern of feasible treatments."""
+    name, right = trial.treatment(stage).name, formula.split("~", 1)[1]
+    design = design_regression("its model", trial, stage, f"~ {right}", needs_treatment=False)
+    sample, pattern = design.sample, patterns(options)
+    if sample.features.contrast.size:
+        raise ValueError(f"{name!r} cannot predict itself. Leave it out of {formula!r}.")
+    chances = np.full(options.shape, np.nan)
+    for each in np.unique(pattern[sample.used]):
+        members = sample.features.covered & (pattern == each)
+        rows = members & sample.used
+        arms = np.unique(sample.arms[rows])
+        solver = LeastSquares(sample.features.main.copy(), rows, trial.weights)
+        terms = sample.features.main[members]
+        chances[members] = 0
+        if len(arms) == 1:
+            fitted = np.ones((len(terms), 1))
+        elif len(arms) == 2:
+            coef, _ = fit_logistic(solver, trial.base_weights[None], sample.arms == arms[1])
+            fitted = special.expit(np.outer(terms @ coef[0], [-1, 1]))
+        else:
+            from sklearn.linear_model import LogisticRegression
+
+            scale = np.sqrt(rows.sum())
+            model = LogisticRegression(C=1e8, fit_intercept=False, solver="newton-cg", tol=1e-9)
+            model.fit(solver.basis[rows] * scale, sample.arms[rows], trial.base_weights[rows])
+            fitted = model.predict_proba(terms @ solver.to_coef * scale)
+        chances[np.ix_(members, arms)] = fitted
+    return chances

@@ -1,0 +1,81 @@
+"""Figures for a trial report: patient flow, and a forest plot of regimes."""
+
+from textwrap import fill
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array
+from iqlearn.reporting.canvas import colour, finish, legend_below, literal, new_figure, single_axes
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+def plot_forest(
+    table: pd.DataFrame, is_best: Array, xlabel: str, ylabel: str, ax: "Axes | None"
+) -> "Figure":
+    figure, ax = single_axes(ax, height=max(3.2, 1.4 + 0.35 * len(table)))
+    for name, rows, shade in (("May be best", is_best, colour(0)), ("Ruled out", ~is_best, "0.55")):
+        if rows.any():
+            some, positions = table[rows], np.flatnonzero(rows)
+            ax.hlines(positions, some["lower"], some["upper"], color=shade)
+            ax.plot(
+                some["estimate"],
+                positions,
+                "s" if name == "May be best" else "o",
+                color=shade,
+                label=name,
+            )
+    ax.set_yticks(range(len(table)), [literal(name) for name in table.index])
+    ax.set_ylim(len(table) - 0.4, -0.6)
+    finish(ax, xlabel, ylabel)
+    legend_below(ax)
+    return figure
+
+
+def plot_flow(table: pd.DataFrame) -> "Figure":
+    """A tree from left to right, with a leaf for each row of the flow table."""
+    names = list(table.index.names)
+    paths = [tuple(row) for row in table.index.to_frame().to_numpy()]
+    figure = new_figure(2.2 * (len(names) + 2), 0.5 + 0.62 * len(paths))
+    ax = figure.subplots()
+    ax.set(xlim=(-0.45, len(names) + 1.45), ylim=(len(paths) - 0.5, -0.9))
+    ax.set_axis_off()
+
+    def box(depth: int, height: float, text: str, shade: str) -> None:
+        style = {"boxstyle": "round,pad=0.35", "facecolor": shade, "edgecolor": "0.35"}
+        ax.text(
+            depth, height, literal(text), ha="center", va="center", fontsize="small", bbox=style
+        )
+
+    def draw(path: tuple[Any, ...]) -> float:
+        depth = len(path)
+        leaves = [row for row, each in enumerate(paths) if each[:depth] == path]
+        height, counts = float(np.mean(leaves)), table.iloc[leaves].sum()
+        label = fill(str(path[-1]), 24) if path else "Enrolled"
+        box(depth, height, f"{label}\nn = {counts['patients']:,}", "#E3F0F8")
+        if depth == len(names):
+            box(
+                depth + 1,
+                height,
+                f"{counts['with outcome']:,} with outcome\n{counts['lost']:,} lost",
+                "white",
+            )
+            ends = [height]
+        else:
+            ends = [
+                draw(child) for child in dict.fromkeys(paths[row][: depth + 1] for row in leaves)
+            ]
+        for end in ends:
+            ax.plot(
+                depth + np.array([0, 0.5, 0.5, 1]), [height, height, end, end], color="0.35", lw=0.9
+            )
+        return height
+
+    draw(())
+    for depth, name in enumerate([*names, "Outcome"], start=1):
+        ax.text(depth, -0.75, literal(name), ha="center", va="center", fontweight="bold")
+    return figure

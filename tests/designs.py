@@ -1,0 +1,123 @@
+"""Simulated SMARTs whose truth is known in closed form. The benchmarks use them too."""
+
+import numpy as np
+import pandas as pd
+from scipy import special, stats
+
+STAGE1 = "~ A1 * x"
+STAGE2 = "y ~ A1 * x + A2 * z"
+OPTIONS = {"treatments": ("A1", "A2"), "eligible": {"A2": "R == 0"}}
+
+
+def mean_abs(mean, sd):
+    return mean * special.erf(mean / sd / np.sqrt(2)) + 2 * sd * stats.norm.pdf(mean / sd)
+
+
+class Responders:
+    """Responders do better, and only the others are randomised again.
+
+    With ``linear``, Q1 is linear in x, so that Q-learning's working model is right too.
+    """
+
+    def __init__(self, linear=False, dropout=False, cluster_size=None, binary=False):
+        self.slope, self.dropout = 0.0 if linear else 1.0, dropout
+        self.cluster_size, self.binary = cluster_size, binary
+
+    def responds(self, x, first):
+        return special.expit(-0.4 + 0.4 * first + 0.6 * self.slope * x)
+
+    def interim_mean(self, x, first):
+        return 0.3 * first + 0.5 * self.slope * x
+
+    def sample(self, n, rng):
+        rng = np.random.default_rng(rng)
+        first, second = rng.choice([-1, 1], (2, n))
+        x, noise, site = rng.normal(size=n), rng.normal(size=n), np.arange(n)
+        if self.cluster_size:
+            # Whole sites are randomised at stage 1, and share a fifth of the noise.
+            site //= self.cluster_size
+            first = rng.permutation(np.resize([-1, 1], site[-1] + 1))[site]
+            noise = np.sqrt(0.8) * noise + np.sqrt(0.2) * rng.normal(size=n)[site]
+        z = self.interim_mean(x, first) + rng.normal(size=n)
+        responded = rng.random(n) < self.responds(x, first)
+        y = self.mean(x, first, responded, z, second) + noise
+        y = 1.0 * (y > 1) if self.binary else y
+        if self.dropout:
+            history = np.where(responded, 0.8 * x - 0.4, 0.9 * z + 0.4 * x)
+            y[rng.random(n) < special.expit(history - 1.15)] = np.nan
+        later = pd.DataFrame({"z": z, "A2": second}).mask(np.tile(responded[:, None], 2))
+        return pd.DataFrame(
+            {"x": x, "A1": first, "R": 1 * responded, **later, "y": y, "site": site}
+        )
+
+    def mean(self, x, first, responded, z, second):
+        common = 0.5 * x + first * (0.1 + 0.4 * x)
+        return common + np.where(responded, 2 + 0.3 * x, 0.6 * z + second * (0.2 + 0.7 * z))
+
+    def q1(self, x):
+        x, first = np.asarray(x)[:, None], np.array([-1, 1])
+        z, chance = self.interim_mean(x, first), self.responds(x, first)
+        best = self.mean(x, first, False, z, 0) + mean_abs(0.2 + 0.7 * z, 0.7)
+        return chance * self.mean(x, first, True, 0, 0) + (1 - chance) * best
+
+    def value(self, regime):
+        """By quadrature, for a fit or a pair of labels."""
+        x, noise = (each.ravel() for each in np.meshgrid(*[np.linspace(-4.5, 4.5, 121)] * 2))
+        patients = pd.DataFrame({"x": x, "R": 0})
+        is_fixed = isinstance(regime, tuple)
+        first = regime[0] if is_fixed else regime.recommend(patients).to_numpy()
+        z = self.interim_mean(x, first) + noise
+        second = (
+            regime[1] if is_fixed else regime.recommend(patients.assign(A1=first, z=z), stage=2)
+        )
+        means = [self.mean(x, first, each, z, np.asarray(second)) for each in (True, False)]
+        if self.binary:
+            means = [stats.norm.sf(1 - each) for each in means]
+        chance = self.responds(x, first)
+        weights = np.exp(-(x**2 + noise**2) / 2)
+        return np.average(chance * means[0] + (1 - chance) * means[1], weights=weights)
+
+
+def three_arms(n, rng):
+    """Q2 is z times 1, 0 or −1, plus 0, 0.4 or 0, so the best is max(|z|, 0.4)."""
+    rng = np.random.default_rng(rng)
+    first, second = rng.integers(3, size=(2, n))
+    x = rng.normal(size=n)
+    z = (
+        np.array([0.5, -0.3, 0])[first]
+        + 0.5 * x
+        + np.array([1, 0.5, 1.5])[first] * rng.normal(size=n)
+    )
+    y = x * (first - 1) + z * (1 - second) + 0.4 * (second == 1) + rng.normal(size=n)
+    labels = {"A1": np.array(list("abc"))[first], "A2": np.array(list("uvw"))[second]}
+    return pd.DataFrame({"x": x, "z": z, **labels, "y": y})
+
+
+def three_arms_q1(x):
+    x, sd = np.asarray(x)[:, None], np.array([1, 0.5, 1.5])
+    centre = np.array([0.5, -0.3, 0]) + 0.5 * x
+    return x * np.array([-1, 0, 1]) + (mean_abs(centre - 0.4, sd) + mean_abs(centre + 0.4, sd)) / 2
+
+
+def three_stages(n, rng):
+    """Each stage has a reward, and only those with s > 0 are randomised at the second."""
+    rng = np.random.default_rng(rng)
+    first, second, third = rng.choice([-1, 1], (3, n))
+    x, s, v, w = rng.normal(size=(4, n))
+    r1 = first * x + rng.normal(size=n)
+    r2 = np.where(s > 0, second * (v + 0.5 * first), 1.0) + rng.normal(size=n)
+    y = x + third * (w - 0.3 * first) + rng.normal(size=n)
+    treatments = {"A1": first, "A2": np.where(s > 0, second, np.nan), "A3": third}
+    return pd.DataFrame({"x": x, "s": s, "v": v, "w": w, **treatments, "r1": r1, "r2": r2, "y": y})
+
+
+THREE_STAGES = {
+    "formula": ["r1 ~ A1 * x", "r2 ~ x + A2 * (v + A1)", "y ~ x + A2 + A3 * (w + A1)"],
+    "treatments": ("A1", "A2", "A3"),
+    "eligible": {"A2": "s > 0"},
+}
+
+
+def three_stages_q1(x):
+    x = np.asarray(x)[:, None]
+    return x * np.array([0, 2]) + (mean_abs(0.5, 1) + 1) / 2 + mean_abs(0.3, 1)
