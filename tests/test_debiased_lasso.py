@@ -8,6 +8,7 @@ from sklearn.linear_model import Lasso
 from statsmodels.stats.multitest import multipletests
 
 import iqlearn as iq
+from iqlearn.estimators import debiased_lasso
 from iqlearn.estimators.debiased_lasso import segments
 from iqlearn.numerics import nodewise
 
@@ -37,6 +38,7 @@ def plain_scores(reference, rows, a):
 def test_it_equals_a_plain_implementation(log, batch, monkeypatch):
     monkeypatch.setattr(nodewise, "_TOLERANCE", 1e-9)
     monkeypatch.setattr(nodewise, "_MOST_ITERATIONS", 50_000)
+    monkeypatch.setattr(debiased_lasso, "_refit_columns", lambda _, __, selected, *___: selected)
     names = ["x1", "x4"]
     results = fit(log, "y ~ . - batch", batch, coefficients=names, cov_type="nonrobust")
     x, y = log.filter(like="x").to_numpy(), log.y.to_numpy()
@@ -91,7 +93,7 @@ def test_awkward_columns_get_a_right_answer_or_a_clear_one(log):
     assert abs(results.params["treated"] - 3) < 3 * results.bse["treated"] < 1
     text = " ".join(str(results.summary()).split())
     assert "'one': no estimate, as the column is constant" in text
-    assert "'late': no estimate, as a column varies within no batch" in text
+    assert "'late': no estimate, as a column is too rare, varies within no batch" in text
     with pytest.raises(ValueError, match="'copy' has no estimate"):
         results.t_test("copy")
     with pytest.raises(ValueError, match="'id' is a factor with 120 levels"):
@@ -111,3 +113,24 @@ def test_a_dot_may_mean_thousands_of_unnamed_columns():
     results = fit(data, batch=None, coefficients=[7, 8])
     assert_close(results.params, [3, 0], 3.5 * results.bse.max())
     assert len(results.naive.params) == 2_501
+
+
+@pytest.mark.parametrize("noise_columns", [0, 300])
+def test_a_proxy_for_a_near_copy_does_not_give_a_confident_wrong_answer(noise_columns):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.normal(size=(300, noise_columns)))
+    data = data.assign(arm=rng.integers(2, size=300), height=rng.normal(170, 10, 300))
+    data["y"] = 0.05 * data.height + data.arm + rng.normal(size=300)
+    results = fit(data, "y ~ . + arm:height", None, coefficients=["arm", "arm:height"])
+    exact = iq.DebiasedOLS("y ~ arm * height", data).fit().naive.bse[["arm", "arm:height"]]
+    assert (results.bse > 0.9 * exact).all()
+
+
+def test_a_column_without_a_score_spoils_no_prediction(log):
+    data = log.assign(once=1 * (log.index == 20), late=1 * (log.index >= 100))
+    results, moved = (
+        fit(data.assign(y=data.y + d * data.late), "y ~ . - batch", None) for d in (0, 0.01)
+    )
+    assert np.isnan(results.params["once"])
+    assert_close(moved.predict() - results.predict(), 0.01 * data.late)
+    assert results.resid.abs().max() < 8

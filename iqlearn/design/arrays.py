@@ -41,8 +41,9 @@ class Features:
     @property
     def options(self) -> Array:
         """(n, J): the treatments open to each row that is covered."""
-        is_open = np.ones(len(self.coding), dtype=bool) if self.feasible is None else self.feasible
-        return np.asarray(self.covered[:, None] & is_open)
+        # Column by column, as NumPy is slow along a short last axis.
+        covered = np.tile(self.covered, (len(self.coding), 1))
+        return (covered if self.feasible is None else covered & self.feasible.T).T
 
     @property
     def size(self) -> int:

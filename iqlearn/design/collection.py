@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,6 +69,8 @@ def read_collection(
     check_choice("missing", missing, ("drop", "raise"))
     table, functions = Table(data), dict(functions or {})
     bookkeeping = [name for name in (order, batch) if name is not None]
+    if not all(isinstance(name, Hashable) for name in bookkeeping):
+        raise TypeError("order and batch must each be the name of one column.")
     formula = parse_formula(text, table.frame.columns, functions, not_in_dot=bookkeeping)
     table.keep([*formula.mentioned, *bookkeeping])
     if formula.outcome is None:
@@ -141,24 +143,22 @@ def _batch_ends(table: Table, name: str, rows: Array, *, is_ordered: bool) -> Ar
             f"the batches in {name!r} interleave: {earlier!r} resumes after {later!r} has begun. "
             f"Each batch must be collected whole before the next. {fix}."
         )
-    if not is_ordered:
-        _warn_if_unsorted(name, labels.tolist())
+    if not _counts_up(labels):
+        warnings.warn(
+            f"The batches in {name!r} are taken in this order: {quote(labels.tolist())}. If they "
+            "were collected in another, sort the frame or check order=.",
+            IQLearnWarning,
+            stacklevel=2,
+        )
     return np.append(np.flatnonzero(steps) + 1, len(rows))
 
 
-def _warn_if_unsorted(name: str, labels: list[Any]) -> None:
-    """Numbered batches that do not count up suggest a frame sorted as text, or newest first."""
+def _counts_up(labels: "pd.Index[Any]") -> bool:
+    """False for dated or numbered batches out of order, as in a frame sorted as text."""
+    if labels.inferred_type in _TIMES or getattr(labels, "ordered", False):
+        return labels.is_monotonic_increasing
     matches = [re.fullmatch(r"(\D*)(\d+)(?:\.0)?", str(label)) for label in labels]
     parts = [match.groups() for match in matches if match]
     numbers = [int(number) for _, number in parts]
-    if (
-        len(parts) == len(labels)
-        and len({stem for stem, _ in parts}) == 1
-        and numbers != sorted(numbers)
-    ):
-        warnings.warn(
-            f"The batches in {name!r} are taken in the frame's order: {quote(labels)}. If they "
-            "were collected in another, sort the frame or pass order=.",
-            IQLearnWarning,
-            stacklevel=5,
-        )
+    is_numbered = len(parts) == len(labels) and len({stem for stem, _ in parts}) == 1
+    return not is_numbered or numbers == sorted(numbers)

@@ -110,7 +110,7 @@ def design_regression(
             variables, history.table, trial.functions, trial.missing, history.eligible
         )
         for reason, met in terms.items():
-            every_need[reason] = every_need.get(reason, True) & met
+            every_need[reason] = every_need[reason] & met if reason in every_need else met
         used, left_out = settle_rows(trial.table, every_need)
         _check_arms(treatment, used)
 

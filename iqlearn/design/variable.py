@@ -35,7 +35,7 @@ def available(
                     mask = mask | ~_scope(functions).eval(
                         variable.guards[name], inner_namespace=inputs
                     )
-            masks[name] = masks.get(name, True) & mask
+            masks[name] = masks[name] & mask if name in masks else mask
     return masks
 
 

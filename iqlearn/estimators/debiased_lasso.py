@@ -12,11 +12,15 @@ from iqlearn.estimators.debiasing import LinearEstimate
 from iqlearn.numerics.nodewise import Nodewise
 
 _DIRECTION_CELLS = 2**16
+_CLOSE = (0.3, 0.6, 0.9)
 
 
 @dataclass(frozen=True)
 class LassoFit:
-    """``lasso`` covers every column. The rest covers those wanted, with why any has no estimate."""
+    """``lasso`` covers every column. The rest covers those wanted, with why any has no estimate.
+
+    ``fragile`` marks near copies of other columns that there was no room to refit.
+    """
 
     lasso: Array
     selected: int
@@ -24,6 +28,7 @@ class LassoFit:
     constant: Array
     confounded: Array
     unscored: Array
+    fragile: Array
 
 
 def fit_debiased_lasso(
@@ -39,14 +44,24 @@ def fit_debiased_lasso(
     design, y = (design - mean) / scale, y - level
     active = np.asfortranarray(design[:, varies])
 
-    lasso, confounded = np.zeros(p), np.zeros(p, dtype=bool)
-    lasso[varies], confounded[varies] = scaled_lasso(active, y), _confounded(active)
-    support = np.flatnonzero(np.abs(lasso) > 1e-10 * np.abs(lasso).max())
+    lasso, closeness, confounded = np.zeros(p), np.zeros(p), np.zeros(p, dtype=bool)
+    lasso[varies], closeness[varies] = scaled_lasso(active, y), _closeness(active)
+    confounded[varies] = _confounded(active) | (closeness[varies] > 1 - 1e-12)
+    selected = np.abs(lasso) > 1e-10 * np.abs(lasso).max()
     answerable = (varies & ~confounded)[wanted]
     scores = np.zeros((n, len(wanted)))
     among_active = (np.cumsum(varies) - 1)[wanted[answerable]]
     scores[:, answerable] = _online_scores(active, ends, among_active, has_intercept)
-    estimate, is_scored = _correct_refit(design, y, support, scores, wanted, has_intercept)
+    # A score is scaled to add about 1 a row to this sum. Far less means that it missed the column.
+    is_scored = np.einsum("ij,ij->j", scores, design[:, wanted]) > 0.02 * n
+    support = _refit_columns(
+        design, varies, selected, closeness, _may_lack_score(design, ends) | confounded
+    )
+    estimate = _correct_refit(
+        design, y, np.flatnonzero(support), scores * is_scored, wanted, has_intercept
+    )
+    # A prediction may use a column without a score only if the refit has estimated it.
+    estimate.coef[~is_scored & (varies & ~support)[wanted]] = np.nan
 
     lasso, coef, weights = (
         lasso / scale,
@@ -58,9 +73,10 @@ def fit_debiased_lasso(
         lasso[0] = level - mean @ lasso
     if has_intercept and len(wanted) == p:
         coef[0], weights[:, 0] = level - mean @ coef, 1 / n - weights @ mean
-        constant[0], confounded[0], unscored[0] = False, confounded.any(), unscored.any()
+        constant[0], confounded[0], unscored[0] = False, confounded.any(), np.isnan(coef[0])
     debiased = replace(estimate, coef=coef, weights=weights)
-    return LassoFit(lasso, len(support), debiased, constant, confounded, unscored)
+    fragile = (~support & (closeness > _CLOSE[-1]))[wanted] & is_scored
+    return LassoFit(lasso, int(selected.sum()), debiased, constant, confounded, unscored, fragile)
 
 
 def scaled_lasso(design: Array, y: Array, multiple: float = 1.0) -> Array:
@@ -111,8 +127,8 @@ def _online_scores(design: Array, ends: Array | None, coordinates: Array, centre
 
 def _correct_refit(
     design: Array, y: Array, support: Array, scores: Array, coordinates: Array, has_intercept: bool
-) -> tuple[LinearEstimate, Array]:
-    """Correct a least-squares refit on ``support``; also say which coordinates had a score.
+) -> LinearEstimate:
+    """Correct a least-squares refit on ``support``.
 
     With an intercept, ``design`` and ``y`` must be centred.
     """
@@ -127,29 +143,67 @@ def _correct_refit(
             "model, with far fewer real effects than rows."
         )
     reach = np.einsum("ij,ij->j", scores, design[:, coordinates])
-    is_scored = np.abs(reach) > 1e-8 * np.sqrt(n) * np.linalg.norm(scores, axis=0)
-    weights = scores * np.divide(1, reach, out=np.zeros_like(reach), where=is_scored)
+    weights = scores / np.where(reach > 0, reach, 1)
     if has_intercept:
         weights -= weights.mean(axis=0)
     weights += basis @ (inverse @ (support[:, None] == coordinates) - basis.T @ weights)
     leverage = np.sum(basis**2, axis=1) + has_intercept / n
     resid = y - basis @ (basis.T @ y)
-    return LinearEstimate(y @ weights, weights, None, resid, leverage, df_resid), is_scored
+    return LinearEstimate(y @ weights, weights, None, resid, leverage, df_resid)
+
+
+def _refit_columns(
+    design: Array, varies: Array, selected: Array, closeness: Array, awkward: Array
+) -> Array:
+    """The LASSO's support, with the columns whose omission it cannot be trusted to detect.
+
+    The LASSO takes one of several correlated columns for all of them, and the correction then
+    leaves a bias that no standard error shows. So they are refitted too, as far as the rows allow.
+    """
+    n = len(design)
+    if varies.sum() <= n / 4:
+        return varies
+    basis = np.linalg.qr(design[:, selected])[0]
+    explained = np.sum((basis.T @ design) ** 2, axis=0) / n
+    support = selected.copy()
+    for extra in (awkward, explained > 0.5, *(closeness > each for each in reversed(_CLOSE))):
+        if (
+            np.sum(varies & extra & ~selected) <= n / 8
+            and np.sum(varies & (support | extra)) <= n / 3
+        ):
+            support |= varies & extra
+    return support
+
+
+def _may_lack_score(design: Array, ends: Array | None) -> Array:
+    """Columns that vary in the reference rows of few scored rows, or that are very rare."""
+    runs = segments(len(design), ends)
+    scored = sum((rows.stop - rows.start) * (np.ptp(design[ref], axis=0) > 0) for rows, ref in runs)
+    unusual = np.sum(design != np.median(design, axis=0), axis=0)
+    return np.asarray((scored < 0.1 * len(design)) | (unusual <= 5))
+
+
+def _closeness(design: Array) -> Array:
+    """Each standardised column's largest correlation with another."""
+    largest = []
+    for start in range(0, design.shape[1], 512):
+        correlations = np.abs(design[:, start : start + 512].T @ design) / len(design)
+        np.fill_diagonal(correlations[:, start:], 0)
+        largest.append(correlations.max(axis=1))
+    return np.concatenate(largest)
 
 
 def _confounded(design: Array) -> Array:
-    """Which of some standardised columns are an exact combination of a few others.
+    """Which of some standardised columns are an exact combination of others.
 
-    With more columns than rows every column is a combination of many, so the search is then among
-    pairs, and among the dummies.
+    With more columns than rows every column is one, so the search is then among the dummies.
     """
     n, p = design.shape
     found = np.zeros(p, dtype=bool)
-    for start in range(0, p, 512):
-        correlations = design[:, start : start + 512].T @ design / n
-        found[start : start + 512] = np.sum(np.abs(correlations) > 1 - 1e-12, axis=1) > 1
     is_dummy = ((design == design.min(axis=0)) | (design == design.max(axis=0))).all(axis=0)
     among = np.arange(p) if p < n - 1 else np.flatnonzero(is_dummy & (2 * is_dummy.sum() < n))
-    values, vectors = np.linalg.eigh(design[:, among].T @ design[:, among] / n)
-    found[among] |= np.sum(vectors[:, values < 1e-11] ** 2, axis=1) > 1e-8
+    gram = design[:, among].T @ design[:, among] / n
+    if (np.linalg.eigvalsh(gram) < 1e-11).any():
+        values, vectors = np.linalg.eigh(gram)
+        found[among] = np.sum(vectors[:, values < 1e-11] ** 2, axis=1) > 1e-8
     return found

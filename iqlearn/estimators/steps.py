@@ -227,3 +227,8 @@ class LinearQFunction:
 
 def training_terms(q_function: QFunction) -> Terms:
     return {step: step.sample.features for step in q_function.steps}
+
+
+def open_to(terms: Terms) -> Array:
+    """(k, J): the treatments for which each patient has a Q-value."""
+    return np.asarray(np.logical_and.reduce([each.options.T for each in terms.values()]).T)

@@ -18,7 +18,7 @@ _LIGHT = 1e-3
 class Variances:
     """The variance of aᵀθ is the largest ‖Fa‖² over the ``roots`` F. The last is the robust one.
 
-    ``heavy`` holds the rows of G that may carry much of an estimate, and ``whole`` is a root of GᵀG.
+    ``heavy`` holds the rows of G that may carry much of an estimate, and ``whole`` a root of GᵀG.
     """
 
     roots: tuple[Array, ...]

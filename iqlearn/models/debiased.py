@@ -135,15 +135,17 @@ class DebiasedOLS(_DebiasedModel):
         )
 
     def _notes(self, names: Array, share: Array, ratio: Array) -> dict[str, list[str]]:
-        cause = "too little information arrived late, as when an arm is abandoned"
+        cause = "too little information came late: an abandoned arm, a rare level or few rows"
         cause += ", or nu is too large for its units" * (self.nu is not None)
         advice = (
-            "If its column starts late and the data came in batches, pass their labels as batch=."
+            "A column is rare or starts late. If the data came in batches, pass their labels as "
+            "batch=."
             if self.batch is None
             else "Its information came very unevenly over the batches."
         )
         return {
-            f"cannot be repaired, because {cause}. The estimate keeps most of any naive bias, and "
+            f"cannot be repaired, because {cause}. The estimate keeps most of any adaptive bias, "
+            "and "
             "the interval may under-cover.": names[share > _UNREPAIRED].tolist(),
             f"over {_VERY_WIDE} times as wide as least squares. {advice}": names[
                 ratio > _VERY_WIDE
@@ -195,8 +197,12 @@ class DebiasedLasso(_DebiasedModel):
             "the column is constant.": found.constant,
             "the columns are exact combinations of one another. Leave one out, or pass a factor in "
             "place of its dummies.": found.confounded,
-            "a column varies within no batch, or only in the last episode.": found.unscored,
+            "a column is too rare, varies within no batch, or starts too late.": found.unscored,
         }
+        notes = {f"no estimate, as {why}": flags for why, flags in gaps.items()}
+        notes["each is nearly a copy of another column, so its interval may under-cover."] = (
+            found.fragile
+        )
         noise, everything = (
             (estimate.leverage, estimate.df_resid),
             np.ones(len(data.names), dtype=bool),
@@ -213,7 +219,7 @@ class DebiasedLasso(_DebiasedModel):
             naive=LinearResults("LASSO", data, data.names, found.lasso, None, everything, *noise),
             cov_type=cov_type,
             _method=[self._collection_note(data), kept],
-            _notes={f"no estimate, as {why}": names[flags].tolist() for why, flags in gaps.items()},
+            _notes={note: names[flags].tolist() for note, flags in notes.items()},
             _least_squares_bse=None,
         )
 
@@ -259,6 +265,8 @@ def calibrate_nu(
     True
     """
     rng = np.random.default_rng(rng)
+    if reps * quantile < 1:
+        raise ValueError(f"{reps=} is too few for {quantile=}.")
     sizes, values = [], []
     for _ in range(reps):
         design = read_collection(formula, simulate(rng), **options).matrix()

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic
 
 import numpy as np
@@ -210,12 +211,12 @@ class Stage2Results(LastStageResults):
     def _predicted(self) -> dict[str, Array]:
         return {"no stage-2 prediction": self._design.sample.features.covered}
 
-    @property
+    @cached_property
     def _choices(self) -> Array:
         """(first arms, second arms): the options after each first treatment, if several."""
         first, options = self._design.trial.treatment(1), self._design.sample.features.options
         offered = np.array(
-            [options[first.arms == arm].any(axis=0) for arm in range(len(first.labels))]
+            [(options.T & (first.arms == arm)).any(axis=1) for arm in range(len(first.labels))]
         )
         return np.asarray(offered & (offered.sum(axis=1, keepdims=True) > 1))
 

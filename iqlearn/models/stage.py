@@ -14,7 +14,7 @@ from iqlearn.design.encoder import Encoder
 from iqlearn.design.outcome import Outcome
 from iqlearn.design.regression import Regression
 from iqlearn.design.trial import Trial
-from iqlearn.estimators.steps import Fits, QFunction, Terms, training_terms
+from iqlearn.estimators.steps import Fits, QFunction, Terms, open_to, training_terms
 from iqlearn.inference.intervals import Intervals, Options, confidence_intervals
 from iqlearn.inference.resampling import Units, resampling_units
 from iqlearn.inference.targets import QTarget
@@ -78,7 +78,7 @@ class Stage:
         """The target for patients who have a choice, and the (k, J) treatments open to all."""
         q_function = self.fitted()
         terms = training_terms(q_function) if new is None else self._terms(new)
-        options = np.logical_and.reduce([each.options for each in terms.values()])
+        options = open_to(terms)
         if not (covered := options.any(axis=1)).all():
             terms = {step: each[covered] for step, each in terms.items()}
         return QTarget(

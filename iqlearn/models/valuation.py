@@ -12,7 +12,7 @@ from iqlearn.common import Array, Seed, check_choice, count, quote
 from iqlearn.design.history import patterns
 from iqlearn.design.propensity import read_propensities
 from iqlearn.design.table import as_categorical, recode
-from iqlearn.estimators.steps import Fits, QFunction, closure, training_terms
+from iqlearn.estimators.steps import Fits, QFunction, closure, open_to, training_terms
 from iqlearn.inference import values
 from iqlearn.inference.resampling import refit_rescued, resampling_units
 from iqlearn.inference.values import Estimate
@@ -112,7 +112,7 @@ class Valuation:
                 terms = {
                     step: each[rows] for step, each in training_terms(stage.q_function).items()
                 }
-                options = np.logical_and.reduce([each.options for each in terms.values()])
+                options = open_to(terms)
                 q_values = np.where(options, stage.q_function.q_values(fits, terms)[:, 0].T, np.nan)
             rule.append(self.regime._best(q_values))
             chosen.append(np.nan_to_num(q_values[np.arange(len(q_values)), rule[-1]]))

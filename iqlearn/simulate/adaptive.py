@@ -63,7 +63,9 @@ class TopSampling:
             raise ValueError(
                 "The outcome must be a plain column, and no term may be called 'batch'."
             )
-        if not 0 < top <= 1 or sizes[1] > top * (len(data.rows) - sizes[0]):
+        _check_share("top", top)
+        first, second = sizes
+        if second > top * (len(data.rows) - first):
             raise ValueError(f"{len(data.rows):,} patients are too few for {sizes=} and {top=}.")
         self._population, self._outcome = (
             population.iloc[data.rows],
@@ -97,6 +99,11 @@ class TopSampling:
         raise ValueError("100 samples in a row missed a rare level. Merge levels, or sample more.")
 
 
+def _check_share(name: str, share: float) -> None:
+    if not 0 <= share <= 1:
+        raise ValueError(f"{name} must lie between 0 and 1, not {share!r}.")
+
+
 def _least_squares(design: Array, y: Array) -> Array:
     return np.asarray(np.linalg.lstsq(design, y, rcond=None)[0])
 
@@ -124,6 +131,7 @@ class GaussianTopSampling:
 
     def sample(self, rng: Seed = 0) -> pd.DataFrame:
         """One run, with the column ``batch``."""
+        _check_share("top", self.top)
         rng, p = np.random.default_rng(rng), len(self.theta)
         lag = np.subtract.outer(np.arange(p), np.arange(p))
         # The Cholesky factor of that correlation matrix, in closed form.
@@ -160,6 +168,7 @@ def epsilon_greedy(
     'B'
     """
     rng = np.random.default_rng(rng)
+    _check_share("epsilon", epsilon)
     explores, ranks = rng.random(n) < epsilon, rng.random((n, len(means)))
     return _bandit(
         means, n, sd, rng, lambda t, sums, pulls: ranks[t] if explores[t] else sums / pulls
