@@ -1,15 +1,11 @@
 """Real SMARTs: convergence at large n, coverage at n = 300, and the honesty of cross-fitting."""
 
-import sys
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 from measure import covers, report
 
 import iqlearn as iq
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import designs
 from designs import OPTIONS, STAGE1, STAGE2, Responders
 

@@ -30,6 +30,14 @@ def progress_bar(total: int, description: str) -> "tqdm[Any]":
     return tqdm(total=total, desc=description, delay=2, leave=False, disable=None)
 
 
+def steps_of(items: Collection[Any], description: str) -> Iterator[Any]:
+    """The items, behind a progress bar."""
+    with progress_bar(len(items), description) as bar:
+        for item in items:
+            yield item
+            bar.update()
+
+
 def fixed_seed(rng: Seed) -> int:
     """A seed that gives the same stream each time it is used, which a Generator does not."""
     return int(

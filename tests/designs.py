@@ -121,3 +121,77 @@ THREE_STAGES = {
 def three_stages_q1(x):
     x = np.asarray(x)[:, None]
     return x * np.array([0, 2]) + (mean_abs(0.5, 1) + 1) / 2 + mean_abs(0.3, 1)
+
+
+BUILDING = {
+    "formula": "y ~ x + w + z + A1 + A2 * z",
+    "treatments": ("A1", "A2"),
+    "main": "~ w + A1 * x",
+}
+
+
+def with_fault(fault, n, rng):
+    """A trial for which the models of ``BUILDING`` are right, but for one fault."""
+    rng = np.random.default_rng(rng)
+    first, second = rng.choice([-1, 1], (2, n))
+    x, w, noise, spread = rng.normal(size=(4, n))
+    spread = {
+        "unequal spread": spread * np.exp(0.4 * x),
+        "skewed": rng.exponential(size=n) - 1,
+        "skewed in one arm": np.where(
+            first > 0, rng.exponential(size=n) - 1, 1 - rng.exponential(size=n)
+        ),
+    }.get(fault, spread)
+    z = 0.5 * x + 0.3 * first + spread + 0.5 * (x**2 - 1) * (fault == "curved stage 1")
+    y = 0.3 * x + 0.2 * w + 0.6 * z + second * (0.2 + 0.8 * z) + noise
+    y += 0.3 * z**2 * (fault == "curved stage 2") + 0.4 * first * x * (fault == "stage-1 effect")
+    if fault == "outlier":
+        w[0], y[0] = 4, y[0] + 6
+    return pd.DataFrame({"x": x, "w": w, "A1": first, "z": z, "A2": second, "y": y})
+
+
+FAULTS = {
+    ("Stage-2 model", "non-linearity"): "curved stage 2",
+    ("Stage-2 model", "stage-1 terms"): "stage-1 effect",
+    ("Stage-2 model", "influential patients"): "outlier",
+    ("Main-effect model", "non-linearity"): "curved stage 1",
+    ("Contrast-mean model", "non-linearity"): "curved stage 1",
+    ("Contrast-variance model", "non-constant variance"): "unequal spread",
+    ("Contrast-variance model", "normality"): "skewed",
+    ("Contrast-variance model", "arms differ"): "skewed in one arm",
+}
+
+
+def wavy(n, rng):
+    """The stage-2 contrast is z, whose mean is a wave in x."""
+    rng = np.random.default_rng(rng)
+    first, second = rng.choice([-1, 1], (2, n))
+    x = rng.uniform(-2, 2, n)
+    z = 2 * np.sin(2 * x) + 0.5 * first + 0.7 * rng.normal(size=n)
+    y = x + second * z + rng.normal(size=n)
+    return pd.DataFrame({"x": x, "A1": first, "z": z, "A2": second, "y": y})
+
+
+def wavy_q1(x):
+    x = np.asarray(x)[:, None]
+    return x + mean_abs(2 * np.sin(2 * x) + 0.5 * np.array([-1, 1]), 0.7)
+
+
+RISK = {
+    "formula": "y ~ x + z + A2 * v",
+    "treatments": ("A1", "A2"),
+    "main": "~ A1 * x",
+}
+
+
+def risky(n, rng, fit=None, first=None):
+    """Treatment 1 has the better mean, and −1 the smaller spread. Patients may follow ``fit``."""
+    rng = np.random.default_rng(rng)
+    data = pd.DataFrame({"x": rng.normal(size=n), "A1": rng.choice([-1, 1], n)})
+    data["A1"] = first or (data.A1 if fit is None else fit.recommend(data))
+    data["z"] = (data.A1 > 0) * (0.6 + 0.2 * data.x) + np.where(data.A1 > 0, 2.5, 0.5) * rng.normal(
+        size=n
+    )
+    data["v"] = 0.2 * data.z + 0.5 * rng.normal(size=n)
+    data["A2"] = rng.choice([-1, 1], n) if fit is None else fit.recommend(data, stage=2)
+    return data.assign(y=0.3 * data.x + data.z + data.A2 * data.v + 0.5 * rng.normal(size=n))

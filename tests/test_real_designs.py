@@ -3,18 +3,19 @@
 import io
 import pickle
 
-import designs
 import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from designs import OPTIONS, STAGE1, STAGE2, Responders
 from helpers import TREATMENTS, all_q_values, assert_close, fit_iq, fit_q, random_trial
 from scipy import stats
 
 import iqlearn as iq
 from iqlearn.estimators.steps import Fits
 from iqlearn.inference import delta_iq
+
+import designs
+from designs import OPTIONS, STAGE1, STAGE2, Responders
 
 NEW = pd.DataFrame({"x": [-1.0, 0.0, 1.0]})
 LARGE = 100_000
@@ -184,7 +185,7 @@ def test_three_second_treatments_equal_a_plain_average(maximize):
     renamed = modelled.update(data=data.assign(A2=data.A2.replace({"u": "z"})))
     assert_close(renamed.predict(), modelled.predict())
     assert list(modelled.contrast_variance) == list(modelled.standardized_resid) == ["u", "v", "w"]
-    assert len(modelled.summary(reps=50).tables) == 9
+    assert len(modelled.summary(reps=50).tables) == 10
     modelled.plot_density().savefig(io.BytesIO(), dpi=20)
 
 
@@ -340,3 +341,45 @@ def test_patient_flow_counts_every_patient(data):
     responders = data[(data.A1 == 1) & (data.R == 1)].y
     expected = [len(responders), responders.count(), responders.isna().sum()]
     assert flow.loc[(1, "not randomised")].tolist() == expected
+
+
+def coins(size, **labels):
+    rng = np.random.default_rng(0)
+    columns = {name: rng.choice(list(each), size) for name, each in labels.items()}
+    return pd.DataFrame(columns).assign(
+        x=rng.normal(size=size), y=rng.normal(size=size), u=rng.random(size)
+    )
+
+
+def assert_worth_two(fit, regime):
+    assert_close(fit.predict(NEW[1:2]), 2, 0.08)
+    for method in ("aipw", "ipw"):
+        assert_close(fit.value(regime, method=method).estimate, 2, 0.08)
+
+
+def test_patients_lost_between_stages_still_count_for_their_group():
+    data = coins(40_000, A1="ab", R1=[0, 1], A2="cd", R2=[0, 1], A3="ef").eval("y = y + 4 * R1")
+    data.loc[data.u < 0.3, ["R2", "A3", "y"]] = np.nan
+    options = {"treatments": ("A1", "A2", "A3"), "eligible": {"A2": "R1 == 0", "A3": "R2 == 0"}}
+    fit = iq.QLearning(["~ A1", "~ A1 + A2", "y ~ R1 + A3"], data, **options).fit()
+    assert_worth_two(fit, ("a", "c", "e"))
+
+
+def test_a_lost_reward_is_filled_from_its_group():
+    data = coins(40_000, A1="ab", R=[0, 1], A2="cd").eval("y = y + 4 * R").eval("r = x")
+    data.loc[(data.R == 1) & (data.u < 0.4), ["r", "y"]] = np.nan
+    assert_worth_two(learn_q(data, "y ~ A2", "r ~ x + A1"), ("a", "c"))
+
+
+def test_groups_with_their_own_options():
+    data = coins(40_000, A1="ab", R=[0, 1], A2="cd").eval("y = y + 4 * R").eval("z = x")
+    data["A2"] = data.A2.mask(data.R == 1, data.A2.map({"c": "e", "d": "f"}))
+    data.loc[(data.R == 0) & (data.u < 0.4), ["A2", "z", "y"]] = np.nan
+    feasible = {"A2": {"c": "R == 0", "d": "R == 0", "e": "R == 1", "f": "R == 1"}}
+    models = {"formula": "y ~ z + A2", "main": "~ x + A1", "eligible": None}
+    fit = learn_q(data, feasible=feasible, **models)
+    assert_worth_two(fit, ("a", lambda d: d.R.map({0: "c", 1: "e"})))
+    with pytest.raises(ValueError, match="differs between feasible sets"):
+        learn_iq(data, feasible=feasible, **models)
+    with pytest.raises(ValueError, match=r"differ completely by 'R'.*feasible="):
+        learn_q(data, **models)

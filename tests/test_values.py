@@ -4,16 +4,17 @@ import io
 import runpy
 from pathlib import Path
 
-import designs
 import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from designs import OPTIONS, STAGE1, STAGE2, Responders
 from helpers import TREATMENTS, assert_close, fit_iq, fit_q
 from scipy import special
 
 import iqlearn as iq
+
+import designs
+from designs import OPTIONS, STAGE1, STAGE2, Responders
 
 
 @pytest.fixture
@@ -205,3 +206,8 @@ def test_the_vignette_runs(tmp_path, monkeypatch, capsys):
     runpy.run_path(str(Path(__file__).parents[1] / "vignettes/adhd_smart.py"))
     assert "effective sample size" in " ".join(capsys.readouterr().out.split())
     assert len(list(tmp_path.glob("figures/adhd_*"))) == 5
+
+
+def test_a_regime_without_events_gets_an_interval_of_some_width(data):
+    value = learn(data.assign(y=(data.y > 1) & (data.A1 < 0)), "q").value((1, 1))
+    assert value.conf_int() == pytest.approx((0, 1.96**2 / (value.effective_n + 1.96**2)), abs=1e-4)

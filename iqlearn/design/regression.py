@@ -85,6 +85,7 @@ def design_regression(
     *,
     needs_treatment: bool = True,
     takes_reward: bool = True,
+    fills_reward: bool = False,
     later_rewards: Sequence[Variable] = (),
 ) -> Regression:
     """A regression on the rows that are eligible, have its terms and reward, and meet ``needs``."""
@@ -101,7 +102,7 @@ def design_regression(
                 f"covariates that may tailor it: {treatment.name} * (...)."
             )
         every_need = {**trial.needs, **history.needs, **(needs or {})}
-        if reward is not None:
+        if reward is not None and (not fills_reward or trial.missing == "raise"):
             every_need |= present_rows(
                 [reward.variable], trial.table, trial.functions, trial.missing
             )

@@ -21,6 +21,8 @@ from iqlearn.design.table import Table
 
 # By chance, a count expected to be this large is zero less than once in a thousand.
 _NO_ACCIDENT = 7
+# And this large, once in twenty. Ruling out a path that nobody took errs on the safe side.
+_UNLIKELY = 3
 _SCANNED_ROWS = 2_000
 
 
@@ -118,7 +120,7 @@ def _never_after(
         expected = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / max(counts.sum(), 1)
         never = (counts == 0) & (expected >= 1)
         never[:, list(treatment.feasible)] = False
-        if expected[never].sum() >= _NO_ACCIDENT:
+        if expected[never].sum() >= _UNLIKELY:
             for arm in np.flatnonzero(never.any(axis=1)):
                 found[each.name, each.labels[arm]] = np.flatnonzero(never[arm]).tolist()
     return found
@@ -159,7 +161,13 @@ def _check_no_placeholder(table: Table, treatment: Treatment, earlier: Sequence[
         ):
             continue
         codes, levels = pd.factorize(series)
-        for side in (0, 1) if len(levels) == 2 else ():
+        sides = [set(arms[codes == side]) for side in (0, 1)] if len(levels) == 2 else []
+        if sides and min(map(len, sides)) > 1 and not sides[0] & sides[1] and len(arms) >= 20:
+            raise ValueError(
+                f"the options for {treatment.name!r} differ completely by {name!r}. Say who could "
+                f"receive each label with feasible=, or drop {name!r} if it was derived from them."
+            )
+        for side in range(len(sides)):
             inside, outside = arms[codes == side], arms[codes == 1 - side]
             # A handful of patients can line up with some column by chance.
             if len(inside) < 5 or np.ptp(inside) > 0 or np.ptp(outside) == 0:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from iqlearn.common import Array, check_choice, count, naming, quote
 from iqlearn.design.formula import Formula, bare, parse_formula
-from iqlearn.design.history import History, Treatment, eligibility, with_feasible_sets
+from iqlearn.design.history import History, Treatment, eligibility, patterns, with_feasible_sets
 from iqlearn.design.outcome import Outcome, read_outcome
 from iqlearn.design.rows import present_rows
 from iqlearn.design.table import Table
@@ -30,6 +30,7 @@ class Settings:
     pseudo_outcome: str = "fitted"
     functions: Mapping[str, Any] | None = None
     cov_type: str = "HC2"
+    n_jobs: int | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,24 @@ class Trial:
     def treatment(self, stage: int) -> Treatment:
         check_choice("stage", stage, range(1, len(self.treatments) + 1))
         return self.treatments[stage - 1]
+
+    def later_groups(self, stage: int) -> list[Array]:
+        """The groups that patients fall into after a stage, each subgroup before its whole.
+
+        Groups differ in their eligibility or feasible sets, and so in their outcomes and dropout.
+        A patient who is lost belongs to every group that is known of them.
+        """
+        if stage == len(self.treatments):
+            return []
+        history = self.histories[stage]
+        groups = []
+        if self.treatments[stage].feasible and history.feasible is not None:
+            pattern, known = patterns(history.feasible), history.can_choose
+            groups = [known & (pattern == each) for each in np.unique(pattern[known])]
+        if history.skipped.any():
+            deeper = [history.skipped & each for each in self.later_groups(stage + 1)]
+            groups += [history.eligible, *deeper, history.skipped]
+        return [each for each in groups if each.any()]
 
     def history_of(self, new: pd.DataFrame, stage: int) -> History:
         """New patients as a stage sees them."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from iqlearn.common import Array
+from iqlearn.estimators.flexible import seeded_clone
 from iqlearn.numerics.decorrelation import batch_weights, row_weights
 from iqlearn.numerics.least_squares import LeastSquares
 
@@ -58,13 +59,9 @@ def fit_base(
     base: Any, design: Array, solver: LeastSquares, y: Array, has_intercept: bool
 ) -> Array:
     """The coefficients of a scikit-learn estimator, read from its predictions."""
-    from sklearn.base import clone
-
-    model = clone(base)
+    model = seeded_clone(base)
     settings = model.get_params()
     intercepts = [name for name in settings if name.endswith("fit_intercept")]
-    seeds = [name for name in settings if name.endswith("random_state") and settings[name] is None]
-    model.set_params(**dict.fromkeys(seeds, 0))
     if not has_intercept:
         model.set_params(**dict.fromkeys(intercepts, False))
     fits_its_own = has_intercept and design.shape[1] > 1 and any(settings[n] for n in intercepts)

@@ -11,9 +11,11 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
+from scipy import special
 
 from iqlearn.common import Array
 from iqlearn.design.arrays import Features
+from iqlearn.estimators.families import FamilyStep
 from iqlearn.estimators.steps import (
     Fit,
     Fits,
@@ -28,7 +30,7 @@ from iqlearn.estimators.steps import (
 from iqlearn.numerics import densities
 from iqlearn.numerics.least_squares import row_dot, weighted_sd
 
-DENSITIES = ("empirical", "normal")
+DENSITIES = ("empirical", "normal", "kernel")
 # A residual below this share of the contrast's size is rounding noise.
 _ROUNDING = 1e-9
 # Such a residual enters log r² as this many SDs: small, as 4% of normal ones are, but no outlier.
@@ -68,6 +70,7 @@ class VarianceFit(Fit):
 
     standardized: Array
     exact: Array
+    unshifted: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +81,7 @@ class VarianceStep(Step):
     """
 
     mean: Step
+    of_contrast: bool
 
     @property
     def inputs(self) -> Sequence[Step]:
@@ -99,18 +103,25 @@ class VarianceStep(Step):
         if zero.any():
             resid[zero] = 0
             np.copyto(log_square, (_ZERO_RESIDUAL * spread[:, None]) ** 2, where=zero)
-        coef, singular = self.sample.solver.solve(weights, np.log(log_square, out=log_square))
-        coef[singular] = 0
+        raw, unshifted = self._regress(weights, np.log(log_square, out=log_square))
 
-        standardized = _bounded_exp(self.sample.solver.fitted(-coef / 2))
+        standardized = _bounded_exp(-0.5 * unshifted)
         standardized *= resid
         excess = weighted_sd(standardized, weights, total)
         excess[excess == 0] = 1
         standardized *= 1 / excess[:, None]
         shift = 2 * np.log(excess)
-        coef[:, 0] += shift
+        raw.coef[:, 0] += shift
         log_square += shift[:, None]
-        return VarianceFit(log_square, coef, singular, standardized, exact)
+        return VarianceFit(
+            log_square, raw.coef, raw.singular, standardized, exact, unshifted, models=raw.models
+        )
+
+    def _regress(self, weights: Array, log_square: Array) -> tuple[Fit, Array]:
+        """The fit before its shift, and its fitted values."""
+        coef, singular = self.sample.solver.solve(weights, log_square)
+        coef[singular] = 0
+        return Fit(log_square, coef, singular), self.sample.solver.fitted(coef)
 
     def result(self, fits: Fits) -> VarianceFit:
         return cast(VarianceFit, fits[self])
@@ -130,7 +141,7 @@ def _bounded_exp(workspace: Array) -> Array:
 class Choice:
     """The second treatments between which one first arm chooses, and who shows their spread.
 
-    ``cells`` compresses the residuals of ``rows``, when there are many and several contrasts.
+    ``cells`` compresses the residuals of ``rows``, when there are many and no sorted sum serves.
     """
 
     variances: Sequence[VarianceStep]
@@ -138,11 +149,17 @@ class Choice:
     cells: Any = None
 
     @classmethod
-    def among(cls, variances: Sequence[VarianceStep], arm: int, fits: Fits) -> "Choice":
+    def among(
+        cls, variances: Sequence[VarianceStep], arm: int, fits: Fits, is_smoothed: bool
+    ) -> "Choice":
         sample = variances[0].sample
         rows = np.flatnonzero(sample.used & (sample.arms == arm))
         resid = np.array([step.result(fits).standardized[0, rows] for step in variances])
-        return cls(variances, rows, densities.compressor(resid) if len(variances) > 1 else None)
+        return cls(
+            variances,
+            rows,
+            densities.compressor(resid) if len(variances) > 1 or is_smoothed else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -157,7 +174,7 @@ class InteractiveQFunction:
     main: Step
     variances: Sequence[VarianceStep]
     choices: Mapping[int, Choice]
-    density: str
+    density: str | FamilyStep
     direction: int
 
     @property
@@ -178,6 +195,11 @@ class InteractiveQFunction:
     def _gain(self, fits: Fits, choice: Choice, centre: list[Array], scale: list[Array]) -> Array:
         if len(centre) == 1 and self.density == "normal":
             return densities.normal_mean_abs(centre[0], scale[0])
+        if isinstance(self.density, FamilyStep):
+            return densities.empirical_mean_abs(centre[0], scale[0], *self.density.points(fits))
+        if self.density == "kernel":
+            nodes = densities.kernel_points(*self._kernel(fits, choice))
+            return densities.empirical_mean_abs(centre[0], scale[0], *nodes)
         resid = [
             step.result(fits).standardized.take(choice.rows, axis=1) for step in choice.variances
         ]
@@ -191,6 +213,37 @@ class InteractiveQFunction:
             points, weights = densities.compress(choice.cells, np.array(resid), weights)
         signed = self.direction * np.array(centre), self.direction * np.array(scale)
         return densities.mean_of_largest(*signed, points, weights)
+
+    def _kernel(self, fits: Fits, choice: Choice) -> tuple[Array, Array, Array]:
+        resid = choice.variances[0].result(fits).standardized[None, :, choice.rows]
+        (resid,), weights = densities.compress(choice.cells, resid, fits.weights[:, choice.rows])
+        return *densities.kernel(resid, weights, len(choice.rows)), weights
+
+    def log_pdf(self, fits: Fits, arm: int, points: Array) -> Array:
+        """Of one fit's standardised contrast. The empirical density is smoothed by the kernel."""
+        if isinstance(self.density, FamilyStep):
+            return np.asarray(self.density.distribution.logpdf(points, *fits[self.density].coef[0]))
+        centres, bandwidth, weights = np.zeros((1, 1)), np.ones((1, 1)), np.ones((1, 1))
+        if self.density != "normal":
+            choice = Choice.among(self.variances, arm, fits, is_smoothed=True)
+            centres, bandwidth, weights = self._kernel(fits, choice)
+        width, shares = max(bandwidth.item(), 1e-300), weights / weights.sum()
+        pieces = np.array_split(points, 1 + len(points) // 1_024)
+        logs = [
+            special.logsumexp(-0.5 * ((p[:, None] - centres) / width) ** 2, axis=1, b=shares)
+            for p in pieces
+        ]
+        return np.asarray(np.concatenate(logs) - np.log(width * np.sqrt(2 * np.pi)))
+
+    def log_density(self, fits: Fits, rows: Array) -> Array:
+        """The log density of the contrast in ``rows``, under one fit; missing elsewhere."""
+        (step,), scores = self.variances, np.full(len(rows), np.nan)
+        log_scale = step.as_treated(fits)[0] / 2
+        resid = (fits[step.mean].response[0] - step.mean.as_treated(fits)[0]) * np.exp(-log_scale)
+        for arm in () if step.result(fits).exact[0] else self.choices:
+            own = rows & step.sample.used & (step.sample.arms == arm)
+            scores[own] = self.log_pdf(fits, arm, resid[own]) - log_scale[own]
+        return scores
 
 
 @dataclass(frozen=True)
@@ -221,5 +274,5 @@ class MixedQFunction:
         return shares
 
 
-def among_eligible(q_function: QFunction) -> QFunction:
+def among_eligible(q_function: QFunction | None) -> QFunction | None:
     return q_function.eligible if isinstance(q_function, MixedQFunction) else q_function

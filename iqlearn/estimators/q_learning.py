@@ -14,8 +14,8 @@ from iqlearn.estimators.steps import Best, LinearStep, Response
 class Plan:
     """One stage's part in the backward pass. ``sample`` is ``None`` if nobody was eligible.
 
-    Patients are grouped by the stage at which they are next randomised. ``gaps`` holds, for each
-    group in which some have nothing to carry back, the sample of those who do, and the others.
+    ``gaps`` holds, for each later group in which some have nothing to carry back, the sample of
+    those who do, and the others. Subgroups come first.
     """
 
     sample: Sample | None
@@ -48,12 +48,11 @@ def backward_steps(
 
 def _filled(carried: Response, plan: Plan) -> Response:
     """Fill each gap from its own group: dropping them would tilt the mix of the groups."""
-    if not plan.gaps:
-        return carried
-    filled = carried.only(~np.logical_or.reduce([rows for _, rows in plan.gaps]))
     for sample, rows in plan.gaps:
-        filled += LinearStep(sample, carried).prediction(sample.arms).only(rows)
-    return filled
+        carried = carried.only(~rows) + LinearStep(sample, carried).prediction(sample.arms).only(
+            rows
+        )
+    return carried
 
 
 def gap_sample(sample: Sample, donors: Array, rows: Array) -> Sample | None:

@@ -5,8 +5,8 @@ Weights are (B, n): one row is a fit, and other rows are resamples, folds or sam
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from scipy import special
@@ -27,6 +27,7 @@ class Fit:
     response: Array
     coef: Array
     singular: Array
+    models: Sequence[Any] = field(default=(), kw_only=True)
 
 
 class Fits:
@@ -57,6 +58,7 @@ class Fits:
 @dataclass(frozen=True, eq=False)
 class Step(ABC):
     sample: Sample
+    is_batched: ClassVar[bool] = True
 
     @property
     def inputs(self) -> Sequence["Step"]:
@@ -72,6 +74,16 @@ class Step(ABC):
     def predict(self, fits: Fits, features: Features) -> Array:
         """(J, B, k): the prediction under each treatment."""
         return features.predict(fits[self].coef)
+
+    def as_treated(self, fits: Fits) -> Array:
+        """(B, n): the prediction for each training row under the treatment received."""
+        predictions, arms = self.predict(fits, self.sample.features), self.sample.arms
+        return np.asarray(predictions[arms, :, np.arange(len(arms))].T)
+
+
+def is_batched(steps: Iterable[Step]) -> bool:
+    """Whether resampling these is a few matrix products, and not a loop of refits."""
+    return all(step.is_batched for step in closure(steps))
 
 
 def closure(steps: Iterable[Step]) -> list[Step]:
@@ -137,6 +149,10 @@ class Response:
     def of(cls, part: Part) -> "Response":
         return cls(parts=((part, None),))
 
+    @property
+    def inputs(self) -> Sequence[Step]:
+        return list(dict.fromkeys(part.step for part, _ in self.parts))
+
     def __add__(self, other: "Response") -> "Response":
         return Response(self.offset + other.offset, self.parts + other.parts)
 
@@ -163,7 +179,7 @@ class LinearStep(Step):
 
     @property
     def inputs(self) -> Sequence[Step]:
-        return list(dict.fromkeys(part.step for part, _ in self.response.parts))
+        return self.response.inputs
 
     def fit(self, fits: Fits) -> Fit:
         response = self.response.value(fits)

@@ -3,7 +3,9 @@
 import numpy as np
 
 from iqlearn.common import Array
+from iqlearn.estimators.distribution import ChanceQFunction
 from iqlearn.estimators.iq_learning import InteractiveQFunction, among_eligible
+from iqlearn.estimators.steps import is_batched
 from iqlearn.inference import sandwich
 from iqlearn.inference.delta_iq import LinearisedQ
 from iqlearn.inference.targets import QTarget, Target
@@ -15,10 +17,13 @@ _PIECE = 4_096
 def can_linearise(target: Target) -> bool:
     """Otherwise a Wald interval takes its standard error from resamples."""
     q_function, sample = among_eligible(target.q_function), target.step.sample
+    if not is_batched(target.q_function.steps) or isinstance(q_function, ChanceQFunction):
+        return False
     if not isinstance(q_function, InteractiveQFunction):
         return True
     is_plain = sample.clusters is None and np.ndim(sample.solver.weights) == 0
-    return len(q_function.variances) == 1 and (is_plain or q_function.density == "normal")
+    is_smooth = q_function.density == "normal" or (q_function.density == "empirical" and is_plain)
+    return len(q_function.variances) == 1 and is_smooth
 
 
 def standard_errors(target: Target) -> Array:

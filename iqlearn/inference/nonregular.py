@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from iqlearn.common import Array
-from iqlearn.estimators.iq_learning import InteractiveQFunction, VarianceStep, among_eligible
+from iqlearn.estimators.iq_learning import VarianceStep
 from iqlearn.estimators.steps import Best, Fits, Step, closure
 from iqlearn.inference import sandwich
 from iqlearn.inference.targets import Target
@@ -24,12 +24,13 @@ def no_effect_share(target: Target, fits: Fits) -> float:
 
     Effects are those of ``fits``, and their variances those of the data.
     """
-    steps, q_function = closure(target.q_function.steps), among_eligible(target.q_function)
-    variances = [step for step in steps if isinstance(step, VarianceStep)]
-    if isinstance(q_function, InteractiveQFunction) and len(variances) > 1:
-        return _share_tied(Best(q_function.stage2, q_function.direction), _IQ_PRETEST, target, fits)
+    steps = closure(target.q_function.steps)
+    # The variance of a main effect, which thresholds and quantiles model, has no kink.
+    variances = [step for step in steps if isinstance(step, VarianceStep) and step.of_contrast]
+    if len(variances) > 1:
+        return _share_tied(Best(steps[0], target.direction), _IQ_PRETEST, target, fits)
     if variances and len(steps[0].sample.features.coding) == 2:
-        return _share_without_spread(variances[-1], steps[0], target, fits)
+        return _share_without_spread(variances[0], steps[0], target, fits)
     return max((_share_tied(best, _Q_PRETEST, target, fits) for best in target.maxima), default=0.0)
 
 

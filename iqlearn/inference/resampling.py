@@ -13,7 +13,7 @@ from iqlearn.design.formula import columns_of
 from iqlearn.design.regression import Regression
 from iqlearn.design.table import Column
 from iqlearn.design.trial import Trial
-from iqlearn.estimators.steps import Fits, LinearStep, Noise, Step, closure
+from iqlearn.estimators.steps import Fits, LinearStep, Noise, Step, closure, is_batched
 from iqlearn.inference.sandwich import pooled_sd
 from iqlearn.inference.targets import Target
 
@@ -22,6 +22,8 @@ from iqlearn.inference.targets import Target
 _CACHE_CELLS = 2**16
 _EFFICIENT_BLOCK = 64
 _MOST_CELLS = 2**22
+# Fitted scikit-learn models can be large, so few are held at once.
+_REFIT_BLOCK = 16
 # The weight added to every row of a resample that has lost a level. The lost level then keeps its
 # estimate from the data, and everything else stays as it was drawn.
 _RESCUE_WEIGHT = 0.01
@@ -131,6 +133,8 @@ def resample(
     sizes = [step.sample.features.size**2 for step in target.q_function.steps]
     width = max(len(units.unit), math.prod(target.shape), *sizes)
     block = max(_CACHE_CELLS // width, min(_EFFICIENT_BLOCK, _MOST_CELLS // width), 1)
+    if not is_batched(target.q_function.steps):
+        block = min(block, _REFIT_BLOCK)
     pooled = _pooled_noise(target, units, reps, rng.spawn(1)[0])
     with progress_bar(reps, "Resampling") as bar:
         for start in range(0, reps, block):

@@ -64,6 +64,17 @@ class Scores:
     def meat(self) -> Array:
         return np.asarray(sum(piece.T @ piece for _, piece in self.pieces()))
 
+    def moment(self, step: LinearStep, terms: Array) -> Array:
+        """(scores, k): the error of the residuals' weighted sums over ``terms``. It adds scores."""
+        solver = step.sample.solver
+        own = self._add_block(terms, residuals(step, self._fits) * solver.weights)
+        through = self._of_response(
+            step, lambda matrix, factor: (terms.T * (solver.weights * factor)) @ matrix
+        )
+        return np.asarray(
+            own + through - self.mixing(step) @ ((solver.basis.T * solver.weights) @ terms)
+        )
+
     def through_residuals(self, step: VarianceStep, summed: Summed) -> Array:
         """(scores, k): the error of k weighted sums of standardised residuals, at fixed σ."""
         mean = step.mean

@@ -14,12 +14,13 @@ from iqlearn.inference.sandwich import degrees_of_freedom
 class Target:
     """The coefficients of one regression, as one case with a quantity for each.
 
-    ``fits`` are the fits on the data.
+    ``fits`` are the fits on the data, and ``direction`` is +1 if larger outcomes are better.
     """
 
     q_function: QFunction
     fits: Fits
     cov_type: str
+    direction: int
 
     @property
     def step(self) -> Step:

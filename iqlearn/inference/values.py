@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import special
 
-from iqlearn.common import Array
+from iqlearn.common import Array, steps_of
 from iqlearn.design.arrays import Features
 from iqlearn.design.trial import Trial
 from iqlearn.inference.resampling import Units
@@ -47,7 +47,6 @@ def trace_courses(
     size, weights = len(trial.table), trial.base_weights
     courses: list[Course] = []
     observed = np.ones(size, dtype=bool)
-    groups = [observed]
     for stage in reversed(range(len(features))):
         terms, history, arms = features[stage], trial.histories[stage], trial.treatments[stage].arms
         reward, has_reward = rewards[stage]
@@ -55,38 +54,41 @@ def trace_courses(
         ready, factor = np.zeros(size, dtype=bool), np.zeros(size)
         if terms is not None:
             ready = terms.covered & (weights > 0) & ((arms >= 0) | (stage > 0))
-            treated, design = ready & (arms >= 0), terms.matrix(arms)
-            known = treated & np.logical_or.reduce(groups)
+            treated = ready & (arms >= 0)
             received = chances[stage][np.flatnonzero(treated), arms[treated]]
             if gaps := np.count_nonzero(np.isnan(received)):
                 name = trial.treatments[stage].name
                 raise ValueError(f"The propensity of {name!r} is missing for {gaps:,} patients.")
-            factor = sum(
-                (_stay(design, known & each, observed, weights) for each in groups), factor
-            )
-            factor *= _stay(np.hstack([terms.main, terms.contrast]), ready, treated, weights)
-            factor *= _stay(design, treated, known, weights)
+            covariates = np.hstack([np.ones((size, 1)), terms.main, terms.contrast])
+            factor = _stay([covariates], ready, treated, weights)
+            by_arm = replace(terms, main=covariates, contrast=covariates)
+            arms_alone = replace(terms, main=covariates[:, :1], contrast=covariates[:, :1])
+            known = observed.copy()
+            for members in (treated & each for each in (*trial.later_groups(stage + 1), treated)):
+                if (members & ~known).any() and (members & known).any():
+                    models = [each.matrix(arms) for each in (by_arm, terms, arms_alone)]
+                    factor[members] *= _stay(models, members, known, weights)[members]
+                    known |= members
+            if stranded := np.count_nonzero(treated & ~known):
+                raise ValueError(f"All {stranded:,} patients of stage {stage + 1} were lost.")
             factor[treated] /= received
         courses.insert(0, Course(arms, reward, ready, factor))
         observed = ready | (history.skipped & observed)
-        groups = [history.eligible, *(history.skipped & each for each in groups)]
     return courses
 
 
-def _stay(design: Array, among: Array, stays: Array, weights: Array) -> Array:
-    """One over the chance of staying observed, for the rows ``among`` that did; else zero."""
+def _stay(models: Sequence[Array], among: Array, stays: Array, weights: Array) -> Array:
+    """One over the chance of staying observed, for the rows ``among`` that did; else zero.
+
+    It takes the richest of the designs in ``models`` that the losses can support, or a constant.
+    """
     stays, lost = among & stays, np.count_nonzero(among & ~stays)
-    if not lost:
-        return 1.0 * stays
-    if not stays.any():
-        raise ValueError(f"All {lost:,} patients of one eligibility group were lost to follow-up.")
-    design = np.column_stack([np.ones(len(design)), design])
-    solver = LeastSquares(design, among, weights)
-    # So few losses cannot support a model, and do little harm without one.
-    if min(lost, stays.sum()) < solver.rank:
-        return np.asarray(stays / np.average(stays[among], weights=weights[among]))
-    coef, _ = fit_logistic(solver, weights[None], stays)
-    return np.asarray(stays / special.expit(solver.fitted(coef)[0]))
+    for design in models if lost else ():
+        solver = LeastSquares(np.column_stack([np.ones(len(design)), design]), among, weights)
+        if min(lost, stays.sum()) >= 2 * solver.rank:
+            coef, _ = fit_logistic(solver, weights[None], stays)
+            return np.asarray(stays / special.expit(solver.fitted(coef)[0]))
+    return np.asarray(stays / np.average(stays[among], weights=weights[among]))
 
 
 def pseudo_outcomes(
@@ -112,7 +114,12 @@ class Estimate:
     value: float
     influence: Array
     df: float
-    refits: tuple[tuple[int, Callable[[Array], Array]], ...] = ()
+    refits: tuple[tuple[float, Callable[[Array], Array]], ...] = ()
+
+    def rescaled(self, value: float, slope: float) -> "Estimate":
+        """A smooth function of this estimate, with that value and slope."""
+        refits = tuple((slope * factor, refit) for factor, refit in self.refits)
+        return Estimate(value, slope * self.influence, self.df, refits)
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         refits = (*self.refits, *((-sign, refit) for sign, refit in other.refits))
@@ -158,7 +165,7 @@ def error_roots(estimates: Sequence[Estimate], units: Units, rng: np.random.Gene
         return by_unit.reshape(len(estimates), -1)
     draws = []
     block = max(1, 2**20 // len(units.unit))
-    for start in range(0, _PLUGIN_REPS, block):
+    for start in steps_of(range(0, _PLUGIN_REPS, block), "Refitting"):
         # Positive weights keep every level, and have the variance of resampled counts.
         counts = rng.exponential(size=(min(block, _PLUGIN_REPS - start), size))
         weights = units.weights(counts)

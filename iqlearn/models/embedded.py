@@ -45,6 +45,7 @@ class EmbeddedRegimes:
     best: list[Any]
     _values: Mapping[Any, Value]
     _alpha: float
+    _scale: str
     _notes: Sequence[str]
 
     def __getitem__(self, labels: Any) -> Value:
@@ -63,7 +64,12 @@ class EmbeddedRegimes:
         )
         adjusted = f"The {level} intervals hold for all pairs at once, and p-values are adjusted."
         sections = [
-            Section("Values", values, self._notes, [f"Each interval is {level}."]),
+            Section(
+                self._scale,
+                values,
+                self._notes,
+                [f"Each interval is {level}."],
+            ),
             Section("Differences", pairs, below=[adjusted]),
         ]
         return Summary("Embedded regimes", sections)
@@ -72,7 +78,7 @@ class EmbeddedRegimes:
         """A forest plot, which marks the regimes that may be best."""
         table = self.table.set_axis([_name(labels) for labels in self.table.index])
         is_best = np.array([labels in self.best for labels in self.table.index])
-        xlabel = f"Mean outcome, with {100 * (1 - self._alpha):g}% interval"
+        xlabel = f"{self._scale}, with {100 * (1 - self._alpha):g}% interval"
         return trials.plot_forest(
             table, is_best, xlabel, ", ".join(map(str, self.table.index.names)), ax
         )
@@ -97,7 +103,7 @@ def compare_embedded(
         key = labels if len(labels) > 1 else labels[0]
         try:
             values[key] = make_value(
-                valuation, valuation.of_rule(rule), _name(key), propensity, seed
+                valuation, valuation.of(valuation.fixed(rule)), _name(key), propensity, seed
             )
         except ValueError as error:
             raise ValueError(f"Regime {_name(key)}: {error}") from None
@@ -122,7 +128,7 @@ def compare_embedded(
     draws = rng.multivariate_normal(np.zeros(len(keys)), covariance, _DRAWS, check_valid="ignore")
     draws /= np.sqrt(rng.chisquare(df, (_DRAWS, 1)) / df)
     leads = np.array([((draws - draws[:, [i]]) / scale[i]).max(axis=1) for i in range(len(keys))])
-    deficits = (-valuation.trial.direction * gaps / scale).max(axis=1)
+    deficits = (-valuation.direction * gaps / scale).max(axis=1)
     best = [
         key
         for key, fits in zip(keys, deficits <= np.quantile(leads, 1 - alpha, axis=1), strict=True)
@@ -144,7 +150,7 @@ def compare_embedded(
     }
     differences = pd.DataFrame({**columns, "pvalue": pvalues}, index=pairs)
     notes = describe_method(valuation.method, propensity)
-    return EmbeddedRegimes(table, differences, best, values, alpha, notes)
+    return EmbeddedRegimes(table, differences, best, values, alpha, valuation.scale, notes)
 
 
 def _regimes(

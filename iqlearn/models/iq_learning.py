@@ -1,23 +1,26 @@
-"""Interactive Q-learning in one call, and its results."""
+"""Interactive Q-learning: in one call, or from regressions fitted one at a time."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array, check_choice
-from iqlearn.design.arrays import Features
-from iqlearn.design.formula import split_sides, update_formula
+from iqlearn.common import check_choice
+from iqlearn.design.formula import update_formula
 from iqlearn.design.regression import design_regression
 from iqlearn.design.trial import Trial
+from iqlearn.estimators.distribution import (
+    ChanceQFunction,
+    QuantileStep,
+)
+from iqlearn.estimators.families import FamilyStep
 from iqlearn.estimators.iq_learning import (
     DENSITIES,
     Choice,
     InteractiveQFunction,
     MixedQFunction,
-    among_eligible,
 )
 from iqlearn.estimators.steps import (
     Fits,
@@ -27,24 +30,26 @@ from iqlearn.estimators.steps import (
     QFunction,
     Response,
 )
-from iqlearn.models.iq_steps import (
+from iqlearn.models.iq_results import IQLearningResults
+from iqlearn.models.iq_steps import Stage2Results
+from iqlearn.models.learner import Learner
+from iqlearn.models.q_learning import learn_backwards
+from iqlearn.models.regression import RegressionResults
+from iqlearn.models.stage import Stage
+from iqlearn.models.stage1 import (
     ContrastMeanResults,
     EligibilityResults,
     IneligibleResults,
     MainEffectResults,
+    Model,
     PerTreatment,
-    Stage2Results,
     VarianceResults,
+    split_model,
 )
-from iqlearn.models.learner import Learner
-from iqlearn.models.q_learning import learn_backwards
-from iqlearn.models.regime import RegimeResults
-from iqlearn.models.regression import RegressionResults
-from iqlearn.models.stage import Stage
-from iqlearn.reporting import diagnostics
+from iqlearn.models.targets import Quantile, Threshold
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    pass
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,8 +72,13 @@ class IQLearning(Learner[str]):
         The stage-1 model for the fitted contrast. By default, the terms of ``main``.
     contrast_variance : str
         The model for the log variance of the contrast. By default, a constant.
-    density : {"empirical", "normal"}
-        The distribution of the standardised contrast. The empirical one is taken within each arm.
+    density : {"empirical", "normal", "kernel"} or scipy.stats family
+        The distribution of the standardised contrast. The empirical and kernel ones are taken
+        within each arm. A family such as ``scipy.stats.t`` is fitted to all arms.
+    target : Threshold or Quantile, optional
+        What to optimise in place of the mean.
+    main_variance : str
+        With a target, the model for the log variance of the main effect.
     eligibility_model, ineligible_model : str, optional
         With ``eligible``: the logistic model for being randomised again, and the model for the
         outcome of those who are not. By default, the terms of ``main``.
@@ -90,9 +100,14 @@ class IQLearning(Learner[str]):
         Extra names for formulas. Nothing is taken from the caller's variables.
     cov_type : {"HC2", "HC3", "HC1", "HC0", "nonrobust"}
         The covariance of the stage-2 regression, as in statsmodels.
+    n_jobs : int, optional
+        Workers for the refits that scikit-learn regressors and scipy families need in intervals.
 
     Notes
     -----
+    Each of ``main``, ``contrast_mean`` and the variance models may be a pair of a formula and a
+    scikit-learn regressor; all but ``main`` may be a regressor alone, for the default terms.
+
     Stage 2 is least squares for :math:`Q_2 = m + A_2 \\Delta`. With :math:`L` the regression of
     the fitted :math:`m`, and :math:`\\mu` and :math:`\\sigma` the mean and standard deviation of
     the fitted :math:`\\Delta`,
@@ -120,42 +135,37 @@ class IQLearning(Learner[str]):
     """
 
     _: KW_ONLY
-    main: str
-    contrast_mean: str | None = None
-    contrast_variance: str = "~ 1"
-    density: str = "empirical"
+    main: Model
+    contrast_mean: Model = None
+    contrast_variance: Model = "~ 1"
+    density: Any = "empirical"
     eligibility_model: str | None = None
     ineligible_model: str | None = None
+    target: Threshold | Quantile | None = None
+    main_variance: Model = "~ 1"
 
-    def fit(self, *, cov_type: str | None = None) -> "IQLearningResults":
+    def fit(self, *, cov_type: str | None = None) -> IQLearningResults:
         """Fit the regressions in turn. ``cov_type`` overrides the model's."""
-        check_choice("density", self.density, DENSITIES)
         trial = _read_two_stages(self, cov_type)
-        given = {name: getattr(self, name) for name in ("formula", "density", *_STAGE1_MODELS)}
-        if not trial.histories[1].eligible.any():
-            return IQLearningResults(learn_backwards(trial, [self.main, self.formula])[0], given)
-        stage2, terms = _fit_stage2(trial, self.formula), f"~ {split_sides(self.main)[1]}"
+        names = [each.name for each in fields(self) if each.name not in vars(trial.settings)]
+        given = {name: getattr(self, name) for name in names if name != "data"}
+        terms, regressor = split_model(self.main, None)
+        if not trial.histories[1].eligible.any() and self.target is None and regressor is None:
+            return IQLearningResults(learn_backwards(trial, [terms, self.formula])[0], given)
+        stage2 = _fit_stage2(trial, self.formula)
         main = stage2.fit_main(self.main)
-        variance = stage2.fit_contrast_mean(self.contrast_mean or terms).fit_variance(
-            self.contrast_variance
-        )
-        others: dict[str, Any] = {}
+        mean = stage2.fit_contrast_mean(split_model(self.contrast_mean, terms))
+        others: dict[str, Any] = {"density": self.density, "target": self.target}
         if self.eligibility_model and len(stage2._certain) < len(trial.treatment(1).labels):
             others["eligibility"] = stage2.fit_eligibility(self.eligibility_model)
         if self.ineligible_model and trial.histories[1].skipped.any():
             others["ineligible"] = stage2.fit_ineligible(
-                update_formula(self.main, self.ineligible_model)
+                update_formula(terms, self.ineligible_model)
             )
-        return replace(combine(main, variance, density=self.density, **others), _given=given)
-
-
-_STAGE1_MODELS = (
-    "main",
-    "contrast_mean",
-    "contrast_variance",
-    "eligibility_model",
-    "ineligible_model",
-)
+        first = main if self.main_variance == "~ 1" else main.fit_variance(self.main_variance)
+        return replace(
+            combine(first, mean.fit_variance(self.contrast_variance), **others), _given=given
+        )
 
 
 def fit_stage2(
@@ -202,204 +212,150 @@ def _fit_stage2(trial: Trial, formula: str) -> Stage2Results:
 
 
 def combine(
-    main: MainEffectResults,
+    main: MainEffectResults | VarianceResults,
     variance: VarianceResults | ContrastMeanResults | PerTreatment[Any],
     *,
-    density: str = "empirical",
+    density: Any = "empirical",
     eligibility: EligibilityResults | None = None,
     ineligible: IneligibleResults | None = None,
-) -> "IQLearningResults":
+    target: Threshold | Quantile | None = None,
+) -> IQLearningResults:
     """Join regressions from one :func:`fit_stage2` into a regime.
 
     Parameters
     ----------
     main : result of ``fit_main``
+        Or, for a target, the result of its own ``fit_variance``.
     variance : result of ``fit_variance``
         A result of ``fit_contrast_mean`` stands for its constant variance.
-    density : {"empirical", "normal"}
+    density, target
+        As in :class:`IQLearning`.
     eligibility, ineligible : results of ``fit_eligibility`` and ``fit_ineligible``, optional
         If only some patients were eligible, they are by default fitted on the terms of ``main``.
 
     Examples
     --------
-    See :func:`fit_stage2`.
+    >>> import iqlearn as iq
+    >>> trial = iq.load_dataset("weight_loss")
+    >>> stage2 = iq.fit_stage2("y ~ A1 + A2 * month4_BMI", trial, treatments=("A1", "A2"))
+    >>> iq.combine(stage2.fit_main("~ A1"), stage2.fit_contrast_mean("~ A1")).density
+    'empirical'
     """
-    check_choice("density", density, DENSITIES)
+    spread = main if isinstance(main, VarianceResults) else None
+    mean = spread._sources[0] if spread else main
     parts = list(variance.values()) if isinstance(variance, PerTreatment) else [variance]
     variances = [
         each.fit_variance() if isinstance(each, ContrastMeanResults) else each for each in parts
     ]
-    if not isinstance(main, MainEffectResults) or not isinstance(variances[0], VarianceResults):
+    is_contrast = isinstance(variances[0], VarianceResults) and variances[0]._step.of_contrast
+    if not isinstance(mean, MainEffectResults) or not is_contrast:
         raise TypeError("combine takes the result of fit_main, then that of fit_variance.")
-    stage2, means = cast(Stage2Results, main._sources[0]), [each._sources[0] for each in variances]
-    trial, reward = stage2._design.trial, main._design.reward
-    given = [*means, *filter(None, [eligibility, ineligible])]
-    if any(each._design.trial is not trial for each in given):
+    stage2, trial = cast(Stage2Results, mean._sources[0]), mean._design.trial
+    if any(
+        each._design.trial is not trial
+        for each in [*variances, *filter(None, [eligibility, ineligible])]
+    ):
         raise ValueError(
             "These regressions come from different stage-2 fits. Fit them all from the result of "
             "one call of fit_stage2."
         )
-    offered = stage2._choices[:, stage2._choices.any(axis=0)][:, -len(variances) :]
-    if offered.shape[1] != len(variances) or (
-        len(trial.treatment(2).labels) > 2 and len(variances) < 2
-    ):
-        raise TypeError("combine needs the variance models of all the second treatments together.")
-    fits, steps = (
-        main._fits.branch(*(each._fits for each in variances)),
-        [each._step for each in variances],
-    )
-    choices = {
-        arm: Choice.among([steps[each] for each in np.flatnonzero(row)], arm, fits)
-        for arm, row in enumerate(offered)
-        if row.any()
-    }
-    first: QFunction = InteractiveQFunction(
-        stage2._step, main._step, steps, choices, density, trial.direction
-    )
-    regressions: list[RegressionResults] = [main, *means, *variances]
+    first: QFunction = _interactive(stage2, mean, variances, density)
+    regressions: list[RegressionResults] = [
+        mean,
+        *(each._sources[0] for each in variances),
+        *variances,
+    ]
     if trial.histories[1].skipped.any():
-        ineligible = ineligible or stage2.fit_ineligible(main.formula)
-        if ineligible._design.formula.outcome != main._design.formula.outcome:
+        ineligible = ineligible or stage2.fit_ineligible(mean.formula)
+        if ineligible._design.formula.outcome != mean._design.formula.outcome:
             raise ValueError("The main model and that of the ineligible need the same reward.")
-        if len(stage2._certain) < len(offered):
-            eligibility = eligibility or stage2.fit_eligibility(f"~ {split_sides(main.formula)[1]}")
+        if len(stage2._certain) < len(trial.treatment(1).labels):
+            eligibility = eligibility or stage2.fit_eligibility(split_model(None, mean.formula)[0])
         chance = cast(LogisticStep, eligibility._step) if eligibility else None
         first = MixedQFunction(first, cast(LinearStep, ineligible._step), chance, stage2._certain)
         regressions += [ineligible, *filter(None, [eligibility])]
     stages = (
-        Stage(trial, 1, reward, first, regressions),
+        Stage(trial, 1, mean._design.reward, first, regressions),
         Stage(trial, 2, trial.outcome, LinearQFunction(stage2._step), (stage2,)),
     )
-    models = main, means[0], variances[0], eligibility, ineligible
-    formulas = {
-        name: each and each.formula for name, each in zip(_STAGE1_MODELS, models, strict=True)
+    models: dict[str, RegressionResults] = {
+        "main": mean,
+        "contrast_mean": regressions[1],
+        "contrast_variance": variances[0],
     }
-    return IQLearningResults(stages, {"formula": stage2.formula, "density": density, **formulas})
+    models |= {"main_variance": spread} if spread else {}
+    given: dict[str, Any] = {name: _as_given(each) for name, each in models.items()}
+    given |= {"formula": stage2.formula, "density": density, "target": target}
+    given |= {
+        "eligibility_model": eligibility and eligibility.formula,
+        "ineligible_model": ineligible and ineligible.formula,
+    }
+    fit = IQLearningResults(stages, given, _spread=spread)
+    return fit if target is None else _aimed_at(fit, target)
 
 
-@dataclass(frozen=True, repr=False, eq=False)
-class IQLearningResults(RegimeResults):
-    """A regime learned by IQ-learning, with its regressions.
+def _as_given(regression: RegressionResults) -> Model:
+    regressor = getattr(regression._step, "regressor", None)
+    return regression.formula if regressor is None else (regression.formula, regressor.model)
 
-    With more than two second treatments, ``contrast_mean`` and ``contrast_variance`` map each
-    label to its regression, and ``standardized_resid`` has a column for each.
-    """
 
-    _given: dict[str, Any]
-
-    @property
-    def stage2(self) -> Stage2Results:
-        self._stages[1].fitted()
-        return cast(Stage2Results, self._stages[1].regressions[0])
-
-    @property
-    def main(self) -> RegressionResults:
-        return self._stages[0].regressions[0]
-
-    @property
-    def contrast_mean(self) -> Any:
-        return self._per_treatment(ContrastMeanResults)
-
-    @property
-    def contrast_variance(self) -> Any:
-        return self._per_treatment(VarianceResults)
-
-    @property
-    def eligibility(self) -> EligibilityResults | None:
-        """The model for being randomised again, if that is uncertain in some arm."""
-        return next(iter(self._of_kind(EligibilityResults)), None)
-
-    @property
-    def ineligible(self) -> IneligibleResults | None:
-        """The model for the outcome of those not randomised again, if there are any."""
-        return next(iter(self._of_kind(IneligibleResults)), None)
-
-    @property
-    def density(self) -> Any:
-        return self._given["density"]
-
-    @property
-    def standardized_resid(self) -> Any:
-        """The residuals of the contrast mean, divided by their fitted standard deviations."""
-        variance = self.contrast_variance
-        if not isinstance(variance, PerTreatment):
-            return variance.standardized_resid
-        columns = {
-            k: np.where(v._design.sample.used, v._fit.standardized[0], np.nan)
-            for k, v in variance.items()
-        }
-        return pd.DataFrame(columns, index=self._index(None)).dropna(how="all")
-
-    def stage(self, stage: int) -> Stage2Results:
-        """The stage-2 regression, as Q-learning's results name it."""
-        if stage != 2:
+def _interactive(
+    stage2: Stage2Results,
+    main: MainEffectResults,
+    variances: Sequence[VarianceResults],
+    density: Any,
+) -> InteractiveQFunction:
+    trial, steps = stage2._design.trial, [each._step for each in variances]
+    is_pair = len(trial.treatment(2).labels) == 2
+    offered = stage2._choices[:, stage2._choices.any(axis=0)][:, is_pair:]
+    if offered.shape[1] != len(steps):
+        raise TypeError("combine needs the variance models of all the second treatments together.")
+    if not hasattr(getattr(density, "dist", density), "pdf"):
+        check_choice("density", density, DENSITIES)
+    if not is_pair and density not in ("empirical", "normal"):
+        raise ValueError(
+            "With more than two second treatments, density is 'empirical' or 'normal'."
+        )
+    fits = main._fits.branch(*(each._fits for each in variances))
+    if not isinstance(density, str):
+        density = FamilyStep(steps[0].sample, steps[0], density, trial.settings.n_jobs)
+        has_spread = not steps[0].result(fits).exact[0]
+        if has_spread and not np.isfinite(density.distribution.mean(*fits[density].coef[0])):
             raise ValueError(
-                "Only stage 2 of IQ-learning is a single regression. For stage 1, see main, "
-                "contrast_mean and contrast_variance."
+                f"The fitted {density.distribution.name} density has no mean. Use another."
             )
-        return self.stage2
-
-    def plot_density(self) -> "Figure":
-        """For each first treatment: a Q-Q plot, the density, and spread against fitted value."""
-        first, variance = self._trial.treatment(1), self.contrast_variance
-        panels = {}
-        for second, each in (
-            variance.items() if isinstance(variance, PerTreatment) else [(None, variance)]
-        ):
-            fitted, sample = each._step.mean.fitted(each._fits)[0], each._design.sample
-            for arm in np.unique(sample.arms[sample.used]):
-                rows = sample.used & (sample.arms == arm)
-                name = f"{first.name} = {first.labels[arm]}" + f", then {second}" * (
-                    second is not None
-                )
-                panels[name] = fitted[rows], each._fit.standardized[0, rows]
-        return diagnostics.plot_density(panels, self.density)
-
-    def update(self, **changes: Any) -> "IQLearningResults":
-        terms = f"~ {split_sides(self._given['main'])[1]}"
-        for name in ("formula", *_STAGE1_MODELS):
-            if isinstance(changes.get(name), str):
-                changes[name] = update_formula(self._given[name] or terms, changes[name])
-        return IQLearning(**self._options() | self._given | changes).fit()
-
-    def _of_kind(self, kind: type[Any]) -> list[Any]:
-        return [each for each in self._stages[0].regressions if isinstance(each, kind)]
-
-    def _per_treatment(self, kind: type[Any]) -> Any:
-        labels = [
-            self._trial.treatment(2).labels[arm]
-            for arm in np.flatnonzero(self.stage2._choices.any(axis=0))
-        ]
-        results = self._of_kind(kind)
-        return (
-            results[0]
-            if len(results) == 1
-            else PerTreatment(dict(zip(labels, results, strict=True)))
+    choices = {
+        arm: Choice.among(
+            [steps[each] for each in np.flatnonzero(row)], arm, fits, density == "kernel"
         )
+        for arm, row in enumerate(offered)
+        if row.any()
+    }
+    return InteractiveQFunction(stage2._step, main._step, steps, choices, density, trial.direction)
 
-    def _following(self, rule: Sequence[Array]) -> list[QFunction | None]:
-        """With the second treatment fixed there is no maximum, so one regression serves."""
-        first, second = (each.q_function for each in self._stages)
-        if first is None or second is None:
-            return [first, second]
-        interactive = cast(InteractiveQFunction, among_eligible(first))
-        stage2, main, reward = self.stage2._step, interactive.main.sample, self._stages[0].reward
-        one, other = main.features, interactive.variances[0].mean.sample.features
-        terms = np.hstack([one.main, other.main]), np.hstack([one.contrast, other.contrast])
-        features = Features(*terms, one.coding, one.covered & other.covered)
-        response = stage2.prediction(rule[1]) + Response(reward.values if reward else 0.0)
-        if self._trial.settings.pseudo_outcome == "regret":
-            response += stage2.residual()
-        following = LinearQFunction(
-            LinearStep(main.on(features, main.used & other.covered), response)
+
+def _aimed_at(fit: IQLearningResults, target: Threshold | Quantile) -> IQLearningResults:
+    if not isinstance(target, Threshold | Quantile):
+        raise TypeError(f"target must be iq.Threshold(y) or iq.Quantile(tau), not {target!r}.")
+    trial, (first, second), spread = fit._trial, fit._stages, fit.main_variance
+    before, after = fit._distributions(None)
+    assert before is not None
+    assert after is not None
+    level: float | QuantileStep
+    if isinstance(target, Threshold):
+        level = target.y
+    else:
+        level = QuantileStep.of(
+            before, target.tau, trial.direction, trial.outcome.values[trial.outcome.present]
         )
-        return [
-            replace(first, eligible=following) if isinstance(first, MixedQFunction) else following,
-            second,
-        ]
-
-    def _title(self) -> str:
-        return "IQ-learning results"
-
-    def _settings(self) -> list[str]:
-        return [f"Density of the standardised contrast: {self.density}"]
+    # Both stages share one set of fits, so that the best quantile is found once.
+    fits = first.fits.branch(spread._fits)
+    chances = [ChanceQFunction(each, level, trial.direction) for each in (before, after)]
+    chances[0].level(fits)
+    stages = (
+        replace(
+            first, regressions=[*first.regressions, spread], chance=chances[0], shared_fits=fits
+        ),
+        replace(second, chance=chances[1], shared_fits=fits),
+    )
+    return replace(fit, _stages=stages, _spread=spread)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from iqlearn.common import Array, count, naming
+from iqlearn.design.arrays import Sample
 from iqlearn.design.formula import Variable, update_formula
 from iqlearn.design.outcome import Outcome
 from iqlearn.design.regression import Regression, design_regression, read_reward
@@ -90,59 +91,49 @@ def _design_stages(
     rewards: dict[int, Outcome | None] = {}
     plans: list[Plan] = []
     later_rewards: list[Variable] = []
-    # Who has a value to carry back from the later stages, and the stage that each is next seen at.
+    # Who has a value to carry back from the later stages.
     carries = np.ones(len(trial.table), dtype=bool)
-    group = np.full(len(trial.table), len(formulas) + 1)
     for number in range(len(formulas), 0, -1):
-        title, text, history = (
-            f"Stage-{number} model",
-            formulas[number - 1],
-            trial.histories[number - 1],
-        )
+        title, text = f"Stage-{number} model", formulas[number - 1]
+        history, groups = trial.histories[number - 1], trial.later_groups(number)
+        with naming(title):
+            reward = read_reward(trial, number, trial.parse(text))
+        needs = {"nothing to carry back": np.logical_or.reduce([carries, *groups])}
+        carries = carries & (reward.present if reward else True)
         design, gaps = None, []
         if history.eligible.any():
-            is_mixed = (
-                len(np.unique(group[(group > 0) & history.eligible & trial.table.occupied])) > 1
-            )
-            needs = (
-                {"later eligibility unknown": group > 0}
-                if is_mixed
-                else {"nothing to carry back": carries}
-            )
             design = design_regression(
-                title, trial, number, text, needs, later_rewards=later_rewards
+                title,
+                trial,
+                number,
+                text,
+                needs,
+                fills_reward=bool(groups),
+                later_rewards=later_rewards,
             )
-            gaps = _gaps(design, carries, group)
-        with naming(title):
-            reward = design.reward if design else read_reward(trial, number, trial.parse(text))
+            gaps = _gaps(design, carries, groups)
         designs[number], rewards[number] = design, reward
         later_rewards += [reward.variable] if reward else []
-        plans.insert(
-            0,
-            Plan(
-                design.sample if design else None,
-                reward.values if reward else 0.0,
-                history.skipped,
-                gaps,
-            ),
-        )
-        carries = carries & history.skipped & (reward.present if reward else True)
-        carries |= design.sample.features.covered if design else False
-        group = np.where(history.eligible, number, group * history.skipped)
+        sample = design.sample if design else None
+        plans.insert(0, Plan(sample, reward.values if reward else 0.0, history.skipped, gaps))
+        carries = (carries & history.skipped) | (sample.features.covered if sample else False)
     return designs, rewards, plans
 
 
-def _gaps(design: Regression, carries: Array, group: Array) -> list[tuple[Any, Array]]:
-    used, gaps = design.sample.used, []
-    for each in np.unique(group[used & ~carries]):
-        members = used & (group == each)
-        sample = gap_sample(design.sample, members & carries, members & ~carries)
-        if sample is None:
-            raise ValueError(
-                f"{design.title}: {count(np.sum(members & ~carries), 'patient')} have nothing to "
-                "carry back, and too few with the same treatment and eligibility do. Remove them."
-            )
-        gaps.append((sample, members & ~carries))
+def _gaps(
+    design: Regression, carries: Array, groups: Sequence[Array]
+) -> list[tuple[Sample, Array]]:
+    gaps = []
+    for members in (design.sample.used & each for each in groups):
+        lost = members & ~carries
+        if lost.any() and (sample := gap_sample(design.sample, members & carries, lost)):
+            gaps.append((sample, lost))
+            carries = carries | lost
+    if stranded := np.count_nonzero(design.sample.used & ~carries):
+        raise ValueError(
+            f"{design.title}: {count(stranded, 'patient')} have nothing to carry back, and too few "
+            "with the same treatment and eligibility do. Remove them."
+        )
     return gaps
 
 

@@ -3,20 +3,26 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array, Seed, check_choice, fixed_seed
+from iqlearn.common import Array, Seed, check_alpha, check_choice, fixed_seed
 from iqlearn.design.trial import Trial
+from iqlearn.estimators.distribution import Distribution
 from iqlearn.estimators.steps import LogisticStep, QFunction
-from iqlearn.inference.intervals import XI, Intervals, Options
+from iqlearn.inference.intervals import XI, Intervals
+from iqlearn.models.checks import check_table, influence_table
 from iqlearn.models.embedded import EmbeddedRegimes, compare_embedded
 from iqlearn.models.flow import flow_table
 from iqlearn.models.regression import RegressionResults, summary_options, with_details
+from iqlearn.models.report import build_report
 from iqlearn.models.rule import plot_rule
 from iqlearn.models.stage import Stage
+from iqlearn.models.targets import Quantile, Threshold
 from iqlearn.models.valuation import Valuation
 from iqlearn.models.value import Value, make_value
 from iqlearn.reporting import diagnostics, trials
@@ -27,8 +33,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Regime = TypeVar("Regime", bound="RegimeResults")
-# Q-values closer than this share of the outcome's range differ only by rounding: they tie.
-_TIE = 1e-10
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -54,9 +58,8 @@ class RegimeResults(ABC):
 
     def recommend(self, new: pd.DataFrame | None = None, *, stage: int = 1) -> "pd.Series[Any]":
         """The treatment with the best Q-value. A tie goes to the first level."""
-        values = self.predict(new, stage=stage)
-        labels = pd.Series(values.columns, name=values.columns.name)
-        return labels.reindex(self._best(values.to_numpy())).set_axis(values.index)
+        fitted = self._stage(stage)
+        return pd.Series(fitted.labels).reindex(fitted.best(new)).set_axis(self._index(new))
 
     def q_conf_int(
         self,
@@ -91,7 +94,7 @@ class RegimeResults(ABC):
             the method and, for resampling, ``m``, ``no_effect_share`` and ``singular``.
         """
         fitted = self._stage(stage)
-        options = Options(alpha, method or fitted.default_method, reps, rng, xi)
+        options = fitted.options(alpha, method, reps, rng, xi)
         intervals = fitted.intervals(new, np.eye(len(fitted.labels)), options)
         return _interval_frame(intervals, _by_treatment(self._index(new), fitted.labels))
 
@@ -114,7 +117,7 @@ class RegimeResults(ABC):
         :meth:`q_conf_int`.
         """
         fitted, index = self._stage(stage), self._index(new)
-        options = Options(alpha, method or fitted.default_method, reps, rng, xi)
+        options = fitted.options(alpha, method, reps, rng, xi)
         labels = fitted.labels.tolist()
         check_choice("against", labels[0] if against is None else against, labels)
         arm = 0 if against is None else labels.index(against)
@@ -146,14 +149,13 @@ class RegimeResults(ABC):
         fitted = self._stage(stage)
         arms = np.eye(len(fitted.labels))
         first, second = np.triu_indices(len(arms), 1)
-        options = Options(alpha, method or fitted.default_method, reps, rng, xi)
+        options = fitted.options(alpha, method, reps, rng, xi)
         rivals = fitted.designs[0].sample.features.options.sum(axis=1).max() - 1
         options = replace(options, alpha=alpha / max(rivals, 1))
-        gains = fitted.intervals(new, self._trial.direction * (arms[second] - arms[first]), options)
-        margin += self._tie
+        gains = fitted.intervals(new, fitted.direction * (arms[second] - arms[first]), options)
+        margin += fitted.tie
         defeats = (gains.lower > margin) @ arms[first] + (gains.upper < -margin) @ arms[second]
-        values = fitted.q_values(new)
-        best = self._best(values)[:, None]
+        values, best = fitted.q_values(new), fitted.best(new)[:, None]
         kept = ((defeats == 0) & ~np.isnan(values)) | (best == np.arange(len(arms)))
         frame = pd.DataFrame(kept, self._index(new), fitted.labels)
         if (best < 0).any():
@@ -170,7 +172,7 @@ class RegimeResults(ABC):
         folds: int = 5,
         rng: Seed = 0,
     ) -> Value:
-        """The mean outcome if every patient followed a regime.
+        """The mean outcome if every patient followed a regime; with a target, that target.
 
         Parameters
         ----------
@@ -194,12 +196,16 @@ class RegimeResults(ABC):
             parts = given if isinstance(regime, dict | list | tuple) else [regime]
             name = ", ".join("a rule" if callable(each) else str(each) for each in parts)
             return make_value(
-                valuation, valuation.of_rule(valuation.read_rule(regime)), name, propensity, seed
+                valuation,
+                valuation.of(valuation.fixed(valuation.read_rule(regime))),
+                name,
+                propensity,
+                seed,
             )
         note = (
             f"Cross-fitted in {folds} folds" if cross_fit else "Not cross-fitted, and so optimistic"
         )
-        valued = valuation.of_learned(folds if cross_fit else None, seed)
+        valued = valuation.of(valuation.learned(folds if cross_fit else None, seed))
         return make_value(valuation, valued, "the learned regime", propensity, seed, [note])
 
     def embedded_regimes(
@@ -244,6 +250,15 @@ class RegimeResults(ABC):
         above = [*self._about(), *self._settings()]
         sections = [Section("Treatments", self._treatment_table(), above)]
         sections += [each._section(options) for each in self._regressions]
+        density = getattr(self, "density", None)
+        table = check_table(self._stages, density, alpha, resamples=method != "wald")
+        advice = [
+            f"{model}, {check}: {text}"
+            for model, check, text in table["try"].reset_index().to_numpy()
+            if text
+        ]
+        table = table[["statistic", "pvalue"]].rename(columns={"pvalue": "p-value"})
+        sections.append(Section("Model checks", table, below=advice or ["No check is flagged."]))
         note = "Estimates and intervals refer to the working models, and cannot repair a wrong one."
         return Summary(self._title(), sections, [note])
 
@@ -263,7 +278,7 @@ class RegimeResults(ABC):
         *,
         stage: int = 1,
         at: Mapping[str, Any] | None = None,
-        bands: bool = True,
+        bands: bool | None = None,
         alpha: float = 0.05,
         reps: int = 1000,
         rng: Seed = 0,
@@ -274,11 +289,45 @@ class RegimeResults(ABC):
         Points are the patients, marked by recommendation. The curve is for a reference patient,
         with the median or commonest value of each other covariate unless ``at`` gives one. The
         inner band is ``effect_conf_int`` at each point; the outer covers the whole curve at once.
+        They are drawn unless that needs a slow loop of refits; ``bands`` overrules this.
         """
         fitted = self._stage(stage)
-        options = Options(alpha, fitted.default_method, reps, rng) if bands else None
-        values = fitted.q_values(None)
-        return plot_rule(fitted, values, self._best(values), x, at or {}, options, ax)
+        options = fitted.options(alpha, reps=reps, rng=rng)
+        has_bands = fitted.is_quick if bands is None else bands
+        return plot_rule(fitted, x, at or {}, options if has_bands else None, ax)
+
+    def checks(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Tests of the working models.
+
+        Returns
+        -------
+        DataFrame
+            Indexed by model and check: ``statistic``, ``pvalue``, whether it is ``flagged`` at
+            level ``alpha``, and then what to ``try``. P-values are not adjusted for their number.
+        """
+        check_alpha(alpha)
+        return check_table(self._stages, getattr(self, "density", None), alpha, resamples=True)
+
+    def influence(self) -> pd.DataFrame:
+        """For each patient, the most influential first: Cook's distance in each regression, and
+        how many other patients' recommendations flip at each stage without them."""
+        return influence_table(self._stages)
+
+    def report(
+        self,
+        path: str | PathLike[str],
+        *,
+        title: str = "Treatment regime report",
+        propensity: Any = None,
+        alpha: float = 0.05,
+        rng: Seed = 0,
+    ) -> None:
+        """Write one self-contained HTML page for a clinical collaborator.
+
+        It has the patient flow, the rules in words, intervals, values, tables and plots. Patients
+        appear as unnamed points in the plots, and in no table.
+        """
+        Path(path).write_text(build_report(self, title, propensity, alpha, rng), encoding="utf-8")
 
     def __repr__(self) -> str:
         return "\n  ".join([self._title(), *map(repr, self._regressions)])
@@ -286,6 +335,14 @@ class RegimeResults(ABC):
     @abstractmethod
     def _following(self, rule: Sequence[Array]) -> list[QFunction | None]:
         """Each stage's Q-function when later treatments follow ``rule``, an arm for each row."""
+
+    def _distributions(self, rule: Sequence[Array] | None) -> list[Distribution | None]:
+        """The same for the outcome's distribution; without ``rule``, under the best treatments."""
+        raise NotImplementedError
+
+    @property
+    def _goal(self) -> Threshold | Quantile | None:
+        return None
 
     @abstractmethod
     def _title(self) -> str: ...
@@ -325,23 +382,10 @@ class RegimeResults(ABC):
     def _index(self, new: pd.DataFrame | None) -> "pd.Index[Any]":
         return (self._trial.table.frame if new is None else new).index
 
-    @property
-    def _tie(self) -> float:
-        outcome = self._trial.outcome
-        return float(_TIE * np.ptp(outcome.values[outcome.present]))
-
-    def _best(self, values: Array) -> Array:
-        """The position of the best of (k, J) Q-values; −1 where they are missing."""
-        if not values.size:
-            return np.full(len(values), -1)
-        merit = self._trial.direction * values.T
-        is_best = merit >= np.fmax.reduce(merit) - self._tie
-        return np.select(list(is_best), list(range(len(is_best))), default=-1)
-
     def _treatment_table(self) -> pd.DataFrame:
         rows: dict[tuple[str, Hashable], dict[str, Any]] = {}
         for stage, treatment in enumerate(self._trial.treatments, start=1):
-            best = self._best(self.predict(stage=stage).to_numpy())
+            best = self._stages[stage - 1].best(None)
             is_signed = len(treatment.labels) == 2
             codes = ["-1", "+1"] if is_signed else ["reference", *treatment.code_names]
             for arm, label in enumerate(treatment.labels):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ from scipy import special
 from iqlearn.common import Array, Seed, check_choice, count
 from iqlearn.design.regression import Regression
 from iqlearn.design.rows import describe_rows
-from iqlearn.estimators.steps import Fits, LinearQFunction, Step
+from iqlearn.estimators.steps import Fits, LinearQFunction, Step, is_batched
 from iqlearn.inference import sandwich
 from iqlearn.inference.intervals import (
     XI,
@@ -67,7 +67,13 @@ class RegressionResults:
         return sandwich.residual_df(self._step)
 
     @property
+    def estimator(self) -> Any:
+        """The fitted scikit-learn regressor, or ``None`` for a formula alone."""
+        return next(iter(self._fits[self._step].models), None)
+
+    @property
     def params(self) -> "pd.Series[float]":
+        self._check_linear()
         return self._by_term(self._fits[self._step].coef[0])
 
     @property
@@ -86,13 +92,13 @@ class RegressionResults:
 
     @property
     def resid(self) -> "pd.Series[float]":
-        """Residuals of the rows used."""
+        """Residuals of the rows used. A scikit-learn regressor's are out of fold."""
         return self._by_row(sandwich.residuals(self._step, self._fits))
 
     @property
     def fittedvalues(self) -> "pd.Series[float]":
         """Fitted values of the rows used."""
-        return self._by_row(self._step.fitted(self._fits)[0])
+        return self._by_row(self._step.as_treated(self._fits)[0])
 
     def cov_params(self) -> pd.DataFrame:
         """The covariance of the coefficients."""
@@ -134,9 +140,16 @@ class RegressionResults:
         """Fit a regression whose response comes from this one."""
         return kind(design, step, self._fits.branch(), (self,))
 
+    def _check_linear(self) -> None:
+        if self.estimator is not None:
+            raise AttributeError(f"{self._design.title} has no coefficients. See its `estimator`.")
+
     @property
     def _target(self) -> Target:
-        return Target(LinearQFunction(self._step), self._fits, self.cov_type)
+        self._check_linear()
+        return Target(
+            LinearQFunction(self._step), self._fits, self.cov_type, self._design.trial.direction
+        )
 
     @property
     def _chain(self) -> "list[RegressionResults]":
@@ -160,6 +173,7 @@ class RegressionResults:
 
     @cached_property
     def _sandwich(self) -> Array:
+        self._check_linear()
         to_coef = self._design.sample.solver.to_coef
         in_basis = sandwich.covariance(self._step, self._fits, self.cov_type)
         covariance = to_coef @ in_basis @ to_coef.T
@@ -191,15 +205,24 @@ class RegressionResults:
         note = f"Standard errors and {100 * (1 - options.alpha):g}% intervals {kind}."
         return table.join(self.conf_int(options.alpha, method="wald")), note
 
+    def _accuracy(self) -> tuple[pd.DataFrame, str]:
+        response, resid = self._by_row(self._fits[self._step].response[0]), self.resid
+        error = float(np.mean(resid**2))
+        measures = {
+            "root mean squared error": np.sqrt(error),
+            "R squared": 1 - error / np.var(response),
+        }
+        return pd.DataFrame({"out of fold": measures}), f"Fitted by {self.estimator!r}."
+
     def _section(self, options: Options) -> Section:
-        table, note = self._table(options)
+        table, note = self._table(options) if self.estimator is None else self._accuracy()
         above = [self.formula, describe_rows(self.nobs, self._design.left_out)]
         if aliased := [self._design.names[each] for each in self._design.sample.solver.aliased]:
             above.append(f"Redundant in these rows by design, and left out: {', '.join(aliased)}")
         return Section(self._design.title, table, above, [note])
 
-    def _coding_note(self) -> str:
-        treatments = self._design.trial.treatments[: self._design.stage]
+    def _coding_note(self, stage: int | None = None) -> str:
+        treatments = self._design.trial.treatments[: stage or self._design.stage]
         return " ".join(
             f"{each.name} is coded -1 for {each.labels[0]} and +1 for {each.labels[1]}."
             if len(each.labels) == 2
@@ -210,7 +233,7 @@ class RegressionResults:
 
     def _residuals(self) -> diagnostics.Residuals:
         sample = self._design.sample
-        fitted, resid = self.fittedvalues.to_numpy(), self.resid.to_numpy()
+        fitted, resid = self._step.fitted(self._fits)[0, sample.used], self.resid.to_numpy()
         leverage = sample.solver.leverage[sample.used]
         title = self._design.title
         return diagnostics.Residuals(title, fitted, resid, leverage, sample.solver.rank)
@@ -242,6 +265,9 @@ class ResampledResults(RegressionResults):
         return self._by_default.covariance()
 
     def _table(self, options: Options) -> tuple[pd.DataFrame, str]:
+        if not is_batched([self._step]):
+            note = "Estimates only: conf_int() refits the flexible model, which is slow."
+            return self.params.to_frame("coef"), note
         if options.method == "wald":
             table, note = super()._table(options)
             return table, f"{note} They can be too narrow if some patients have no later effect."

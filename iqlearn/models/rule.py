@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array
-from iqlearn.design.formula import columns_of
 from iqlearn.inference.intervals import Options, bands
 from iqlearn.models.covariates import axis_for, describe, reference_patient
 from iqlearn.models.stage import Stage, with_gaps
+from iqlearn.models.words import covariates
 from iqlearn.reporting import effects
 
 if TYPE_CHECKING:
@@ -20,24 +20,19 @@ if TYPE_CHECKING:
 
 def plot_rule(
     stage: Stage,
-    values: Array,
-    best: Array,
     x: str,
     at: Mapping[str, Any],
     options: Options | None,
     ax: "Axes | None",
 ) -> "Figure":
-    """``values`` are the training rows' Q-values, and ``best`` their recommendations."""
-    stage.fitted()
+    values, best = stage.q_values(None), stage.best(None)
     trial, design = stage.trial, stage.designs[0]
     table, treatment = design.history.table, design.treatment
     if x in [each.name for each in trial.treatments[stage.number - 1 :]]:
         raise ValueError(f"{x!r} is not known when the stage-{stage.number} treatment is chosen.")
     rows = (best >= 0) & table.complete([x])
     axis = axis_for(table, x, rows, is_factor=any(d.encoder.is_factor(x) for d in stage.designs))
-    names = columns_of(term for each in stage.designs for term in each.formula.terms)
-    names = [name for name in names if name != treatment.name]
-    names += [name for each in trial.treatments[: stage.number] for name in each.condition_columns]
+    names = covariates(stage)
     patient = reference_patient(table, [name for name in names if name != x], rows, at)
     if axis.levels is None:
         grid = np.linspace(axis.values.min(), axis.values.max(), 101)

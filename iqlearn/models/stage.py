@@ -8,31 +8,66 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array
+from iqlearn.common import Array, Seed
 from iqlearn.design.arrays import Features
 from iqlearn.design.encoder import Encoder
 from iqlearn.design.outcome import Outcome
 from iqlearn.design.regression import Regression
 from iqlearn.design.trial import Trial
-from iqlearn.estimators.steps import Fits, QFunction, Terms, open_to, training_terms
-from iqlearn.inference.intervals import Intervals, Options, confidence_intervals
+from iqlearn.estimators.distribution import ChanceQFunction
+from iqlearn.estimators.iq_learning import among_eligible
+from iqlearn.estimators.steps import (
+    Fits,
+    QFunction,
+    Step,
+    Terms,
+    is_batched,
+    open_to,
+    training_terms,
+)
+from iqlearn.inference.intervals import XI, Intervals, Options, confidence_intervals
 from iqlearn.inference.resampling import Units, resampling_units
 from iqlearn.inference.targets import QTarget
 from iqlearn.models.regression import RegressionResults
+
+_TIE = 1e-10
+# Where two chances are both 0 or 1, this much of the mean decides.
+_TIE_BREAK = 1e-5
 
 
 @dataclass(frozen=True)
 class Stage:
     """A Q-function, with the fitted regression behind each of its steps.
 
-    A stage at which nobody was eligible has neither.
+    A stage at which nobody was eligible has neither. With a threshold or quantile target,
+    ``chance`` is reported in place of the ``mean``, which still breaks its ties.
     """
 
     trial: Trial
     number: int
     reward: Outcome | None
-    q_function: QFunction | None = None
+    mean: QFunction | None = None
     regressions: Sequence[RegressionResults] = ()
+    chance: ChanceQFunction | None = None
+    shared_fits: Fits | None = None
+
+    @property
+    def q_function(self) -> QFunction | None:
+        return self.chance or self.mean
+
+    @property
+    def direction(self) -> int:
+        """+1 if larger Q-values are better."""
+        return 1 if self.chance else self.trial.direction
+
+    @property
+    def tie(self) -> float:
+        """Q-values closer than this differ only by rounding."""
+        return _TIE if self.chance else _TIE * self._outcome_range
+
+    @cached_property
+    def _outcome_range(self) -> float:
+        return float(np.ptp(self.trial.outcome.values[self.trial.outcome.present]))
 
     @property
     def designs(self) -> list[Regression]:
@@ -44,13 +79,45 @@ class Stage:
         return pd.Index(treatment.labels, name=treatment.name)
 
     @property
-    def default_method(self) -> str:
-        return "m_out_of_n" if any(step.inputs for step in self.fitted().steps) else "wald"
+    def is_quick(self) -> bool:
+        """Whether a thousand resamples are cheap enough to draw without being asked."""
+        density = getattr(among_eligible(self.mean), "density", None)
+        return is_batched(self.fitted().steps) and not isinstance(density, Step)
 
     @cached_property
     def fits(self) -> Fits:
         first, *others = (each._fits for each in self.regressions)
-        return first.branch(*others)
+        return self.shared_fits or first.branch(*others)
+
+    def options(
+        self, alpha: float, method: str | None = None, reps: int = 1000, rng: Seed = 0, xi: Any = XI
+    ) -> Options:
+        is_plain = self.chance is None and not any(step.inputs for step in self.fitted().steps)
+        return Options(alpha, method or ("wald" if is_plain else "m_out_of_n"), reps, rng, xi)
+
+    def best(self, new: pd.DataFrame | None) -> Array:
+        """The arm recommended for each patient, or −1."""
+        if self.q_function is None:
+            return np.full(len(self.trial.table if new is None else new), -1)
+        target, options = self.target(new, np.eye(len(self.labels)))
+        arms = np.full(len(options), -1)
+        arms[options.any(axis=1)] = self._choose(self.fits, target.terms)[0]
+        return arms
+
+    def best_under(self, fits: Fits, rows: Array) -> Array:
+        """(B, rows): the same for some training rows, under other fits."""
+        return self._choose(
+            fits, {s: each[rows] for s, each in training_terms(self.fitted()).items()}
+        )
+
+    def _choose(self, fits: Fits, terms: Terms) -> Array:
+        assert self.mean is not None
+        merit = self.trial.direction * self.mean.q_values(fits, terms)
+        if self.chance:
+            merit = self.chance.q_values(fits, terms) + _TIE_BREAK * merit / self._outcome_range
+        np.copyto(merit, np.nan, where=~open_to(terms).T[:, None])
+        is_best = merit >= np.fmax.reduce(merit) - self.tie * (_TIE_BREAK if self.chance else 1)
+        return np.select(list(is_best), list(range(len(is_best))), default=-1)
 
     @cached_property
     def units(self) -> Units:
@@ -79,10 +146,15 @@ class Stage:
         q_function = self.fitted()
         terms = training_terms(q_function) if new is None else self._terms(new)
         options = open_to(terms)
-        if not (covered := options.any(axis=1)).all():
+        if not (covered := np.asarray(options.any(axis=1))).all():
             terms = {step: each[covered] for step, each in terms.items()}
         return QTarget(
-            q_function, self.fits, self.trial.settings.cov_type, terms, contrasts
+            q_function,
+            self.fits,
+            self.trial.settings.cov_type,
+            self.trial.direction,
+            terms,
+            contrasts,
         ), options
 
     def q_values(self, new: pd.DataFrame | None) -> Array:
@@ -96,6 +168,9 @@ class Stage:
         target, options = self.target(new, contrasts)
         found = confidence_intervals(target, lambda: self.units, settings)
         estimate, lower, upper = (with_gaps(each, contrasts, options) for each in found.arrays)
+        if self.chance:
+            least = -1.0 * (contrasts < 0).any(axis=1)
+            lower, upper = np.clip(lower, least, 1), np.clip(upper, least, 1)
         return Intervals(estimate, lower, upper, found.details)
 
     def _terms(self, new: pd.DataFrame) -> Terms:

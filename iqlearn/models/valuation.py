@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,10 +13,14 @@ from iqlearn.common import Array, Seed, check_choice, count, quote
 from iqlearn.design.history import patterns
 from iqlearn.design.propensity import read_propensities
 from iqlearn.design.table import as_categorical, recode
-from iqlearn.estimators.steps import Fits, QFunction, closure, open_to, training_terms
+from iqlearn.estimators.distribution import ChanceQFunction, Distribution
+from iqlearn.estimators.steps import Fits, QFunction, closure
 from iqlearn.inference import values
 from iqlearn.inference.resampling import refit_rescued, resampling_units
-from iqlearn.inference.values import Estimate
+from iqlearn.inference.values import Course, Estimate
+from iqlearn.models.targets import Quantile, Threshold
+from iqlearn.numerics.distributions import solve_increasing
+from iqlearn.numerics.least_squares import weighted_quantile
 
 if TYPE_CHECKING:
     from iqlearn.models.regime import RegimeResults
@@ -26,10 +31,25 @@ _NO_CHANCE = 1e-6
 
 @dataclass(frozen=True)
 class Valued:
-    """An estimate, with each row's final weight."""
+    """An estimate, with each row's final weight and, if it is a chance, who had the event."""
 
     estimate: Estimate
     weights: Array
+    events: Array | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    """A regime as an arm for each stage and row.
+
+    Each of ``parts`` is some rows and the fits that score them. A cross-fitted regime keeps its
+    ``in_sample`` form.
+    """
+
+    rule: Sequence[Array]
+    parts: Sequence[tuple[Array, Fits]]
+    is_learned: bool
+    in_sample: "Policy | None" = None
 
 
 class Valuation:
@@ -47,36 +67,101 @@ class Valuation:
         designs = [each._design for each in regime._regressions]
         rows = np.logical_or.reduce([self.patients, *(each.sample.used for each in designs)])
         self.units = resampling_units(designs, rows)
+        self._distributions: dict[Policy, list[Distribution | None]] = {}
 
-    def of_rule(self, rule: Sequence[Array]) -> Valued:
-        """A regime that was not learned from these data, as an arm for each row and stage."""
+    @property
+    def scale(self) -> str:
+        """What a value is."""
+        goal, side = self.regime._goal, "above" if self.trial.direction > 0 else "below"
+        if isinstance(goal, Threshold):
+            return f"Chance of an outcome {side} {goal.y:g}"
+        return f"{goal.tau:g}-quantile of the outcome" if goal else "Mean outcome"
+
+    @property
+    def direction(self) -> int:
+        """+1 if larger values are better."""
+        return 1 if isinstance(self.regime._goal, Threshold) else self.trial.direction
+
+    def fixed(self, rule: Sequence[Array]) -> Policy:
+        """A regime that was not learned from these data."""
         self._check(rule)
-        q_functions = self.regime._following(rule)
-        fits = self.regime._stages[0].fits.branch()
-        chosen = [_chosen(q, fits, arms)[0] for q, arms in zip(q_functions, rule, strict=True)]
-        return self._estimate(rule, chosen, q_functions)
+        return Policy(rule, [self._whole()], is_learned=False)
 
-    def of_learned(self, folds: int | None, rng: Seed) -> Valued:
+    def learned(self, folds: int | None, rng: Seed) -> Policy:
         """With ``folds``, each is scored by a regime and Q-functions learned without it."""
-        q_functions = [stage.q_function for stage in self.regime._stages]
-        everyone = np.ones(len(self.patients), dtype=bool)
-        rule, chosen = self._recommend(self.regime._stages[0].fits.branch(), everyone)
-        self._check(rule)
-        in_sample = self._estimate(rule, chosen, q_functions)
+        in_sample = self._recommended([self._whole()], None)
         if folds is None:
             return in_sample
         fold = self._folds(folds, rng)
-        steps = [step for each in q_functions if each for step in each.steps]
-        rule, chosen = np.array(rule), np.array(chosen)
+        steps = [
+            step
+            for each in self.regime._stages
+            if each.q_function
+            for step in each.q_function.steps
+        ]
+        parts = []
         for each in range(folds):
             fits, _ = refit_rescued(steps, self.units, 1.0 * ((fold != each) & (fold >= 0))[None])
-            rows = fold[self.units.unit] == each
-            rule[:, rows], chosen[:, rows] = self._recommend(fits, rows)
-        self._check(list(rule))
-        held_out = self._estimate(list(rule), list(chosen), q_functions, is_held_out=True)
-        return replace(
-            held_out, estimate=values.with_instability(held_out.estimate, in_sample.estimate)
+            parts.append((fold[self.units.unit] == each, fits))
+        return self._recommended(parts, in_sample)
+
+    def of(self, policy: Policy) -> Valued:
+        """The value on the scale of the fit's target."""
+        goal, stages = self.regime._goal, self.regime._stages
+        if isinstance(goal, Quantile):
+            return self._quantile(policy, goal.tau)
+        if isinstance(goal, Threshold):
+            outcome, direction = self.trial.outcome.values, self.trial.direction
+            return self.chance(policy, goal.y, direction * (outcome - goal.y) > 0, direction)
+        means = (
+            [each.mean for each in stages]
+            if policy.is_learned
+            else self.regime._following(policy.rule)
         )
+        valued, outcome = self._estimate(policy, means, self.courses), self.trial.outcome.values
+        is_binary = np.isin(outcome, (0, 1)).all() and not any(each.reward for each in stages[:-1])
+        return replace(valued, events=outcome == 1) if is_binary else valued
+
+    def chance(self, policy: Policy, y: float, events: Array, direction: int) -> Valued:
+        """The chance of ``events``: outcomes above y or, with ``direction`` −1, below it."""
+        if policy not in self._distributions:
+            self._distributions[policy] = self.regime._distributions(
+                None if policy.is_learned else policy.rule
+            )
+        chances = [
+            ChanceQFunction(each, y, direction) if each else None
+            for each in self._distributions[policy]
+        ]
+        courses = [*self.courses[:-1], replace(self.courses[-1], reward=1.0 * events)]
+        return replace(self._estimate(policy, chances, courses), events=events)
+
+    def _quantile(self, policy: Policy, tau: float) -> Valued:
+        """Invert the distribution function, along the slope of its plain weighted estimate."""
+        outcome = self.trial.outcome.values
+        weights = self._followers(policy) * self.trial.base_weights
+
+        def below(y: float) -> Valued:
+            return self.chance(policy, y, outcome <= y, -1)
+
+        def quantile(level: float) -> float:
+            return float(weighted_quantile(outcome, weights, level))
+
+        start = quantile(tau)
+        valued = below(start)
+        reach = 2 * np.sqrt(tau * (1 - tau) * np.sum(weights**2)) / weights.sum()
+        low, high = max(tau - reach, 0), min(tau + reach, 1)
+        if self.method == "plugin":
+            bracket = np.array([quantile(low)]), np.array([quantile(high) + 1e-9 * np.ptp(outcome)])
+            root = solve_increasing(
+                lambda y: np.array([below(y.item()).estimate.value]), tau, *bracket
+            ).item()
+        else:
+            # The augmentation hardly changes near the quantile, so it is taken at the first guess.
+            root = quantile(
+                tau - valued.estimate.value + np.average(outcome <= start, weights=weights)
+            )
+        slope = (quantile(high) - quantile(low)) / (high - low)
+        return Valued(valued.estimate.rescaled(root, -slope), valued.weights)
 
     def read_rule(self, regime: Any) -> list[Array]:
         """Arms from a label or a function of the data for each stage; −1 where it gives none."""
@@ -104,33 +189,44 @@ class Valuation:
             rule.append(recode(as_categorical(labels), treatment.labels))
         return rule
 
-    def _recommend(self, fits: Fits, rows: Array) -> tuple[Any, Any]:
-        rule, chosen = [], []
-        for stage in self.regime._stages:
-            q_values = np.zeros((rows.sum(), 1)) + np.nan
+    def _whole(self) -> tuple[Array, Fits]:
+        return np.ones(len(self.patients), dtype=bool), self.regime._stages[0].fits.branch()
+
+    def _recommended(self, parts: Sequence[tuple[Array, Fits]], in_sample: Policy | None) -> Policy:
+        rule = np.full((len(self.courses), len(self.patients)), -1)
+        for (rows, fits), (arms, stage) in product(
+            parts, zip(rule, self.regime._stages, strict=True)
+        ):
             if stage.q_function is not None:
-                terms = {
-                    step: each[rows] for step, each in training_terms(stage.q_function).items()
-                }
-                options = open_to(terms)
-                q_values = np.where(options, stage.q_function.q_values(fits, terms)[:, 0].T, np.nan)
-            rule.append(self.regime._best(q_values))
-            chosen.append(np.nan_to_num(q_values[np.arange(len(q_values)), rule[-1]]))
-        return rule, chosen
+                arms[rows] = stage.best_under(fits, rows)[0]
+        self._check(list(rule))
+        return Policy(list(rule), parts, True, in_sample)
+
+    def _followers(self, policy: Policy) -> Array:
+        _, weights = values.pseudo_outcomes(self.courses, policy.rule, [0.0] * len(self.courses))
+        if not weights.any():
+            raise ValueError("No patient followed this regime to the end, so its value is unknown.")
+        return weights
 
     def _estimate(
-        self,
-        rule: Sequence[Array],
-        chosen: Sequence[Array],
-        q_functions: Sequence[QFunction | None],
-        *,
-        is_held_out: bool = False,
+        self, policy: Policy, q_functions: Sequence[QFunction | None], courses: Sequence[Course]
     ) -> Valued:
+        valued = self._score(policy, q_functions, courses)
+        if policy.in_sample is None:
+            return valued
+        in_sample = self._score(policy.in_sample, q_functions, courses).estimate
+        return replace(valued, estimate=values.with_instability(valued.estimate, in_sample))
+
+    def _score(
+        self, policy: Policy, q_functions: Sequence[QFunction | None], courses: Sequence[Course]
+    ) -> Valued:
+        rule, chosen = policy.rule, np.zeros((len(courses), len(self.patients)))
+        for (rows, fits), stage in product(
+            policy.parts if self.method != "ipw" else (), range(len(courses))
+        ):
+            chosen[stage, rows] = _chosen(q_functions[stage], fits, rule[stage], rows)[0]
         base = self.trial.base_weights * self.patients
-        augmented = self.method == "aipw"
-        phi, final = values.pseudo_outcomes(
-            self.courses, rule, chosen if augmented else [0.0] * len(rule)
-        )
+        phi, final = values.pseudo_outcomes(courses, rule, list(chosen))
         if self.method == "plugin":
             assert q_functions[0] is not None
             refit = partial(_plug_in, q_functions[0], rule[0], self.patients)
@@ -138,17 +234,15 @@ class Valuation:
             return Valued(
                 Estimate(float(value), np.zeros((2, len(base))), df, ((1, refit),)), final
             )
-        if not final.any():
-            raise ValueError("No patient followed this regime to the end, so its value is unknown.")
-        effective = values.effective_size(base * final, self.units)
-        if not augmented:
+        effective = values.effective_size(base * self._followers(policy), self.units)
+        if self.method == "ipw":
             outcome = np.divide(phi, final, out=np.zeros_like(phi), where=final > 0)
             return Valued(values.weighted_mean(outcome, base * final, effective), final)
         # Residuals of the rows that a model was fitted to understate their noise.
         steps = closure(step for each in q_functions if each for step in each.steps)
         spent = (
             0
-            if is_held_out
+            if policy.in_sample
             else sum(s.sample.solver.rank for s in steps if not s.inputs) / self.patients.sum()
         )
         return Valued(values.weighted_mean(phi, base, effective, min(spent, 0.5)), final)
@@ -210,16 +304,16 @@ class Valuation:
 NOBODY = "(none)"
 
 
-def _chosen(q_function: QFunction | None, fits: Fits, arms: Array) -> Array:
-    """(B, n): each row's Q-value of its arm."""
+def _chosen(q_function: QFunction | None, fits: Fits, arms: Array, rows: Array) -> Array:
+    """(B, rows): each row's Q-value of its arm."""
     if q_function is None:
-        return np.zeros((len(fits.weights), len(arms)))
-    return np.asarray(
-        q_function.q_values(fits, training_terms(q_function))[arms, :, np.arange(len(arms))].T
+        return np.zeros((len(fits.weights), rows.sum()))
+    q_values = q_function.q_values(
+        fits, {step: step.sample.features[rows] for step in q_function.steps}
     )
+    return np.asarray(q_values[arms[rows], :, np.arange(rows.sum())].T)
 
 
 def _plug_in(q_function: QFunction, arms: Array, patients: Array, weights: Array) -> Array:
-    return np.asarray(
-        np.average(_chosen(q_function, Fits(weights), arms), axis=1, weights=weights * patients)
-    )
+    chosen = _chosen(q_function, Fits(weights), arms, patients)
+    return np.asarray(np.average(chosen, axis=1, weights=weights[:, patients]))

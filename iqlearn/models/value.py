@@ -24,6 +24,7 @@ METHOD_NAMES = {
 }
 # A weight is extreme when it is this many times the mean among those who followed the regime.
 _EXTREME = 5
+_FEW_EVENTS = 10
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -41,6 +42,8 @@ class Value:
     _patients: Array
     _notes: Sequence[str]
     _seed: int
+    _scale: str
+    _events: Array | None = None
 
     @property
     def estimate(self) -> float:
@@ -77,7 +80,20 @@ class Value:
         """The lower and upper limits."""
         check_alpha(alpha)
         margin = float(special.stdtrit(self._estimate.df, 1 - alpha / 2)) * self.se
-        return self.estimate - margin, self.estimate + margin
+        lower, upper = self.estimate - margin, self.estimate + margin
+        if self._events is None or self._weights is None:
+            return lower, upper
+        followed = self._events[self._weights > 0]
+        if len(followed) and min(followed.sum(), np.sum(~followed)) < _FEW_EVENTS:
+            # So few events say little of their own variance, so Wilson's interval is a floor.
+            from statsmodels.stats.proportion import proportion_confint
+
+            size = self.effective_n
+            low, high = proportion_confint(
+                np.clip(self.estimate, 0, 1) * size, size, alpha, "wilson"
+            )
+            lower, upper = min(lower, low), max(upper, high)
+        return float(np.clip(lower, 0, 1)), float(np.clip(upper, 0, 1))
 
     def summary(self, alpha: float = 0.05) -> Summary:
         """The estimate and its interval, with the effective sample size and extreme weights."""
@@ -96,16 +112,15 @@ class Value:
             )
         table = pd.DataFrame(row, index=[self._name])
         title = "Difference in value" if self._weights is None else "Value of a regime"
-        return Summary(title, [Section("Mean outcome", table, self._notes, below)])
+        return Summary(title, [Section(self._scale, table, self._notes, below)])
 
     def __sub__(self, other: "Value") -> "Value":
         if not isinstance(other, Value):
             return NotImplemented
-        one, two = self._trial, other._trial
-        is_paired = one.table.frame.index.equals(two.table.frame.index) and all(
-            np.array_equal(*pair) for pair in zip(_groupings(one), _groupings(two), strict=True)
-        )
-        if not is_paired:
+        one = self._trial
+        if self._scale != other._scale:
+            raise ValueError(f"These values have different scales: {self._scale}; {other._scale}.")
+        if not are_paired(one, other._trial):
             raise ValueError(
                 "A paired difference needs two values on the same patients: the same rows in the "
                 "same order, with the same clusters and weights."
@@ -121,12 +136,26 @@ class Value:
             list(dict.fromkeys([*self._notes, *other._notes])),
         )
         return Value(
-            name, self._estimate - other._estimate, one, units, None, patients, notes, self._seed
+            name,
+            self._estimate - other._estimate,
+            one,
+            units,
+            None,
+            patients,
+            notes,
+            self._seed,
+            self._scale,
         )
 
     def __repr__(self) -> str:
         lower, upper = self.conf_int()
         return f"<Value of {self._name}: {self.estimate:.4g} ({lower:.4g} to {upper:.4g})>"
+
+
+def are_paired(one: Trial, other: Trial) -> bool:
+    pairs = zip(_groupings(one), _groupings(other), strict=True)
+    same_index = one.table.frame.index.equals(other.table.frame.index)
+    return same_index and all(np.array_equal(*pair) for pair in pairs)
 
 
 def _groupings(trial: Trial) -> list[Array]:
@@ -149,7 +178,7 @@ def make_value(
 ) -> Value:
     about = [*describe_method(valuation.method, propensity), *notes]
     common = valuation.trial, valuation.units, valued.weights, valuation.patients
-    return Value(name, valued.estimate, *common, about, seed)
+    return Value(name, valued.estimate, *common, about, seed, valuation.scale, valued.events)
 
 
 def describe_method(method: str, propensity: Any) -> list[str]:

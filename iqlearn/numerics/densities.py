@@ -125,3 +125,23 @@ def compress(
     mass = (cells @ weights.T).T
     sums = np.stack([(cells @ (weights * each).T).T for each in resid])
     return sums / np.where(mass > 0, mass, 1), mass
+
+
+def kernel(resid: Array, weights: Array, size: int) -> tuple[Array, Array]:
+    """Centres (B, n) and bandwidths (B, 1) of a normal kernel estimate from ``size`` residuals.
+
+    The bandwidth is the normal reference rule's. Both shrink so as to keep the mean and variance.
+    """
+    shares = weights / np.maximum(weights.sum(axis=1, keepdims=True), 1e-300)
+    mean = row_dot(shares, resid)[:, None]
+    sd = np.sqrt(row_dot(shares, (resid - mean) ** 2))[:, None]
+    relative = 1.06 * size**-0.2
+    shrink = 1 / np.sqrt(1 + relative**2)
+    return mean + shrink * (resid - mean), shrink * relative * sd
+
+
+def kernel_points(centres: Array, bandwidth: Array, weights: Array) -> tuple[Array, Array]:
+    """Weighted points that stand for a kernel estimate: Gauss–Hermite nodes about each centre."""
+    nodes, shares = np.polynomial.hermite_e.hermegauss(9)
+    points = centres[..., None] + bandwidth[..., None] * nodes
+    return points.reshape(len(centres), -1), (weights[..., None] * shares).reshape(len(centres), -1)

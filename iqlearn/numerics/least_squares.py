@@ -154,3 +154,10 @@ def weighted_sd(values: Array, weights: Array, total: Array) -> Array:
 def row_dot(left: Array, right: Array) -> Array:
     """The dot product of each pair of rows. On short rows this beats ``einsum`` and ``sum``."""
     return np.asarray((left[:, None] @ right[..., None])[:, 0, 0])
+
+
+def weighted_quantile(values: Array, weights: Array, levels: Array | float) -> Array:
+    """The least value at which the weighted distribution function reaches each level."""
+    order = np.flatnonzero(weights)[np.argsort(values[weights != 0])]
+    reached = np.cumsum(weights[order]) / weights.sum()
+    return np.asarray(values[order][np.minimum(reached.searchsorted(levels), len(order) - 1)])

@@ -127,7 +127,11 @@ def _say(ax: "Axes", text: str) -> None:
     ax.set(xticks=[], yticks=[])
 
 
-def plot_density(arms: Mapping[str, tuple[Array, Array]], density: str) -> "Figure":
+def plot_density(
+    arms: Mapping[str, tuple[Array, Array]],
+    density: str,
+    log_pdfs: Mapping[str, Callable[[Array], Array]],
+) -> "Figure":
     """One row for each arm, given its fitted contrast means and standardised residuals."""
     figure = new_figure(11, 0.3 + 3.1 * len(arms))
     grid = figure.subplots(len(arms), 3, squeeze=False, sharex="col", sharey="col")
@@ -152,6 +156,11 @@ def plot_density(arms: Mapping[str, tuple[Array, Array]], density: str) -> "Figu
         histogram.hist(resid, edges, density=True, label="Empirical" + marks["empirical"], **style)
         normal = np.exp(-(points**2) / 2) / np.sqrt(2 * np.pi)
         histogram.plot(points, normal, color="black", lw=1.2, label="Normal" + marks["normal"])
+        if name in log_pdfs:
+            fitted_label = f"{density.capitalize() if len(density) > 1 else density} (fitted)"
+            histogram.plot(
+                points, np.exp(log_pdfs[name](points)), color=colour(group), label=fitted_label
+            )
         histogram.legend(frameon=False, fontsize="small", loc="upper right")
         scatter(spread, fitted, np.abs(resid), group)
         smooth(spread, fitted, np.abs(resid), group)

@@ -81,9 +81,10 @@ class Summary:
         def paragraphs(lines: Sequence[str]) -> list[str]:
             return [f"<p>{html.escape(line)}</p>" for line in lines]
 
-        parts = [f"<h3>{html.escape(self._title)}</h3>"]
+        parts = [f"<h3>{html.escape(self._title)}</h3>"] if self._title else []
         for section in self._sections:
-            parts += [f"<h4>{html.escape(section.title)}</h4>", *paragraphs(section.above)]
+            parts += [f"<h4>{html.escape(section.title)}</h4>"] if section.title else []
+            parts += paragraphs(section.above)
             parts += [_html_table(_cells(section.table)), *paragraphs(section.below)]
         # These classes keep a notebook's MathJax from typesetting labels with dollar signs.
         opening = '<div class="iqlearn-summary tex2jax_ignore mathjax_ignore">'

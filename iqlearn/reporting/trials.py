@@ -1,5 +1,6 @@
-"""Figures for a trial report: patient flow, and a forest plot of regimes."""
+"""Figures for a trial report: patient flow, a forest plot of regimes, and outcome distributions."""
 
+from collections.abc import Mapping
 from textwrap import fill
 from typing import TYPE_CHECKING, Any
 
@@ -7,7 +8,15 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array
-from iqlearn.reporting.canvas import colour, finish, legend_below, literal, new_figure, single_axes
+from iqlearn.reporting.canvas import (
+    GUIDE,
+    colour,
+    finish,
+    legend_below,
+    literal,
+    new_figure,
+    single_axes,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -78,4 +87,21 @@ def plot_flow(table: pd.DataFrame) -> "Figure":
     draw(())
     for depth, name in enumerate([*names, "Outcome"], start=1):
         ax.text(depth, -0.75, literal(name), ha="center", va="center", fontweight="bold")
+    return figure
+
+
+def plot_distributions(
+    curves: Mapping[str, pd.DataFrame], threshold: float | None, ax: "Axes | None"
+) -> "Figure":
+    figure, ax = single_axes(ax, height=4.6)
+    for group, (name, curve) in enumerate(curves.items()):
+        ax.fill_between(
+            curve.index, curve["lower"], curve["upper"], color=colour(group), alpha=0.15, lw=0
+        )
+        ax.plot(curve.index, curve["estimate"], color=colour(group), label=f" {literal(name)}")
+    if threshold is not None:
+        ax.axvline(threshold, **GUIDE, label="Threshold")
+    ax.set_ylim(0, 1)
+    finish(ax, curve.index.name, "Chance of an outcome up to this")
+    legend_below(ax)
     return figure

@@ -1,0 +1,164 @@
+"""Tests of the working models that stay valid when the response is itself estimated."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from iqlearn.common import Array
+from iqlearn.estimators.iq_learning import VarianceStep
+from iqlearn.estimators.steps import Fits, LinearStep, Step
+from iqlearn.inference import sandwich
+from iqlearn.inference.resampling import Units, resample
+from iqlearn.inference.targets import Target
+from iqlearn.numerics.least_squares import LeastSquares
+
+_REPS = 400
+# The shape of the residuals is judged by the mean sine and cosine at this frequency. Unlike
+# skewness and kurtosis they are bounded, so a few hundred patients estimate them well.
+_FREQUENCY = 1.5
+
+
+@dataclass(frozen=True)
+class Test:
+    """A χ² statistic. ``worst`` is the position of the part that departs most."""
+
+    statistic: float
+    pvalue: float
+    worst: int = 0
+
+
+def omitted_terms(step: LinearStep, fits: Fits, added: Array, rows: Array) -> Test | None:
+    """The robust score test that the residuals are unrelated to ``added``, known in ``rows``.
+
+    Its variance carries the error of the later stages. ``None`` if the model has the terms already.
+    """
+    sample, solver = step.sample, step.sample.solver
+    weights = solver.weights if isinstance(solver.weights, np.ndarray) else None
+    rows = rows & sample.used
+    joint = LeastSquares(np.hstack([solver.basis, added]), rows, weights)
+    positions, known = (
+        np.flatnonzero(joint.kept[solver.rank :]),
+        int(joint.kept[: solver.rank].sum()),
+    )
+    if not len(positions) or 2 * joint.rank > rows.sum():
+        return None
+    new = joint.basis[:, known:]
+    moments = (sandwich.residuals(step, fits) * solver.weights) @ new
+    scores = sandwich.Scores([step], fits, "HC0")
+    mixing = scores.moment(step, new)
+    covariance = mixing.T @ scores.meat() @ mixing
+    # Each added term on its own, beyond the model's, is this combination of the moments.
+    alone = joint.to_basis[known:, solver.rank + positions].T
+    ratios = (alone @ moments) ** 2 / np.maximum(sandwich.quadratic_form(alone, covariance), 1e-300)
+    statistic, df = _chi_square(moments, covariance)
+    return (
+        Test(statistic, float(special.chdtrc(df, statistic)), int(positions[ratios.argmax()]))
+        if df
+        else None
+    )
+
+
+def _chi_square(moments: Array, covariance: Array) -> tuple[float, int]:
+    values, vectors = np.linalg.eigh(covariance)
+    kept = values > 1e-10 * values.max()
+    return float(np.sum((moments @ vectors[:, kept]) ** 2 / values[kept])), int(kept.sum())
+
+
+def spread_and_shape(
+    step: VarianceStep, target: Target, units: Units, terms: Array
+) -> list[Test | None]:
+    """Of the standardised residuals: spread against ``terms``, normality, and equality of arms.
+
+    The residuals come from three fits, so the moments' covariance is taken from resamples.
+    """
+    used, arms = step.sample.used, step.sample.arms
+    basis = LeastSquares(np.column_stack([np.ones(len(used)), terms]), used).basis[:, 1:]
+    members = [used & (arms == arm) for arm in np.unique(arms[used])]
+
+    def spread(resid: Array, weights: Array) -> Array:
+        size = np.abs(resid)
+        return np.asarray(
+            (weights * (size - _mean(size, weights)[:, None]))
+            @ basis
+            / weights.sum(axis=1)[:, None]
+        )
+
+    def shape(resid: Array, weights: Array) -> Array:
+        centred = _FREQUENCY * (resid - _mean(resid, weights)[:, None])
+        waves = np.sin(centred), np.cos(centred) - np.exp(-(_FREQUENCY**2) / 2)
+        return np.column_stack([_mean(each, weights) for each in waves])
+
+    def between_arms(resid: Array, weights: Array) -> Array:
+        first, *others = (shape(resid[:, each], weights[:, each]) for each in members)
+        return np.hstack([np.empty((len(resid), 0)), *(each - first for each in others)])
+
+    return _calibrate([spread, shape, between_arms], step, target, units)
+
+
+def _mean(values: Array, weights: Array) -> Array:
+    return np.asarray(
+        np.einsum("bn,bn->b", values, weights) / np.maximum(weights.sum(axis=1), 1e-300)
+    )
+
+
+def _calibrate(
+    moments: Sequence[Callable[[Array, Array], Array]],
+    step: VarianceStep,
+    target: Target,
+    units: Units,
+) -> list[Test | None]:
+    def each_moment(fits: Fits) -> list[Array]:
+        return [
+            each(step.result(fits).standardized, fits.weights * step.sample.used)
+            for each in moments
+        ]
+
+    observed = [each[0] for each in each_moment(target.fits)]
+    rng = np.random.default_rng(0)
+    draws = resample(
+        target, lambda fits: np.hstack(each_moment(fits)), units, len(units), _REPS, rng
+    ).values
+    tests: list[Test | None] = []
+    freedom = min(_REPS - 1, target.degrees_of_freedom)
+    for values, spread in zip(
+        observed, np.split(draws, np.cumsum([len(e) for e in observed])[:-1], axis=1), strict=True
+    ):
+        if not 0 < len(values) < freedom:
+            tests.append(None)
+            continue
+        statistic, df = _chi_square(values, np.atleast_2d(np.cov(spread.T)))
+        # Hotelling's law, as the covariance is itself estimated.
+        ratio = statistic * (freedom - df + 1) / (max(df, 1) * freedom)
+        tests.append(
+            Test(statistic, float(special.fdtrc(df, freedom - df + 1, ratio))) if df else None
+        )
+    return tests
+
+
+def cooks_distance(step: Step, fits: Fits) -> Array:
+    """(n,), and zero for a row that is fitted exactly."""
+    solver = step.sample.solver
+    squares = solver.weights * sandwich.residuals(step, fits) ** 2
+    room = np.where(solver.leverage < 1 - 1e-9, 1 - solver.leverage, np.inf)
+    variance = max(squares.sum() / sandwich.residual_df(step), 1e-300)
+    return np.asarray(squares * solver.leverage / (solver.rank * variance * room**2))
+
+
+def largest_influence(step: Step, fits: Fits) -> Test:
+    """The chance that normal noise on this design gives some row so large a Cook's distance."""
+    distances, solver, df = (
+        cooks_distance(step, fits),
+        step.sample.solver,
+        sandwich.residual_df(step),
+    )
+    is_free = step.sample.used & (solver.leverage > 0) & (solver.leverage < 1 - 1e-9)
+    leverage = solver.leverage[is_free]
+    weights = np.broadcast_to(solver.weights, len(is_free))[is_free]
+    # A squared standardised residual over its degrees of freedom is Beta(½, (df − 1)/2).
+    needed = (
+        distances.max() * solver.rank * (1 - leverage) / (leverage * df * weights / weights.mean())
+    )
+    below = special.betainc(0.5, max(df - 1, 1) / 2, np.minimum(needed, 1))
+    return Test(float(distances.max()), float(1 - np.prod(below)), int(distances.argmax()))

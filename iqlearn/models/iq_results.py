@@ -1,0 +1,342 @@
+"""A regime learned by IQ-learning."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array, Seed, fixed_seed, steps_of
+from iqlearn.design.arrays import Features, Sample
+from iqlearn.design.formula import update_formula
+from iqlearn.estimators.distribution import (
+    Distribution,
+    MixedDistribution,
+    PairedDistribution,
+    ShiftedNoise,
+)
+from iqlearn.estimators.families import FamilyStep
+from iqlearn.estimators.iq_learning import (
+    InteractiveQFunction,
+    MixedQFunction,
+    VarianceStep,
+    among_eligible,
+)
+from iqlearn.estimators.steps import (
+    LinearQFunction,
+    LinearStep,
+    QFunction,
+    Response,
+)
+from iqlearn.models.iq_steps import Stage2Results
+from iqlearn.models.regime import RegimeResults
+from iqlearn.models.regression import RegressionResults
+from iqlearn.models.stage1 import (
+    ContrastMeanResults,
+    EligibilityResults,
+    IneligibleResults,
+    MainEffectResults,
+    PerTreatment,
+    VarianceResults,
+    split_model,
+)
+from iqlearn.models.targets import Quantile, Threshold
+from iqlearn.models.valuation import Valuation
+from iqlearn.models.value import make_value
+from iqlearn.reporting import diagnostics, trials
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+_MODELS = (
+    "formula",
+    "main",
+    "contrast_mean",
+    "contrast_variance",
+    "main_variance",
+    "eligibility_model",
+    "ineligible_model",
+)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class IQLearningResults(RegimeResults):
+    """A regime learned by IQ-learning, with its regressions.
+
+    With more than two second treatments, ``contrast_mean`` and ``contrast_variance`` map each
+    label to its regression, and ``standardized_resid`` has a column for each.
+    """
+
+    _given: dict[str, Any]
+    _spread: VarianceResults | None = None
+
+    @property
+    def stage2(self) -> Stage2Results:
+        self._stages[1].fitted()
+        return cast(Stage2Results, self._stages[1].regressions[0])
+
+    @property
+    def main(self) -> RegressionResults:
+        return self._stages[0].regressions[0]
+
+    @property
+    def contrast_mean(self) -> Any:
+        return self._per_treatment(ContrastMeanResults)
+
+    @property
+    def contrast_variance(self) -> Any:
+        return self._per_treatment(VarianceResults)
+
+    @cached_property
+    def main_variance(self) -> VarianceResults:
+        """The model for the spread of the main effect, which the outcome's distribution needs."""
+        self._stages[1].fitted()
+        return self._spread or cast(MainEffectResults, self.main).fit_variance()
+
+    @property
+    def threshold(self) -> float | None:
+        """The target's threshold; for a quantile, the best one that the model finds."""
+        stage = self._stages[0]
+        return None if stage.chance is None else float(stage.chance.level(stage.fits)[0])
+
+    @property
+    def density_params(self) -> "pd.Series[float] | None":
+        """The fitted parameters, if the density is a scipy family."""
+        family = getattr(among_eligible(self._stages[0].mean), "density", None)
+        if not isinstance(family, FamilyStep):
+            return None
+        return pd.Series(self._stages[0].fits[family].coef[0], family.names)
+
+    @property
+    def eligibility(self) -> EligibilityResults | None:
+        """The model for being randomised again, if that is uncertain in some arm."""
+        return next(iter(self._of_kind(EligibilityResults)), None)
+
+    @property
+    def ineligible(self) -> IneligibleResults | None:
+        """The model for the outcome of those not randomised again, if there are any."""
+        return next(iter(self._of_kind(IneligibleResults)), None)
+
+    @property
+    def density(self) -> Any:
+        return self._given["density"]
+
+    @property
+    def standardized_resid(self) -> Any:
+        """The residuals of the contrast mean, divided by their fitted standard deviations."""
+        variance = self.contrast_variance
+        if not isinstance(variance, PerTreatment):
+            return variance.standardized_resid
+        columns = {
+            k: np.where(v._design.sample.used, v._fit.standardized[0], np.nan)
+            for k, v in variance.items()
+        }
+        return pd.DataFrame(columns, index=self._index(None)).dropna(how="all")
+
+    def stage(self, stage: int) -> Stage2Results:
+        """The stage-2 regression, as Q-learning's results name it."""
+        if stage != 2:
+            raise ValueError(
+                "Only stage 2 of IQ-learning is a single regression. For stage 1, see main, "
+                "contrast_mean and contrast_variance."
+            )
+        return self.stage2
+
+    def plot_density(self) -> "Figure":
+        """For each first treatment: a Q-Q plot, the density, and spread against fitted value."""
+        first, variance = self._trial.treatment(1), self.contrast_variance
+        panels, curves = {}, {}
+        for second, each in (
+            variance.items() if isinstance(variance, PerTreatment) else [(None, variance)]
+        ):
+            fitted, sample = each._step.mean.fitted(each._fits)[0], each._design.sample
+            for arm in np.unique(sample.arms[sample.used]):
+                rows = sample.used & (sample.arms == arm)
+                name = f"{first.name} = {first.labels[arm]}" + f", then {second}" * (
+                    second is not None
+                )
+                panels[name] = fitted[rows], each._fit.standardized[0, rows]
+                if self.density not in ("empirical", "normal"):
+                    curves[name] = partial(
+                        self._interactive.log_pdf, self._stages[0].fits, int(arm)
+                    )
+        return diagnostics.plot_density(panels, self._density_name, curves)
+
+    def outcome_distribution(
+        self,
+        regime: Any = None,
+        *,
+        at: Any = None,
+        method: str = "aipw",
+        propensity: Any = None,
+        cross_fit: bool = True,
+        folds: int = 5,
+        alpha: float = 0.05,
+        rng: Seed = 0,
+    ) -> pd.DataFrame:
+        """The chance of an outcome up to each value ``at``, if every patient followed a regime.
+
+        The other options are those of :meth:`value`. By default there are 31 values.
+
+        Returns
+        -------
+        DataFrame
+            ``estimate``, with pointwise ``lower`` and ``upper``, indexed by the outcome.
+        """
+        outcome, seed = self._trial.outcome, fixed_seed(rng)
+        valuation = Valuation(self, method, propensity)
+        if regime is None:
+            policy = valuation.learned(folds if cross_fit else None, seed)
+        else:
+            policy = valuation.fixed(valuation.read_rule(regime))
+        ends = np.quantile(outcome.values[outcome.present], [0.01, 0.99])
+        grid = np.unique(
+            np.linspace(ends[0], ends[1], 31) if at is None else np.asarray(at, dtype=float)
+        )
+        rows = []
+        for y in steps_of(grid, "Estimating"):
+            value = make_value(
+                valuation,
+                valuation.chance(policy, y, outcome.values <= y, -1),
+                "",
+                propensity,
+                seed,
+            )
+            rows.append((value.estimate, *value.conf_int(alpha)))
+        # Sorting makes each curve increase, and can only bring it closer to the truth.
+        index = pd.Index(grid, name=outcome.variable.label)
+        return pd.DataFrame(
+            np.sort(np.clip(rows, 0, 1), axis=0), index, ["estimate", "lower", "upper"]
+        )
+
+    def plot_distribution(
+        self, regimes: Mapping[str, Any] | None = None, *, ax: "Axes | None" = None, **options: Any
+    ) -> "Figure":
+        """:meth:`outcome_distribution` for each named regime; by default, the learned one."""
+        regimes = regimes or {"The learned regime": None}
+        curves = {
+            name: self.outcome_distribution(each, **options) for name, each in regimes.items()
+        }
+        return trials.plot_distributions(curves, self.threshold, ax)
+
+    def update(self, **changes: Any) -> "IQLearningResults":
+        from iqlearn.models.iq_learning import IQLearning
+
+        terms = split_model(self._given["main"], None)[0]
+        for name, new in changes.items():
+            if isinstance(new, str) and name in _MODELS:
+                old = split_model(self._given.get(name), terms)[0]
+                changes[name] = update_formula(old, new)
+        return IQLearning(**self._options() | self._given | changes).fit()
+
+    @property
+    def _goal(self) -> Threshold | Quantile | None:
+        return cast(Threshold | Quantile | None, self._given["target"])
+
+    @property
+    def _interactive(self) -> InteractiveQFunction:
+        self._stages[1].fitted()
+        return cast(InteractiveQFunction, among_eligible(self._stages[0].mean))
+
+    @property
+    def _density_name(self) -> str:
+        return str(getattr(getattr(self.density, "dist", self.density), "name", self.density))
+
+    def _of_kind(self, kind: type[Any]) -> list[Any]:
+        return [each for each in self._stages[0].regressions if isinstance(each, kind)]
+
+    def _per_treatment(self, kind: type[Any]) -> Any:
+        labels = [
+            self._trial.treatment(2).labels[arm]
+            for arm in np.flatnonzero(self.stage2._choices.any(axis=0))
+        ]
+        results = [each for each in self._of_kind(kind) if each is not self._spread]
+        return (
+            results[0]
+            if len(results) == 1
+            else PerTreatment(dict(zip(labels, results, strict=True)))
+        )
+
+    def _following(self, rule: Sequence[Array]) -> list[QFunction | None]:
+        first, second = (each.mean for each in self._stages)
+        if second is None:
+            return [first, second]
+        eligible = LinearQFunction(self._regress_following(rule[1]))
+        return [
+            replace(first, eligible=eligible) if isinstance(first, MixedQFunction) else eligible,
+            second,
+        ]
+
+    def _regress_following(self, arms: Array) -> LinearStep:
+        """With the second treatment fixed there is no maximum, so one regression serves."""
+        stage2, reward = self.stage2._step, self._stages[0].reward
+        response = stage2.prediction(arms) + Response(reward.values if reward else 0.0)
+        if self._trial.settings.pseudo_outcome == "regret":
+            response += stage2.residual()
+        interactive = self._interactive
+        return LinearStep(
+            _joined(interactive.main.sample, interactive.variances[0].mean.sample), response
+        )
+
+    def _distributions(self, rule: Sequence[Array] | None) -> list[Distribution | None]:
+        outcome, stage, gains = self._trial.outcome, self._stages[0], self._interactive
+        if stage.reward or self._trial.settings.pseudo_outcome == "regret":
+            raise ValueError(
+                "The outcome's distribution is modelled without rewards or regret. Add any reward "
+                "to the outcome and to the stage-2 terms."
+            )
+        if len(np.unique(outcome.values[outcome.present])) <= 2:
+            raise ValueError("An outcome of two values has no distribution beyond its mean.")
+        if self._goal is not None and self.density not in ("empirical", "normal"):
+            raise ValueError("With a target, density is 'empirical' or 'normal'.")
+        spread, fits = self.main_variance._step, stage.fits.branch(self.main_variance._fits)
+        first: Distribution
+        if rule is None:
+            first = PairedDistribution(gains.stage2, spread, gains, fits)
+        else:
+            mean = self._regress_following(rule[1])
+            terms = _joined(spread.sample, gains.variances[0].sample).features
+            step = VarianceStep(
+                mean.sample.on(terms, mean.sample.used & terms.covered), mean, False
+            )
+            first = PairedDistribution(gains.stage2, step, None, fits)
+        if isinstance(stage.mean, MixedQFunction):
+            first = MixedDistribution(first, stage.mean)
+        return [first, ShiftedNoise(gains.stage2)]
+
+    def _title(self) -> str:
+        return "IQ-learning results"
+
+    def _about(self) -> list[str]:
+        goal, side = self._goal, "above" if self._trial.direction > 0 else "below"
+        if goal is None:
+            return super()._about()
+        best = (
+            f"the {goal.tau:g}-quantile, at best about {self.threshold:.4g}. Q-values are "
+            if isinstance(goal, Quantile)
+            else ""
+        )
+        return [
+            *super()._about(),
+            f"Target: {best}the chance of an outcome {side} {self.threshold:.4g}",
+        ]
+
+    def _settings(self) -> list[str]:
+        params = self.density_params
+        fitted = (
+            "" if params is None else f" ({', '.join(f'{k} = {v:.3g}' for k, v in params.items())})"
+        )
+        return [f"Density of the standardised contrast: {self._density_name}{fitted}"]
+
+
+def _joined(one: Sample, other: Sample) -> Sample:
+    """The rows of the first, with the terms of both."""
+    left, right = one.features, other.features
+    terms = np.hstack([left.main, right.main]), np.hstack([left.contrast, right.contrast])
+    return one.on(
+        Features(*terms, left.coding, left.covered & right.covered), one.used & right.covered
+    )

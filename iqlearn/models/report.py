@@ -1,0 +1,100 @@
+"""The contents of the one-page report."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Seed
+from iqlearn.models.stage import Stage
+from iqlearn.models.words import exact_rule, simple_rule
+from iqlearn.reporting.page import Page
+from iqlearn.reporting.summary import Section, Summary
+
+if TYPE_CHECKING:
+    from iqlearn.models.regime import RegimeResults
+
+
+def build_report(
+    regime: "RegimeResults", title: str, propensity: Any, alpha: float, rng: Seed
+) -> str:
+    page = Page(title)
+    page.text(*regime._about())
+    page.heading("Patient flow")
+    page.figure(regime.plot_flow(), "The number of patients on each path through the trial.")
+    for stage in regime._stages:
+        if stage.regressions:
+            _describe_stage(page, regime, stage, alpha, rng)
+
+    page.heading("How well do the strategies do?")
+    page.text("A strategy's value is the result to expect if every patient followed it.")
+    try:
+        learned = regime.value(propensity=propensity, rng=rng)
+        embedded = regime.embedded_regimes(propensity=propensity, alpha=alpha, rng=rng)
+    except ValueError as error:
+        if propensity is not None:
+            raise
+        page.text(f"These data cannot give the values. {error}")
+    else:
+        page.summary(learned.summary(alpha))
+        page.figure(embedded.plot(), "The fixed strategies that are built into the trial's design.")
+        page.summary(embedded.summary())
+
+    page.heading("For the statistician")
+    page.summary(regime.summary(alpha, rng=rng))
+    page.figure(regime.plot_diagnostics(), "The residuals of each regression.")
+    return page.render()
+
+
+def _describe_stage(
+    page: Page, regime: "RegimeResults", stage: Stage, alpha: float, rng: Seed
+) -> None:
+    page.heading(f"Stage {stage.number}: choosing {stage.labels.name}")
+    groups, typical, used = simple_rule(stage)
+    exact = exact_rule(stage)
+    agreement = np.average(groups["share given it"], weights=groups["number"])
+    page.text(*([exact] if exact else []))
+    page.text(
+        f"The simple rule below gives the model's recommendation for {agreement:.0%} of the "
+        "patients."
+    )
+    page.items(
+        [
+            f"{'Everyone' if name == 'Everyone' else f'If {name}'}: {label}."
+            for name, label in groups["recommended"].items()
+        ]
+    )
+    below = []
+    if stage.is_quick:
+        groups = groups.join(_advantage(stage, groups, typical, alpha, rng))
+        below = [
+            "The advantage is over the next best treatment, for a typical patient of the group, "
+            f"with its {100 * (1 - alpha):g}% interval. If that includes zero, the data leave the "
+            "choice open."
+        ]
+    page.summary(Summary("", [Section("", groups, below=below)]))
+    for name in used[:2]:
+        try:
+            figure = regime.plot_rule(str(name), stage=stage.number, alpha=alpha, rng=rng)
+        except ValueError:
+            # The typical patient may have no choice to draw; the table above still stands.
+            continue
+        page.figure(
+            figure,
+            f"The treatment effect against {name}. The choice changes where it crosses zero.",
+        )
+
+
+def _advantage(
+    stage: Stage, groups: pd.DataFrame, typical: pd.DataFrame, alpha: float, rng: Seed
+) -> pd.DataFrame:
+    arms, merits = np.eye(len(stage.labels)), stage.direction * stage.q_values(typical)
+    limits = np.full((len(groups), 3), np.nan)
+    for row, label in enumerate(groups["recommended"]):
+        own = stage.labels.tolist().index(label)
+        rivals = np.where(np.arange(len(arms)) == own, np.nan, merits[row])
+        if not np.isnan(rivals).all():
+            contrast = stage.direction * (arms[[own]] - arms[np.nanargmax(rivals)])
+            found = stage.intervals(typical.iloc[[row]], contrast, stage.options(alpha, rng=rng))
+            limits[row] = np.ravel(found.arrays)
+    return pd.DataFrame(limits, groups.index, ["advantage", "lower", "upper"])

@@ -1,0 +1,60 @@
+import re
+import runpy
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from helpers import fit_iq, fit_q
+
+import iqlearn as iq
+from iqlearn.models.words import exact_rule, simple_rule
+
+import designs
+
+
+def test_the_page_is_self_contained_and_holds_no_patient_rows(tmp_path):
+    data = designs.Responders(dropout=True).sample(150, 0)
+    data = data.assign(A1=data.A1.map({-1: "<script>$a", 1: "b"})).rename(index="ID-{}".format)
+    fit = iq.IQLearning(designs.STAGE2, data, main=designs.STAGE1, **designs.OPTIONS).fit()
+    fit.report(tmp_path / "report.html", title="<i>Trial")
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert not re.search(r"<script|<i>|<link|ID-\d|src=\"(?!data:)", page)
+    assert "&lt;script&gt;$a" in page
+    assert f"{fit.value().estimate:.4f}" in page
+    assert page.count("<img") >= 5
+    assert not plt.get_fignums()
+
+
+@pytest.mark.parametrize("maximize", [True, False])
+def test_the_exact_rule_is_the_recommendation(trial, maximize):
+    fit = fit_q(trial, maximize=maximize)
+    total, bound = re.match(
+        r"Give 1 when (.*) is above (\S+);", exact_rule(fit._stages[1])
+    ).groups()
+    assert (
+        np.where(trial.eval(total.replace("×", "*")) > float(bound), 1, -1)
+        == fit.recommend(stage=2)
+    ).all()
+
+
+def test_the_simple_rule_counts_the_patients_that_it_describes(trial):
+    fit = fit_iq(trial)
+    groups, _, _ = simple_rule(fit._stages[1])
+    assert groups.number.sum() == len(trial)
+    for text, group in groups.iterrows():
+        words = re.sub(r"(\w+) (is above \S+) but", r"\1 \2 and \1 is", text)
+        members = trial.eval(
+            words.replace("is at most", "<=").replace("is above", ">").replace(" is ", " == ")
+        )
+        assert members.sum() == group.number
+        assert (fit.recommend(stage=2)[members] == group.recommended).mean() == group[
+            "share given it"
+        ]
+
+
+def test_the_vignette_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(Path(__file__).parents[1] / "vignettes/model_building.py"))
+    assert "Comparison of fits" in capsys.readouterr().out
+    assert (tmp_path / "figures/report.html").exists()
