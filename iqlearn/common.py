@@ -13,7 +13,14 @@ Seed = int | np.random.Generator | None
 
 
 class IQLearnWarning(UserWarning):
-    """The result is as specified, but probably not what was meant."""
+    """The result is as specified, but probably not what was meant.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", IQLearnWarning)  # treat each as an error
+    """
 
 
 @contextmanager

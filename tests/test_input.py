@@ -1,5 +1,6 @@
 """Data as users bring it: the clean result, or an error that names the cause."""
 
+import io
 import tracemalloc
 from decimal import Decimal
 
@@ -74,7 +75,7 @@ def with_cells(data, name, cells):
 
 
 BAD_DATA = {
-    "'site'.*case or spaces: 'North ', 'north'": lambda d: with_cells(d, "site", ["North "]),
+    "'site'.*case or spaces.*'North ', 'north'": lambda d: with_cells(d, "site", ["North "]),
     "'A1'.*case or spaces": lambda d: d.assign(A1=np.resize(["MR", "CD", "mr "], len(d))),
     r"Stage-2 model: 'mid' looks like numbers.*'\.' \(2 rows\)": lambda d: with_cells(
         d, "mid", [".", "."]
@@ -94,6 +95,11 @@ BAD_DATA = {
     ),
     "'A2' is 0 exactly when 'smoker' is True.*eligible": lambda d: d.assign(A2=d.A2 * ~d.smoker),
     "'A1' is 1 in all 160 rows": lambda d: d.assign(A1=1),
+    "only one patient has 'A1' equal to 11": lambda d: with_cells(d, "A1", [11]),
+    "look alike: 'north', 'north.', 'ｎｏｒｔｈ'": lambda d: with_cells(
+        d, "site", ["north.", "ｎｏｒｔｈ"]
+    ),
+    "check its sep=": lambda d: pd.read_csv(io.StringIO(d.to_csv(sep=";"))),
     "'A2' has 160 levels": lambda d: d.assign(A2=d.score),
     "none of the .* has 'A2' equal to 1": lambda d: d.assign(y=d.y.where(d.A2 < 0)),
     "'score' is collinear with 'Intercept', 'age'": lambda d: d.assign(score=d.age * 2 + 1),

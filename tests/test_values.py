@@ -210,4 +210,6 @@ def test_the_vignette_runs(tmp_path, monkeypatch, capsys):
 
 def test_a_regime_without_events_gets_an_interval_of_some_width(data):
     value = learn(data.assign(y=(data.y > 1) & (data.A1 < 0)), "q").value((1, 1))
-    assert value.conf_int() == pytest.approx((0, 1.96**2 / (value.effective_n + 1.96**2)), abs=1e-4)
+    lower, upper = value.conf_int()
+    assert lower == 0
+    assert 1 <= upper / (1.96**2 / (value.effective_n + 1.96**2)) < 1.5

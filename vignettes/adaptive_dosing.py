@@ -1,12 +1,17 @@
-"""Enrolling those predicted to need high doses biases least squares. Debiasing repairs it.
+"""
+Adaptive dosing
+===============
+
+Enrolling those predicted to need high doses biases least squares. Debiasing repairs it.
 
 Each run enrols 250 random patients, and then 250 from the top 15% of predicted dose. It estimates
 the mean √dose of the patients who truly need the most. The control enrols 500 at random.
+To run it::
 
     python vignettes/adaptive_dosing.py [--table patients.csv] [--formula "..."] [--runs 1000]
 
 Outcomes are the table's own fit plus resampled residuals, so that only the design is at fault.
-With --observed they are the table's; any misfit of the model then adds a bias that stays.
+With ``--observed`` they are the table's; any misfit of the model then adds a bias that stays.
 """
 
 import argparse
@@ -32,7 +37,7 @@ def run_trial(scenario: tuple[str, iq.simulate.TopSampling], rng: np.random.Gene
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description="Debiasing after adaptive enrolment")
     parser.add_argument("--table", help="a CSV of patients; by default, the simulated cohort")
     parser.add_argument("--formula", default=FORMULA)
     parser.add_argument("--runs", type=int, default=1000)

@@ -1,4 +1,8 @@
-"""From the raw table of a SMART to the tables and figures of its report.
+"""
+A SMART, from table to paper
+============================
+
+From the raw table of a SMART to the tables and figures of its report.
 
 In this simulated trial only non-responders are randomised again, and some children drop out.
 """

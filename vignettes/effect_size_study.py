@@ -1,7 +1,12 @@
-"""IQ-learning against Q-learning as the stage-2 effect grows: error, value and coverage.
+"""
+The effect-size study
+=====================
+
+IQ-learning against Q-learning as the stage-2 effect grows: error, value and coverage.
 
 Both learners get the same linear working models. Q-learning regresses a kinked response on them,
 so its error grows with the effect, and no interval around its estimate can cover the truth.
+To run it::
 
     python vignettes/effect_size_study.py [trials]
 """

@@ -1,4 +1,8 @@
-"""Start from a poor model and improve it, one check at a time."""
+"""
+Improving a model
+=================
+
+Start from a poor model and improve it, one check at a time."""
 
 from pathlib import Path
 

@@ -1,4 +1,8 @@
-"""Learn a two-stage regime from a simulated weight-loss trial, check it and use it."""
+"""
+Quick start
+===========
+
+Learn a two-stage regime from a simulated weight-loss trial, check it and use it."""
 
 from pathlib import Path
 

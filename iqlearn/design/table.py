@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
@@ -162,7 +163,9 @@ def unknown_column(name: Hashable, columns: Iterable[Hashable]) -> str:
     close = difflib.get_close_matches(str(name).casefold(), by_spelling, n=1)
     if close:
         return f"the data have no column {name!r}. Did you mean {by_spelling[close[0]]!r}?"
-    return f"the data have no column {name!r}. They have {quote(by_spelling.values(), most=12)}."
+    message = f"the data have no column {name!r}. They have {quote(by_spelling.values(), most=12)}."
+    is_misread = len(by_spelling) == 1 or "unnamed: 1" in by_spelling
+    return message + " If they come from a file, check its sep= and header rows." * is_misread
 
 
 def as_categorical(values: Any) -> "pd.Categorical[Any]":
@@ -212,12 +215,14 @@ def _check_spellings(name: Hashable, levels: Iterable[object]) -> None:
     spellings = defaultdict(list)
     for level in levels:
         if isinstance(level, str) and level.strip():
-            spellings[level.strip().casefold()].append(level)
+            plain = " ".join(unicodedata.normalize("NFKC", level).casefold().split())
+            spellings[plain.rstrip(".") or plain].append(level)
     clashes = [quote(group) for group in spellings.values() if len(group) > 1]
     if clashes:
         raise ValueError(
-            f"{name!r} has labels that differ only in case or spaces: {'; '.join(clashes[:6])}. "
-            "Spell each one way, for instance with .str.strip().str.lower()."
+            f"{name!r} has labels that differ only in case or spaces, or look alike: "
+            f"{'; '.join(clashes[:6])}. Spell each one way, for instance with "
+            ".str.strip().str.lower()."
         )
 
 

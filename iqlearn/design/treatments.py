@@ -84,7 +84,13 @@ def _read_labels(name: str, history: History) -> Treatment:
             f"{name!r} has {len(levels):,} levels in {count(column.present.sum())}. Treatments "
             "must be a few labels; group a continuous dose first."
         )
-    return Treatment(name, levels, column.labels.codes.astype(np.intp))
+    arms = column.labels.codes.astype(np.intp)
+    if strays := [levels[arm] for arm in np.flatnonzero(np.bincount(arms[arms >= 0]) == 1)]:
+        raise ValueError(
+            f"only one patient has {name!r} equal to {quote(strays)}, which looks like a typing "
+            "error. Correct it, or remove that row."
+        )
+    return Treatment(name, levels, arms)
 
 
 def _check_everyone_treated(treatment: Treatment, history: History, finished: Array) -> None:

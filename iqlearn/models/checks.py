@@ -22,9 +22,7 @@ _MOST_LEFT_OUT = 500
 _MOST_JUDGED = 2_000
 
 
-def check_table(
-    stages: Sequence[Stage], density: Any, alpha: float, *, resamples: bool
-) -> pd.DataFrame:
+def check_table(stages: Sequence[Stage], alpha: float, *, resamples: bool) -> pd.DataFrame:
     rows = {
         (model, check): (
             test.statistic,
@@ -33,7 +31,7 @@ def check_table(
             advice * (test.pvalue < alpha),
         )
         for model, check, test, advice in _run(
-            [each for each in stages if each.regressions], density, resamples
+            [each for each in stages if each.regressions], resamples
         )
         if test is not None
     }
@@ -41,7 +39,7 @@ def check_table(
     return pd.DataFrame(list(rows.values()), index, ["statistic", "pvalue", "flagged", "try"])
 
 
-def _run(stages: Sequence[Stage], density: Any, resamples: bool) -> Iterator[Row]:
+def _run(stages: Sequence[Stage], resamples: bool) -> Iterator[Row]:
     for position, stage in reversed(list(enumerate(stages))):
         for regression in stage.regressions:
             step = regression._step
@@ -52,7 +50,7 @@ def _run(stages: Sequence[Stage], density: Any, resamples: bool) -> Iterator[Row
                 if regression is stages[-1].regressions[0]:
                     yield _influence(regression, stages)
             elif isinstance(step, VarianceStep) and resamples and is_batched([step]):
-                yield from _density(regression, step, density)
+                yield from _density(regression, step, stage.density)
 
 
 def _non_linearity(regression: RegressionResults, step: LinearStep) -> Row:

@@ -33,6 +33,14 @@ class Comparison:
         For each stage and pair of fits, the share of patients given the same treatment.
     values : dict
         Each fit's :class:`Value`. Subtract two for a paired interval.
+
+    Examples
+    --------
+    >>> import iqlearn as iq
+    >>> formulas = ["~ A1 * parent_BMI", "y ~ A1 + A2 * month4_BMI"]
+    >>> fit = iq.QLearning(formulas, iq.load_dataset("weight_loss"), treatments=("A1", "A2")).fit()
+    >>> list(iq.compare({"Q": fit}).values)
+    ['Q']
     """
 
     table: pd.DataFrame

@@ -38,6 +38,18 @@ class EmbeddedRegimes:
         pairs at once, and the p-values are adjusted to match.
     best : list
         The regimes that may be best: the set holds the best one with chance 1 − alpha.
+
+    Notes
+    -----
+    The assumptions are those of :class:`Value`.
+
+    Examples
+    --------
+    >>> import iqlearn as iq
+    >>> formulas = ["~ A1 * parent_BMI", "y ~ A1 + A2 * month4_BMI"]
+    >>> fit = iq.QLearning(formulas, iq.load_dataset("weight_loss"), treatments=("A1", "A2")).fit()
+    >>> fit.embedded_regimes().table.index.tolist()
+    [('CD', 'CD'), ('CD', 'MR'), ('MR', 'CD'), ('MR', 'MR')]
     """
 
     table: pd.DataFrame

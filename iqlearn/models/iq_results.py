@@ -69,6 +69,18 @@ class IQLearningResults(RegimeResults):
 
     With more than two second treatments, ``contrast_mean`` and ``contrast_variance`` map each
     label to its regression, and ``standardized_resid`` has a column for each.
+
+    Notes
+    -----
+    The assumptions are those of :class:`IQLearning`.
+
+    Examples
+    --------
+    >>> import iqlearn as iq
+    >>> trial = iq.load_dataset("weight_loss")
+    >>> model = iq.IQLearning("y ~ A2 * month4_BMI", trial, treatments=("A1", "A2"), main="~ A1")
+    >>> model.fit().contrast_mean.params.index.tolist()
+    ['Intercept', 'A1']
     """
 
     _given: dict[str, Any]
@@ -76,19 +88,23 @@ class IQLearningResults(RegimeResults):
 
     @property
     def stage2(self) -> Stage2Results:
+        """The stage-2 regression."""
         self._stages[1].fitted()
         return cast(Stage2Results, self._stages[1].regressions[0])
 
     @property
     def main(self) -> RegressionResults:
+        """The regression of the stage-2 main effect."""
         return self._stages[0].regressions[0]
 
     @property
     def contrast_mean(self) -> Any:
+        """The regression of the stage-2 contrast."""
         return self._per_treatment(ContrastMeanResults)
 
     @property
     def contrast_variance(self) -> Any:
+        """The model for the log variance of the contrast."""
         return self._per_treatment(VarianceResults)
 
     @cached_property
@@ -106,7 +122,7 @@ class IQLearningResults(RegimeResults):
     @property
     def density_params(self) -> "pd.Series[float] | None":
         """The fitted parameters, if the density is a scipy family."""
-        family = getattr(among_eligible(self._stages[0].mean), "density", None)
+        family = self._stages[0].density
         if not isinstance(family, FamilyStep):
             return None
         return pd.Series(self._stages[0].fits[family].coef[0], family.names)
@@ -123,6 +139,7 @@ class IQLearningResults(RegimeResults):
 
     @property
     def density(self) -> Any:
+        """The density, as it was given."""
         return self._given["density"]
 
     @property

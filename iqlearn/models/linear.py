@@ -44,6 +44,7 @@ class LinearResults:
 
     @property
     def params(self) -> "pd.Series[float]":
+        """The coefficients."""
         return self._by_term(self._coef)
 
     @property
@@ -53,6 +54,7 @@ class LinearResults:
 
     @property
     def tvalues(self) -> "pd.Series[float]":
+        """The coefficients over their standard errors."""
         return self.params / self.bse
 
     @property
@@ -196,6 +198,17 @@ class DebiasedResults(LinearResults):
     naive : LinearResults
         The uncorrected fit.
     cov_type : str
+
+    Notes
+    -----
+    The assumptions are those of :class:`DebiasedOLS` or :class:`DebiasedLasso`.
+
+    Examples
+    --------
+    >>> import iqlearn as iq
+    >>> fit = iq.DebiasedOLS("y ~ 0 + arm", iq.simulate.ucb((0, 0))).fit()
+    >>> fit.t_test("arm[B] - arm[A]").conf_int().shape
+    (1, 2)
     """
 
     naive: LinearResults

@@ -139,7 +139,20 @@ def _gaps(
 
 @dataclass(frozen=True, repr=False, eq=False)
 class QLearningResults(RegimeResults):
-    """A regime learned by Q-learning, with one regression for each stage."""
+    """A regime learned by Q-learning, with one regression for each stage.
+
+    Notes
+    -----
+    The assumptions are those of :class:`QLearning`.
+
+    Examples
+    --------
+    >>> import iqlearn as iq
+    >>> formulas = ["~ A1 * parent_BMI", "y ~ A1 + A2 * month4_BMI"]
+    >>> fit = iq.QLearning(formulas, iq.load_dataset("weight_loss"), treatments=("A1", "A2")).fit()
+    >>> fit.stage(1).nobs
+    400
+    """
 
     _plans: tuple[Plan, ...]
     _formulas: tuple[str, ...]

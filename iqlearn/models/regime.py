@@ -18,6 +18,7 @@ from iqlearn.inference.intervals import XI, Intervals
 from iqlearn.models.checks import check_table, influence_table
 from iqlearn.models.embedded import EmbeddedRegimes, compare_embedded
 from iqlearn.models.flow import flow_table
+from iqlearn.models.overview import checks_section, describe_trial, treatment_table
 from iqlearn.models.regression import RegressionResults, summary_options, with_details
 from iqlearn.models.report import build_report
 from iqlearn.models.rule import plot_rule
@@ -242,23 +243,20 @@ class RegimeResults(ABC):
     def summary(
         self, alpha: float = 0.05, *, method: str = "m_out_of_n", reps: int = 1000, rng: Seed = 0
     ) -> Summary:
-        """The treatments, the share of patients recommended each, and every regression.
+        """The treatments, the share of patients recommended each, every regression, and checks.
 
         The options are for the regressions that resample; ``method="wald"`` spares them that.
         """
         options = summary_options(alpha, method, reps, rng)
-        above = [*self._about(), *self._settings()]
-        sections = [Section("Treatments", self._treatment_table(), above)]
-        sections += [each._section(options) for each in self._regressions]
-        density = getattr(self, "density", None)
-        table = check_table(self._stages, density, alpha, resamples=method != "wald")
-        advice = [
-            f"{model}, {check}: {text}"
-            for model, check, text in table["try"].reset_index().to_numpy()
-            if text
+        sections = [
+            Section(
+                "Treatments", treatment_table(self._stages), [*self._about(), *self._settings()]
+            )
         ]
-        table = table[["statistic", "pvalue"]].rename(columns={"pvalue": "p-value"})
-        sections.append(Section("Model checks", table, below=advice or ["No check is flagged."]))
+        sections += [each._section(options) for each in self._regressions]
+        sections.append(
+            checks_section(check_table(self._stages, alpha, resamples=method != "wald"))
+        )
         note = "Estimates and intervals refer to the working models, and cannot repair a wrong one."
         return Summary(self._title(), sections, [note])
 
@@ -306,11 +304,17 @@ class RegimeResults(ABC):
             level ``alpha``, and then what to ``try``. P-values are not adjusted for their number.
         """
         check_alpha(alpha)
-        return check_table(self._stages, getattr(self, "density", None), alpha, resamples=True)
+        return check_table(self._stages, alpha, resamples=True)
 
     def influence(self) -> pd.DataFrame:
-        """For each patient, the most influential first: Cook's distance in each regression, and
-        how many other patients' recommendations flip at each stage without them."""
+        """The patients, most influential first.
+
+        Returns
+        -------
+        DataFrame
+            Cook's distance in each regression, and for each stage how many other patients'
+            recommendations flip without that patient.
+        """
         return influence_table(self._stages)
 
     def report(
@@ -348,16 +352,7 @@ class RegimeResults(ABC):
     def _title(self) -> str: ...
 
     def _about(self) -> list[str]:
-        trial, settings = self._trial, self._trial.settings
-        outcome = " + ".join(each.reward.variable.label for each in self._stages if each.reward)
-        lines = [f"Outcome: {outcome} ({'larger' if settings.maximize else 'smaller'} is better)"]
-        lines += [line for each in trial.treatments for line in each.describe()]
-        lines += [
-            f"Nobody was eligible for {each.name}" for each in trial.treatments if not each.labels
-        ]
-        named = {"Sampling weights": settings.weights, "Clusters": settings.cluster}
-        lines += [f"{role}: {name}" for role, name in named.items() if name is not None]
-        return lines + ["Pseudo-outcome: regret"] * (settings.pseudo_outcome == "regret")
+        return describe_trial(self._stages)
 
     def _settings(self) -> list[str]:
         return []
@@ -381,21 +376,6 @@ class RegimeResults(ABC):
 
     def _index(self, new: pd.DataFrame | None) -> "pd.Index[Any]":
         return (self._trial.table.frame if new is None else new).index
-
-    def _treatment_table(self) -> pd.DataFrame:
-        rows: dict[tuple[str, Hashable], dict[str, Any]] = {}
-        for stage, treatment in enumerate(self._trial.treatments, start=1):
-            best = self._stages[stage - 1].best(None)
-            is_signed = len(treatment.labels) == 2
-            codes = ["-1", "+1"] if is_signed else ["reference", *treatment.code_names]
-            for arm, label in enumerate(treatment.labels):
-                rows[treatment.name, label] = {
-                    "code": codes[arm],
-                    "received": int(np.sum(treatment.arms == arm)),
-                    "share recommended": np.mean(best[best >= 0] == arm),
-                }
-        index = pd.MultiIndex.from_tuples(list(rows), names=["treatment", "level"])
-        return pd.DataFrame(list(rows.values()), index=index)
 
 
 def _by_treatment(rows: "pd.Index[Any]", labels: "pd.Index[Any]") -> pd.MultiIndex:

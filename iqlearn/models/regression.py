@@ -38,6 +38,18 @@ class RegressionResults:
 
     Coefficients are named as patsy names them, with the treatment first in a contrast term.
     Standard errors before the last stage carry the uncertainty of the stages after it.
+
+    Notes
+    -----
+    Intervals assume independent patients, or clusters, and refer to the working model.
+
+    Examples
+    --------
+    >>> import iqlearn as iq
+    >>> formulas = ["~ A1 * parent_BMI", "y ~ A1 + A2 * month4_BMI"]
+    >>> fit = iq.QLearning(formulas, iq.load_dataset("weight_loss"), treatments=("A1", "A2")).fit()
+    >>> fit.stage(2).conf_int().columns.tolist()
+    ['lower', 'upper']
     """
 
     _design: Regression
@@ -51,10 +63,12 @@ class RegressionResults:
 
     @property
     def formula(self) -> str:
+        """The formula as it was given."""
         return self._design.formula.text
 
     @property
     def cov_type(self) -> str:
+        """The covariance in use."""
         return self._design.trial.settings.cov_type
 
     @property
@@ -64,6 +78,7 @@ class RegressionResults:
 
     @property
     def df_resid(self) -> int:
+        """The rows used, less the coefficients."""
         return sandwich.residual_df(self._step)
 
     @property
@@ -73,6 +88,7 @@ class RegressionResults:
 
     @property
     def params(self) -> "pd.Series[float]":
+        """The coefficients."""
         self._check_linear()
         return self._by_term(self._fits[self._step].coef[0])
 
@@ -83,6 +99,7 @@ class RegressionResults:
 
     @property
     def tvalues(self) -> "pd.Series[float]":
+        """The coefficients over their standard errors."""
         return self.params / self.bse.where(self.bse > 0)
 
     @property

@@ -81,8 +81,12 @@ class Stage:
     @property
     def is_quick(self) -> bool:
         """Whether a thousand resamples are cheap enough to draw without being asked."""
-        density = getattr(among_eligible(self.mean), "density", None)
-        return is_batched(self.fitted().steps) and not isinstance(density, Step)
+        return is_batched(self.fitted().steps) and not isinstance(self.density, Step)
+
+    @property
+    def density(self) -> Any:
+        """IQ-learning's density at stage 1: its name, or the step that fits a family."""
+        return getattr(among_eligible(self.mean), "density", None)
 
     @cached_property
     def fits(self) -> Fits:

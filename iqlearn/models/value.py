@@ -32,6 +32,19 @@ class Value:
     """The mean outcome if every patient followed a regime.
 
     Subtracting two values on the same patients gives their difference, with a paired interval.
+
+    Notes
+    -----
+    It assumes that treatments were randomised or unconfounded, that every patient could have
+    followed the regime, and that dropout depends only on the history in the models.
+
+    Examples
+    --------
+    >>> import iqlearn as iq
+    >>> formulas = ["~ A1 * parent_BMI", "y ~ A1 + A2 * month4_BMI"]
+    >>> fit = iq.QLearning(formulas, iq.load_dataset("weight_loss"), treatments=("A1", "A2")).fit()
+    >>> (fit.value() - fit.value(("CD", "CD"))).estimate > 0
+    True
     """
 
     _name: str
@@ -47,6 +60,7 @@ class Value:
 
     @property
     def estimate(self) -> float:
+        """The estimated value."""
         return self._estimate.value
 
     @cached_property

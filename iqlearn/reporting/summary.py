@@ -39,12 +39,13 @@ class Section:
 class Summary:
     """The tables that describe a fit. Printing shows them as text, and notebooks as HTML.
 
-    Attributes
-    ----------
-    tables : list of DataFrame
-        The numbers at full precision, in the order shown.
-    titles : list of str
-        The title of each table.
+    Examples
+    --------
+    >>> import iqlearn as iq
+    >>> formulas = ["~ A1 * parent_BMI", "y ~ A1 + A2 * month4_BMI"]
+    >>> fit = iq.QLearning(formulas, iq.load_dataset("weight_loss"), treatments=("A1", "A2")).fit()
+    >>> fit.summary().titles
+    ['Treatments', 'Stage-2 model', 'Stage-1 model', 'Model checks']
     """
 
     def __init__(self, title: str, sections: Sequence[Section], notes: Sequence[str] = ()) -> None:
@@ -54,10 +55,12 @@ class Summary:
 
     @property
     def tables(self) -> list[pd.DataFrame]:
+        """The numbers at full precision, in the order shown."""
         return [section.table.copy() for section in self._sections]
 
     @property
     def titles(self) -> list[str]:
+        """The title of each table."""
         return [section.title for section in self._sections]
 
     def as_text(self) -> str:

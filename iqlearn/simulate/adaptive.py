@@ -105,6 +105,7 @@ def _check_share(name: str, share: float) -> None:
 
 
 def _least_squares(design: Array, y: Array) -> Array:
+    """The coefficients, of least norm if the design is singular."""
     return np.asarray(np.linalg.lstsq(design, y, rcond=None)[0])
 
 

@@ -26,6 +26,12 @@ class Study:
     ----------
     trials : DataFrame
         Every measurement: ``scenario``, ``trial``, ``method``, ``metric`` and ``value``.
+
+    Examples
+    --------
+    >>> study = monte_carlo(lambda _, rng: {"coin": {"heads": rng.random() < 0.5}}, {"fair": None})
+    >>> study.table.columns.tolist()
+    ['scenario', 'method', 'metric', 'estimate', 'mc_error', 'trials']
     """
 
     trials: pd.DataFrame
