@@ -136,3 +136,16 @@ def test_compare_equals_a_plain_cross_validation(trial):
         iq.compare(
             fits["Q"], iq.QLearning([STAGE1, STAGE2], trial[1:], treatments=TREATMENTS).fit()
         )
+
+
+def test_compare_takes_a_fit_without_tailoring(trial):
+    table = iq.compare(
+        {"tailored": fit_iq(trial), "plain": fit_iq(trial, "y ~ mid + A1 + A2")}
+    ).table
+    assert table["Density log score"].isna().tolist() == [False, True]
+
+
+def test_a_dot_keeps_the_regressor(trial):
+    fit = fit_iq(trial, main=("~ A1 + score", LinearRegression()))
+    assert len(fit.update(main="~ . + age").main.estimator.coef_) == 3
+    assert fit.update(main="~ A1 + age").main.estimator is None

@@ -28,7 +28,8 @@ def test_the_page_is_self_contained_and_holds_no_patient_rows(tmp_path):
 
 @pytest.mark.parametrize("maximize", [True, False])
 def test_the_exact_rule_is_the_recommendation(trial, maximize):
-    fit = fit_q(trial, maximize=maximize)
+    trial = trial.assign(year=2015 + trial.mid, square=(2015 + trial.mid) ** 2)
+    fit = fit_q(trial, "y ~ A1 + A2 * (year + square)", maximize=maximize)
     total, bound = re.match(
         r"Give 1 when (.*) is above (\S+);", exact_rule(fit._stages[1])
     ).groups()

@@ -143,3 +143,24 @@ def test_intervals_summaries_and_plots(target):
 def test_what_a_target_cannot_model_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         fit(risky(100, 0), iq.Threshold(0), **options)
+
+
+@pytest.mark.parametrize("maximize", [True, False])
+def test_a_whole_number_threshold_on_a_score_means_strictly_better(maximize):
+    data = risky(400, 0).assign(y=lambda d: d.y.round())
+    whole, half = (
+        fit(data, iq.Threshold(y), maximize=maximize) for y in (1, 1.5 if maximize else 0.5)
+    )
+    assert_close(whole.predict(), half.predict())
+    assert_close(whole.value().estimate, half.value().estimate)
+
+
+def test_the_quantile_of_a_score_has_an_interval_that_reaches_its_neighbours():
+    def scores(data):
+        return data.assign(y=np.clip(data.y.round(), -1, 2))
+
+    future = scores(risky(200_000, 1, first=-1).query("A2 == 1")).y
+    tau = (future <= 0).mean() - 0.005
+    values = [fit(scores(risky(300, seed)), iq.Quantile(tau)).value((-1, 1)) for seed in range(20)]
+    assert all(each.se > 0 for each in values)
+    assert sum(each.conf_int()[0] <= 0 <= each.conf_int()[1] for each in values) >= 18

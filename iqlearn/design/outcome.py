@@ -21,6 +21,17 @@ class Outcome:
     values: Array
     present: Array
 
+    def cut(self, y: float, *, is_below: bool) -> float:
+        """Where a continuous model must cut, to leave outcomes equal to y below or else above.
+
+        For a score with many ties that is midway between the values on either side.
+        """
+        values = np.unique(self.values[self.present])
+        above = values.searchsorted(y, side="right" if is_below else "left")
+        if 2 * len(values) > self.present.sum() or above in (0, len(values)):
+            return y
+        return float(values[above - 1] + values[above]) / 2
+
 
 def read_outcome(table: Table, outcome: Variable, functions: Mapping[str, Any]) -> Outcome:
     present = complete([outcome], table, functions)

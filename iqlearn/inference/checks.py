@@ -12,7 +12,7 @@ from iqlearn.estimators.steps import Fits, LinearStep, Step
 from iqlearn.inference import sandwich
 from iqlearn.inference.resampling import Units, resample
 from iqlearn.inference.targets import Target
-from iqlearn.numerics.least_squares import LeastSquares
+from iqlearn.numerics.least_squares import LeastSquares, weighted_sd
 
 _REPS = 400
 # The shape of the residuals is judged by the mean sine and cosine at this frequency. Unlike
@@ -42,7 +42,9 @@ def omitted_terms(step: LinearStep, fits: Fits, added: Array, rows: Array) -> Te
         np.flatnonzero(joint.kept[solver.rank :]),
         int(joint.kept[: solver.rank].sum()),
     )
-    if not len(positions) or 2 * joint.rank > rows.sum():
+    # The statistic cannot exceed the number of clusters, so few of them can show nothing.
+    is_blind = sandwich.degrees_of_freedom(step) < 2 * len(positions) + 4
+    if not len(positions) or is_blind or 2 * joint.rank > rows.sum():
         return None
     new = joint.basis[:, known:]
     moments = (sandwich.residuals(step, fits) * solver.weights) @ new
@@ -69,12 +71,13 @@ def _chi_square(moments: Array, covariance: Array) -> tuple[float, int]:
 def spread_and_shape(
     step: VarianceStep, target: Target, units: Units, terms: Array
 ) -> list[Test | None]:
-    """Of the standardised residuals: spread against ``terms``, normality, and equality of arms.
+    """Of the standardised residuals: spread against further ``terms``, normality, and equality of arms.
 
     The residuals come from three fits, so the moments' covariance is taken from resamples.
     """
     used, arms = step.sample.used, step.sample.arms
-    basis = LeastSquares(np.column_stack([np.ones(len(used)), terms]), used).basis[:, 1:]
+    own = step.sample.solver.basis
+    basis = LeastSquares(np.hstack([own, terms]), used).basis[:, own.shape[1] :]
     members = [used & (arms == arm) for arm in np.unique(arms[used])]
 
     def spread(resid: Array, weights: Array) -> Array:
@@ -103,6 +106,18 @@ def _mean(values: Array, weights: Array) -> Array:
     )
 
 
+def _evened(step: VarianceStep, fits: Fits) -> Array:
+    """The standardised residuals, less the trend in spread that the variance terms leave.
+
+    A regression of log r² is noisy, and resamples overstate that noise. This takes it out.
+    """
+    resid, solver = step.result(fits).standardized, step.sample.solver
+    size = solver.fitted(solver.solve(fits.weights, np.abs(resid))[0])
+    resid = resid / np.maximum(size, 0.2)
+    sd = weighted_sd(resid, fits.weights, fits.weights @ (1.0 * step.sample.used))
+    return np.asarray(resid / np.maximum(sd, 1e-300)[:, None])
+
+
 def _calibrate(
     moments: Sequence[Callable[[Array, Array], Array]],
     step: VarianceStep,
@@ -110,10 +125,8 @@ def _calibrate(
     units: Units,
 ) -> list[Test | None]:
     def each_moment(fits: Fits) -> list[Array]:
-        return [
-            each(step.result(fits).standardized, fits.weights * step.sample.used)
-            for each in moments
-        ]
+        resid, weights = _evened(step, fits), fits.weights * step.sample.used
+        return [each(resid, weights) for each in moments]
 
     observed = [each[0] for each in each_moment(target.fits)]
     rng = np.random.default_rng(0)

@@ -57,26 +57,21 @@ def _non_linearity(regression: RegressionResults, step: LinearStep) -> Row:
     """Against the square of each continuous term, and of the fitted values."""
     sample, names = step.sample, np.array(regression._design.names)
     features, codes = sample.features, sample.features.coding[sample.arms]
-
-    def squares(matrix: Array) -> Array:
-        # A column of two values has no curve. Centring keeps large numbers from swamping one.
-        values = matrix[sample.used]
-        is_curved = ((values > values.min(axis=0)) & (values < values.max(axis=0))).any(axis=0)
-        return np.asarray((matrix - values.mean(axis=0)) ** 2 * is_curved)
-
-    fitted = squares(step.fitted(regression._fits).T)
-    added = np.hstack(
-        [
-            squares(features.main),
-            *(squares(features.contrast) * c[:, None] for c in codes.T),
-            fitted,
-        ]
-    )
+    parts = [_squares(features.contrast, sample.used) * code[:, None] for code in codes.T]
+    fitted = step.fitted(regression._fits).T
+    added = np.hstack([_squares(features.main, sample.used), *parts, _squares(fitted, sample.used)])
     test = checks.omitted_terms(step, regression._fits, added, sample.used)
     advice = "Add interactions between the covariates, or use a flexible learner."
     if test and test.worst < len(names):
         advice = f"Let {names[test.worst]} bend, with a spline such as bs(x, df=4)."
     return regression._design.title, "non-linearity", test, advice
+
+
+def _squares(matrix: Array, rows: Array) -> Array:
+    # A column of two values has no curve. Centring keeps large numbers from swamping one.
+    values = matrix[rows]
+    is_curved = ((values > values.min(axis=0)) & (values < values.max(axis=0))).any(axis=0)
+    return np.asarray((matrix - values.mean(axis=0)) ** 2 * is_curved)
 
 
 def _earlier_terms(regression: RegressionResults, step: LinearStep, earlier: Stage) -> Row:
@@ -115,14 +110,21 @@ def _influence(regression: RegressionResults, stages: Sequence[Stage]) -> Row:
 def _density(regression: RegressionResults, step: VarianceStep, density: Any) -> Iterator[Row]:
     if step.result(regression._fits).exact[0]:
         return
-    terms = np.hstack([_received(step.mean.sample), _received(step.sample)])
+    terms = np.hstack(
+        [_received(step.mean.sample), _squares(step.sample.features.main, step.sample.used)]
+    )
     spread, shape, arms = checks.spread_and_shape(
         step, regression._target, regression._units, terms
     )
     title = regression._design.title
     option = "main_variance" if title.startswith("Main") else "contrast_variance"
     allowed = "Nothing: the density in use allows for this."
-    yield title, "non-constant variance", spread, f"Add terms of the mean model to {option}."
+    yield (
+        title,
+        "non-constant variance",
+        spread,
+        f"Add terms of the mean model to {option}, or let its terms bend.",
+    )
     yield title, "normality", shape, 'Use density="empirical".' if density == "normal" else allowed
     is_pooled = density not in ("empirical", "kernel")
     yield (

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array, Seed, check_alpha, fixed_seed
-from iqlearn.estimators.iq_learning import InteractiveQFunction, among_eligible
+from iqlearn.estimators.iq_learning import InteractiveQFunction, VarianceStep, among_eligible
 from iqlearn.estimators.steps import Fits
 from iqlearn.inference.resampling import resampling_units
 from iqlearn.models.regime import RegimeResults
@@ -99,7 +99,7 @@ def compare(
     first, seed = next(iter(named.values())), fixed_seed(rng)
     for name, fit in named.items():
         is_same = np.array_equal(fit._trial.outcome.values, first._trial.outcome.values)
-        if not (is_same and are_paired(fit._trial, first._trial)) or fit._goal != first._goal:
+        if not (is_same and are_paired(fit._trial, first._trial)) or _aim(fit) != _aim(first):
             raise ValueError(f"Fit {name!r} differs from the first in its rows, outcome or target.")
     valuations = {name: Valuation(fit, "aipw", propensity) for name, fit in named.items()}
     rows = np.logical_or.reduce([each.units.unit < len(each.units) for each in valuations.values()])
@@ -115,7 +115,10 @@ def compare(
     for title in sorted(
         dict.fromkeys(t for each in losses.values() for t in each), key=LOG_SCORE.__eq__
     ):
-        by_fit = {name: each[title] for name, each in losses.items() if title in each}
+        by_fit = {name: each.get(title, np.array(np.nan)) for name, each in losses.items()}
+        by_fit = {name: each for name, each in by_fit.items() if not np.isnan(each).all()}
+        if not by_fit:
+            continue
         shared = ~np.isnan(list(by_fit.values())).any(axis=0)
         weights = first._trial.base_weights[shared]
         table[title] = [
@@ -124,9 +127,22 @@ def compare(
     table[["value", "lower", "upper"]] = [
         (each.estimate, *each.conf_int(alpha)) for each in values.values()
     ]
-    is_shared = len({frozenset(fit._regressions[0].params.index) for fit in named.values()}) == 1
-    notes = ["The last-stage models differ, so the other losses are for different responses."]
-    return Comparison(table, _agreement(named), values, [] if is_shared else notes)
+    return Comparison(table, _agreement(named), values, _caveats(list(named.values())))
+
+
+def _aim(fit: RegimeResults) -> object:
+    return fit._goal, fit._trial.direction
+
+
+def _caveats(fits: Sequence[RegimeResults]) -> list[str]:
+    sources = {
+        (frozenset(f._regressions[0].params.index), f._trial.settings.pseudo_outcome) for f in fits
+    }
+    if len(sources) > 1:
+        return ["The last stages differ, so the other losses are for different responses."]
+    if any(fit._stages[0].density for fit in fits):
+        return ["Variance losses differ with the mean model; across those, use the log score."]
+    return []
 
 
 def _named(fits: tuple[Any, ...]) -> dict[Any, RegimeResults]:
@@ -146,7 +162,9 @@ def _held_out_losses(regime: RegimeResults, policy: Policy) -> dict[str, Array]:
     losses: dict[str, Array] = {}
     for rows, fits in policy.parts:
         found = {
-            each._design.title: _squared_errors(each._step, fits) for each in regime._regressions
+            each._design.title: _squared_errors(each._step, fits)
+            for each in regime._regressions
+            if not (isinstance(each._step, VarianceStep) and each._step.result(each._fits).exact[0])
         }
         interactive = among_eligible(regime._stages[0].mean)
         if isinstance(interactive, InteractiveQFunction) and len(interactive.variances) == 1:

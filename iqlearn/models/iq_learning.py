@@ -343,7 +343,7 @@ def _aimed_at(fit: IQLearningResults, target: Threshold | Quantile) -> IQLearnin
     assert after is not None
     level: float | QuantileStep
     if isinstance(target, Threshold):
-        level = target.y
+        level = trial.outcome.cut(target.y, is_below=trial.direction > 0)
     else:
         level = QuantileStep.of(
             before, target.tau, trial.direction, trial.outcome.values[trial.outcome.present]

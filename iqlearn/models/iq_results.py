@@ -116,7 +116,9 @@ class IQLearningResults(RegimeResults):
     @property
     def threshold(self) -> float | None:
         """The target's threshold; for a quantile, the best one that the model finds."""
-        stage = self._stages[0]
+        stage, goal = self._stages[0], self._goal
+        if isinstance(goal, Threshold):
+            return goal.y
         return None if stage.chance is None else float(stage.chance.level(stage.fits)[0])
 
     @property
@@ -218,7 +220,7 @@ class IQLearningResults(RegimeResults):
         for y in steps_of(grid, "Estimating"):
             value = make_value(
                 valuation,
-                valuation.chance(policy, y, outcome.values <= y, -1),
+                valuation.up_to(policy, y),
                 "",
                 propensity,
                 seed,
@@ -246,8 +248,10 @@ class IQLearningResults(RegimeResults):
         terms = split_model(self._given["main"], None)[0]
         for name, new in changes.items():
             if isinstance(new, str) and name in _MODELS:
-                old = split_model(self._given.get(name), terms)[0]
+                old, regressor = split_model(self._given.get(name), terms)
                 changes[name] = update_formula(old, new)
+                if regressor is not None and "." in new.split():
+                    changes[name] = changes[name], regressor
         return IQLearning(**self._options() | self._given | changes).fit()
 
     @property

@@ -39,8 +39,9 @@ def treatment_table(stages: Sequence[Stage]) -> pd.DataFrame:
     return pd.DataFrame(list(rows.values()), index=index)
 
 
-def checks_section(checks: pd.DataFrame) -> Section:
+def checks_section(checks: pd.DataFrame, is_partial: bool) -> Section:
     rows = checks["try"].reset_index().to_numpy()
     advice = [f"{model}, {check}: {text}" for model, check, text in rows if text]
     table = checks[["statistic", "pvalue"]].rename(columns={"pvalue": "p-value"})
-    return Section("Model checks", table, below=advice or ["No check is flagged."])
+    skipped = ["The checks that resample are left out: see checks()."] * is_partial
+    return Section("Model checks", table, skipped, advice or ["None of these is flagged."])

@@ -254,9 +254,8 @@ class RegimeResults(ABC):
             )
         ]
         sections += [each._section(options) for each in self._regressions]
-        sections.append(
-            checks_section(check_table(self._stages, alpha, resamples=method != "wald"))
-        )
+        checks = check_table(self._stages, alpha, resamples=method != "wald")
+        sections.append(checks_section(checks, method == "wald" and bool(self._stages[0].density)))
         note = "Estimates and intervals refer to the working models, and cannot repair a wrong one."
         return Summary(self._title(), sections, [note])
 

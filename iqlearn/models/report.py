@@ -64,6 +64,9 @@ def _describe_stage(
             for name, label in groups["recommended"].items()
         ]
     )
+    treatment = stage.trial.treatment(stage.number)
+    if limits := treatment.describe():
+        page.text(f"These limits come before the rule, and overrule it. {'. '.join(limits)}.")
     below = []
     if stage.is_quick:
         groups = groups.join(_advantage(stage, groups, typical, alpha, rng))

@@ -1,6 +1,6 @@
 """From a fitted regime and a rule to an estimate of the rule's value."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -31,11 +31,15 @@ _NO_CHANCE = 1e-6
 
 @dataclass(frozen=True)
 class Valued:
-    """An estimate, with each row's final weight and, if it is a chance, who had the event."""
+    """An estimate, with each row's final weight and, if it is a chance, who had the event.
+
+    For a quantile, ``inverse`` maps a margin to limits among the observed outcomes.
+    """
 
     estimate: Estimate
     weights: Array
     events: Array | None = None
+    inverse: Callable[[float], Array] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,8 +115,10 @@ class Valuation:
         if isinstance(goal, Quantile):
             return self._quantile(policy, goal.tau)
         if isinstance(goal, Threshold):
-            outcome, direction = self.trial.outcome.values, self.trial.direction
-            return self.chance(policy, goal.y, direction * (outcome - goal.y) > 0, direction)
+            direction = self.trial.direction
+            cut = self.trial.outcome.cut(goal.y, is_below=direction > 0)
+            is_better = direction * (self.trial.outcome.values - goal.y) > 0
+            return self._chance(policy, cut, is_better, direction)
         means = (
             [each.mean for each in stages]
             if policy.is_learned
@@ -122,7 +128,12 @@ class Valuation:
         is_binary = np.isin(outcome, (0, 1)).all() and not any(each.reward for each in stages[:-1])
         return replace(valued, events=outcome == 1) if is_binary else valued
 
-    def chance(self, policy: Policy, y: float, events: Array, direction: int) -> Valued:
+    def up_to(self, policy: Policy, y: float) -> Valued:
+        """The chance of an outcome of at most y."""
+        outcome = self.trial.outcome
+        return self._chance(policy, outcome.cut(y, is_below=True), outcome.values <= y, -1)
+
+    def _chance(self, policy: Policy, y: float, events: Array, direction: int) -> Valued:
         """The chance of ``events``: outcomes above y or, with ``direction`` −1, below it."""
         if policy not in self._distributions:
             self._distributions[policy] = self.regime._distributions(
@@ -140,16 +151,23 @@ class Valuation:
         outcome = self.trial.outcome.values
         weights = self._followers(policy) * self.trial.base_weights
 
-        def below(y: float) -> Valued:
-            return self.chance(policy, y, outcome <= y, -1)
+        below = partial(self.up_to, policy)
 
         def quantile(level: float) -> float:
             return float(weighted_quantile(outcome, weights, level))
 
-        start = quantile(tau)
+        # The step of the distribution function that is nearest to tau decides the quantile.
+        scores, position = np.unique(outcome[weights > 0], return_inverse=True)
+        reached = np.cumsum(np.bincount(position, weights[weights > 0])) / weights.sum()
+        nearest = np.abs(reached[: max(len(scores) - 1, 1)] - tau).argmin()
+        start = float(scores[nearest : nearest + 2].mean())
         valued = below(start)
         reach = 2 * np.sqrt(tau * (1 - tau) * np.sum(weights**2)) / weights.sum()
+        # Among tied outcomes, the slope must span at least one step.
+        while reach < 1 and quantile(tau - reach) == quantile(tau + reach):
+            reach *= 1.5
         low, high = max(tau - reach, 0), min(tau + reach, 1)
+        level = tau - valued.estimate.value + np.average(outcome <= start, weights=weights)
         if self.method == "plugin":
             bracket = np.array([quantile(low)]), np.array([quantile(high) + 1e-9 * np.ptp(outcome)])
             root = solve_increasing(
@@ -157,11 +175,12 @@ class Valuation:
             ).item()
         else:
             # The augmentation hardly changes near the quantile, so it is taken at the first guess.
-            root = quantile(
-                tau - valued.estimate.value + np.average(outcome <= start, weights=weights)
-            )
+            root = quantile(level)
         slope = (quantile(high) - quantile(low)) / (high - low)
-        return Valued(valued.estimate.rescaled(root, -slope), valued.weights)
+        inverse = (
+            None if self.method == "plugin" else partial(_map_back, outcome, weights, level, slope)
+        )
+        return Valued(valued.estimate.rescaled(root, -slope), valued.weights, inverse=inverse)
 
     def read_rule(self, regime: Any) -> list[Array]:
         """Arms from a label or a function of the data for each stage; −1 where it gives none."""
@@ -317,3 +336,9 @@ def _chosen(q_function: QFunction | None, fits: Fits, arms: Array, rows: Array) 
 def _plug_in(q_function: QFunction, arms: Array, patients: Array, weights: Array) -> Array:
     chosen = _chosen(q_function, Fits(weights), arms, patients)
     return np.asarray(np.average(chosen, axis=1, weights=weights[:, patients]))
+
+
+def _map_back(outcome: Array, weights: Array, level: float, slope: float, margin: float) -> Array:
+    return weighted_quantile(
+        outcome, weights, level + np.array([-margin, margin]) / (slope or np.inf)
+    )

@@ -1,6 +1,6 @@
 """The value of a regime, or the difference between two."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -57,6 +57,7 @@ class Value:
     _seed: int
     _scale: str
     _events: Array | None = None
+    _inverse: Callable[[float], Array] | None = None
 
     @property
     def estimate(self) -> float:
@@ -95,6 +96,10 @@ class Value:
         check_alpha(alpha)
         margin = float(special.stdtrit(self._estimate.df, 1 - alpha / 2)) * self.se
         lower, upper = self.estimate - margin, self.estimate + margin
+        if self._inverse is not None:
+            # A quantile of tied outcomes jumps, which a symmetric interval cannot follow.
+            low, high = self._inverse(margin)
+            return float(min(lower, low)), float(max(upper, high))
         if self._events is None or self._weights is None:
             return lower, upper
         followed = self._events[self._weights > 0]
@@ -192,7 +197,9 @@ def make_value(
 ) -> Value:
     about = [*describe_method(valuation.method, propensity), *notes]
     common = valuation.trial, valuation.units, valued.weights, valuation.patients
-    return Value(name, valued.estimate, *common, about, seed, valuation.scale, valued.events)
+    return Value(
+        name, valued.estimate, *common, about, seed, valuation.scale, valued.events, valued.inverse
+    )
 
 
 def describe_method(method: str, propensity: Any) -> list[str]:

@@ -33,8 +33,16 @@ def exact_rule(stage: Stage) -> str | None:
     constant, slopes = slopes.get(name, 0.0), slopes.drop(name, errors="ignore")
     if slopes.empty:
         return f"Give {second if constant > 0 else first} to everyone."
+    # With large, close terms, a rounded rule can be a different one.
+    kept = regression._design.sample.solver.kept[features.main.shape[1] :]
+    columns = features.contrast[features.covered][:, kept]
+    exact = stage.trial.direction * params.iloc[-columns.shape[1] :].to_numpy()
+    for digits in range(4, 18):
+        rounded = np.array([float(f"{each:.{digits}g}") for each in exact])
+        if np.array_equal(columns @ rounded > 0, columns @ exact > 0):
+            break
     terms = " ".join(
-        f"{'-' if slope < 0 else '+'} {abs(slope):.4g} × {str(term)[len(name) + 1 :]}"
+        f"{'-' if slope < 0 else '+'} {abs(slope):.{digits}g} × {str(term)[len(name) + 1 :]}"
         for term, slope in slopes.items()
     )
     coding = (
@@ -42,7 +50,7 @@ def exact_rule(stage: Stage) -> str | None:
         if any(t.name in terms for t in stage.trial.treatments[: stage.number - 1])
         else ""
     )
-    condition = f"{terms.removeprefix('+ ')} is above {-constant:.4g}"
+    condition = f"{terms.removeprefix('+ ')} is above {-constant:.{digits}g}"
     return f"Give {second} when {condition}; otherwise give {first}.{coding}"
 
 
