@@ -71,7 +71,7 @@ def _chi_square(moments: Array, covariance: Array) -> tuple[float, int]:
 def spread_and_shape(
     step: VarianceStep, target: Target, units: Units, terms: Array
 ) -> list[Test | None]:
-    """Of the standardised residuals: spread against further ``terms``, normality, and equality of arms.
+    """Of the standardised residuals: spread against ``terms``, normality, and equality of arms.
 
     The residuals come from three fits, so the moments' covariance is taken from resamples.
     """
