@@ -19,6 +19,7 @@ from iqlearn.estimators.steps import Fits
 from iqlearn.inference.sandwich import Scores
 from iqlearn.inference.targets import QTarget, Target
 from iqlearn.numerics.densities import ratio_to_scale
+from iqlearn.numerics.laws import normal_pdf
 
 _BINS = 1024
 
@@ -56,7 +57,7 @@ class LinearisedQ:
         ratio = ratio_to_scale(centre, scale)
         if density is None:
             by_centre = special.erf(ratio / np.sqrt(2))
-            by_scale = np.sqrt(2 / np.pi) * np.exp(-0.5 * np.minimum(np.abs(ratio), 40) ** 2)
+            by_scale = 2 * normal_pdf(ratio)
         else:
             cells = density.cells(-ratio)
             by_centre, by_scale = density.mean_sign[cells], density.mean_signed[cells]

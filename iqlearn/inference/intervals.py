@@ -7,7 +7,6 @@ from numbers import Integral, Real
 from typing import Any, Literal
 
 import numpy as np
-from scipy import special
 
 from iqlearn.common import Array, Seed, check_alpha, check_choice, fixed_seed
 from iqlearn.inference import delta
@@ -15,6 +14,7 @@ from iqlearn.inference.adaptive import AdaptiveBounds
 from iqlearn.inference.nonregular import no_effect_share, resample_size
 from iqlearn.inference.resampling import Units, refit_rescued, resample
 from iqlearn.inference.targets import Target
+from iqlearn.numerics.laws import t_critical
 
 METHODS = ("m_out_of_n", "wald", "percentile", "basic", "aci")
 XI = 0.05
@@ -85,7 +85,7 @@ class Resampled:
             high = _quantile(np.abs(errors), 1 - alpha)
             low = -high
         elif method == "wald":
-            high = special.stdtrit(self._df, 1 - alpha / 2) * errors.std(axis=0, ddof=1)
+            high = t_critical(self._df, alpha) * errors.std(axis=0, ddof=1)
             low = -high
         elif method == "aci":
             low, high = _quantile(errors[:, 0], alpha / 2), _quantile(errors[:, 1], 1 - alpha / 2)
@@ -125,9 +125,7 @@ def confidence_intervals(target: Target, units: Callable[[], Units], options: Op
 
 def wald_intervals(target: Target, alpha: float) -> Intervals:
     estimate = target.estimate()
-    margin = special.stdtrit(target.degrees_of_freedom, 1 - alpha / 2) * delta.standard_errors(
-        target
-    )
+    margin = t_critical(target.degrees_of_freedom, alpha) * delta.standard_errors(target)
     return Intervals(estimate, estimate - margin, estimate + margin, {"method": "wald"})
 
 

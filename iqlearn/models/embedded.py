@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from iqlearn.common import Array, check_alpha, quote
 from iqlearn.design.history import patterns
+from iqlearn.design.rule import NOBODY
 from iqlearn.inference.values import error_roots
-from iqlearn.models.valuation import NOBODY, Valuation
+from iqlearn.models.valuation import Valuation
 from iqlearn.models.value import Value, describe_method, make_value
+from iqlearn.numerics.laws import t_critical, t_pvalue
 from iqlearn.reporting import trials
 from iqlearn.reporting.summary import Section, Summary
 
@@ -76,12 +77,7 @@ class EmbeddedRegimes:
         )
         adjusted = f"The {level} intervals hold for all pairs at once, and p-values are adjusted."
         sections = [
-            Section(
-                self._scale,
-                values,
-                self._notes,
-                [f"Each interval is {level}."],
-            ),
+            Section(self._scale, values, self._notes, [f"Each interval is {level}."]),
             Section("Differences", pairs, below=[adjusted]),
         ]
         return Summary("Embedded regimes", sections)
@@ -149,9 +145,9 @@ def compare_embedded(
 
     first, second = np.triu_indices(len(keys), 1)
     largest, estimate, se = np.sort(leads.max(axis=0)), gaps[first, second], spread[first, second]
-    margin = max(np.quantile(largest, 1 - alpha), special.stdtrit(df, 1 - alpha / 2)) * se
+    margin = max(np.quantile(largest, 1 - alpha), t_critical(df, alpha)) * se
     ratios = np.abs(estimate) / scale[first, second]
-    pvalues = np.maximum(1 - largest.searchsorted(ratios) / _DRAWS, 2 * special.stdtr(df, -ratios))
+    pvalues = np.maximum(1 - largest.searchsorted(ratios) / _DRAWS, t_pvalue(df, ratios))
     flat = index.to_flat_index()
     pairs = pd.MultiIndex.from_arrays([flat[first], flat[second]], names=["first", "second"])
     columns = {

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -11,17 +11,9 @@ from iqlearn.common import check_choice
 from iqlearn.design.formula import update_formula
 from iqlearn.design.regression import design_regression
 from iqlearn.design.trial import Trial
-from iqlearn.estimators.distribution import (
-    ChanceQFunction,
-    QuantileStep,
-)
+from iqlearn.estimators.distribution import ChanceQFunction, QuantileStep
 from iqlearn.estimators.families import FamilyStep
-from iqlearn.estimators.iq_learning import (
-    DENSITIES,
-    Choice,
-    InteractiveQFunction,
-    MixedQFunction,
-)
+from iqlearn.estimators.iq_learning import DENSITIES, Choice, InteractiveQFunction, MixedQFunction
 from iqlearn.estimators.steps import (
     Fits,
     LinearQFunction,
@@ -47,9 +39,6 @@ from iqlearn.models.stage1 import (
     split_model,
 )
 from iqlearn.models.targets import Quantile, Threshold
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True, eq=False)

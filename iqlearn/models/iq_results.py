@@ -24,12 +24,7 @@ from iqlearn.estimators.iq_learning import (
     VarianceStep,
     among_eligible,
 )
-from iqlearn.estimators.steps import (
-    LinearQFunction,
-    LinearStep,
-    QFunction,
-    Response,
-)
+from iqlearn.estimators.steps import LinearQFunction, LinearStep, QFunction, Response
 from iqlearn.models.iq_steps import Stage2Results
 from iqlearn.models.regime import RegimeResults
 from iqlearn.models.regression import RegressionResults
@@ -208,23 +203,14 @@ class IQLearningResults(RegimeResults):
         """
         outcome, seed = self._trial.outcome, fixed_seed(rng)
         valuation = Valuation(self, method, propensity)
-        if regime is None:
-            policy = valuation.learned(folds if cross_fit else None, seed)
-        else:
-            policy = valuation.fixed(valuation.read_rule(regime))
+        policy = valuation.policy(regime, folds if cross_fit else None, seed)
         ends = np.quantile(outcome.values[outcome.present], [0.01, 0.99])
         grid = np.unique(
             np.linspace(ends[0], ends[1], 31) if at is None else np.asarray(at, dtype=float)
         )
         rows = []
         for y in steps_of(grid, "Estimating"):
-            value = make_value(
-                valuation,
-                valuation.up_to(policy, y),
-                "",
-                propensity,
-                seed,
-            )
+            value = make_value(valuation, valuation.up_to(policy, y), "", propensity, seed)
             rows.append((value.estimate, *value.conf_int(alpha)))
         # Sorting makes each curve increase, and can only bring it closer to the truth.
         index = pd.Index(grid, name=outcome.variable.label)

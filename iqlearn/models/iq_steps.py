@@ -76,10 +76,7 @@ class Stage2Results(LastStageResults):
 
     def fit_ineligible(self, formula: str) -> IneligibleResults:
         """Regress the outcome of the patients who were not randomised again on ``formula``."""
-        trial, group = (
-            self._design.trial,
-            {"eligible or unknown": self._design.history.skipped},
-        )
+        trial, group = (self._design.trial, {"eligible or unknown": self._design.history.skipped})
         needs = {f"{trial.outcome.variable.label} missing": trial.outcome.present}
         design = design_stage1("Model for the ineligible", self._design, formula, group, needs)
         outcome = trial.outcome.values + (design.reward.values if design.reward else 0.0)

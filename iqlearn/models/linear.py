@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
-from iqlearn.common import Array, check_alpha, count, quote
+from iqlearn.common import Array, count, quote
 from iqlearn.design.collection import Collection, linear_combinations
 from iqlearn.design.rows import describe_rows
 from iqlearn.inference.linear import Variances
 from iqlearn.numerics.decorrelation import information_path
+from iqlearn.numerics.laws import t_critical, t_pvalue
 from iqlearn.reporting import debiasing, diagnostics
 from iqlearn.reporting.summary import Section, Summary
 
@@ -60,7 +60,7 @@ class LinearResults:
     @property
     def pvalues(self) -> "pd.Series[float]":
         """Two-sided p-values for a zero coefficient."""
-        return self._by_term(2 * special.stdtr(self._df(), -np.abs(self.tvalues.to_numpy())))
+        return self._by_term(t_pvalue(self._df(), self.tvalues.to_numpy()))
 
     @property
     def fittedvalues(self) -> "pd.Series[float]":
@@ -167,8 +167,7 @@ class LinearResults:
         return self._variances.degrees_of_freedom(self.df_resid, combinations)
 
     def _quantile(self, alpha: float, combinations: Array | None = None) -> Any:
-        check_alpha(alpha)
-        return special.stdtrit(self._df(combinations), 1 - alpha / 2)
+        return t_critical(self._df(combinations), alpha)
 
     def _errors(self, combinations: Array) -> Array:
         if self._variances is None:

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array, Seed, check_alpha, check_choice, fixed_seed
+from iqlearn.design.rule import name_rule
 from iqlearn.design.trial import Trial
 from iqlearn.estimators.distribution import Distribution
 from iqlearn.estimators.steps import LogisticStep, QFunction
@@ -192,21 +193,10 @@ class RegimeResults(ABC):
             Judging a regime on its own training rows is optimistic.
         """
         valuation, seed = Valuation(self, method, propensity), fixed_seed(rng)
+        valued = valuation.of(valuation.policy(regime, folds if cross_fit else None, seed))
         if regime is not None:
-            given = regime.values() if isinstance(regime, dict) else regime
-            parts = given if isinstance(regime, dict | list | tuple) else [regime]
-            name = ", ".join("a rule" if callable(each) else str(each) for each in parts)
-            return make_value(
-                valuation,
-                valuation.of(valuation.fixed(valuation.read_rule(regime))),
-                name,
-                propensity,
-                seed,
-            )
-        note = (
-            f"Cross-fitted in {folds} folds" if cross_fit else "Not cross-fitted, and so optimistic"
-        )
-        valued = valuation.of(valuation.learned(folds if cross_fit else None, seed))
+            return make_value(valuation, valued, name_rule(regime), propensity, seed)
+        note = f"Cross-fitted in {folds} folds" if cross_fit else "Not cross-fitted: optimistic"
         return make_value(valuation, valued, "the learned regime", propensity, seed, [note])
 
     def embedded_regimes(

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from iqlearn.common import Array, Seed, check_choice, count
 from iqlearn.design.regression import Regression
@@ -23,6 +22,7 @@ from iqlearn.inference.intervals import (
 )
 from iqlearn.inference.resampling import Units, describe_singular, resampling_units
 from iqlearn.inference.targets import Target
+from iqlearn.numerics.laws import t_pvalue
 from iqlearn.reporting import diagnostics
 from iqlearn.reporting.summary import Section, Summary
 
@@ -206,8 +206,7 @@ class RegressionResults:
         return pd.Series(values[used], index=self._design.trial.table.frame.index[used])
 
     def _wald_pvalues(self, ratios: "pd.Series[float]") -> "pd.Series[float]":
-        tails = special.stdtr(self._target.degrees_of_freedom, -np.abs(ratios.to_numpy()))
-        return pd.Series(2 * tails, index=ratios.index)
+        return pd.Series(t_pvalue(self._target.degrees_of_freedom, ratios))
 
     def _table(self, options: Options) -> tuple[pd.DataFrame, str]:
         """The coefficient table, and a note on its method."""

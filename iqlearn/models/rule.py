@@ -19,11 +19,7 @@ if TYPE_CHECKING:
 
 
 def plot_rule(
-    stage: Stage,
-    x: str,
-    at: Mapping[str, Any],
-    options: Options | None,
-    ax: "Axes | None",
+    stage: Stage, x: str, at: Mapping[str, Any], options: Options | None, ax: "Axes | None"
 ) -> "Figure":
     values, best = stage.q_values(None), stage.best(None)
     trial, design = stage.trial, stage.designs[0]

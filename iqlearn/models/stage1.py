@@ -10,7 +10,7 @@ import pandas as pd
 from iqlearn.common import Array
 from iqlearn.design.formula import split_sides
 from iqlearn.design.regression import Regression, design_regression
-from iqlearn.estimators.flexible import FlexibleVarianceStep, Regressor, takes_weights
+from iqlearn.estimators.flexible import FlexibleVarianceStep, Regressor, seeded_clone, takes_weights
 from iqlearn.estimators.iq_learning import VarianceFit, VarianceStep
 from iqlearn.inference.intervals import Options
 from iqlearn.inference.resampling import resampling_units
@@ -53,7 +53,12 @@ def prepare_regressor(model: Any, design: Regression) -> Regressor:
         and getattr(model, "fit_intercept", True)
     )
     return Regressor(
-        model, design.sample, units.rows, folds, int(skips_intercept), design.trial.settings.n_jobs
+        seeded_clone(model),
+        design.sample,
+        units.rows,
+        folds,
+        int(skips_intercept),
+        design.trial.settings.n_jobs,
     )
 
 

@@ -3,16 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 
 from iqlearn.common import Array, Seed, check_choice, count, quote
 from iqlearn.design.history import patterns
 from iqlearn.design.propensity import read_propensities
-from iqlearn.design.table import as_categorical, recode
+from iqlearn.design.rule import read_rule
 from iqlearn.estimators.distribution import ChanceQFunction, Distribution
 from iqlearn.estimators.steps import Fits, QFunction, closure
 from iqlearn.inference import values
@@ -86,6 +84,14 @@ class Valuation:
         """+1 if larger values are better."""
         return 1 if isinstance(self.regime._goal, Threshold) else self.trial.direction
 
+    def policy(self, regime: Any, folds: int | None, rng: Seed) -> Policy:
+        """For a regime as the user gives it; ``None`` is the learned one."""
+        return (
+            self.learned(folds, rng)
+            if regime is None
+            else self.fixed(read_rule(self.trial, regime))
+        )
+
     def fixed(self, rule: Sequence[Array]) -> Policy:
         """A regime that was not learned from these data."""
         self._check(rule)
@@ -97,12 +103,7 @@ class Valuation:
         if folds is None:
             return in_sample
         fold = self._folds(folds, rng)
-        steps = [
-            step
-            for each in self.regime._stages
-            if each.q_function
-            for step in each.q_function.steps
-        ]
+        steps = [each._step for each in self.regime._regressions]
         parts = []
         for each in range(folds):
             fits, _ = refit_rescued(steps, self.units, 1.0 * ((fold != each) & (fold >= 0))[None])
@@ -119,11 +120,9 @@ class Valuation:
             cut = self.trial.outcome.cut(goal.y, is_below=direction > 0)
             is_better = direction * (self.trial.outcome.values - goal.y) > 0
             return self._chance(policy, cut, is_better, direction)
-        means = (
-            [each.mean for each in stages]
-            if policy.is_learned
-            else self.regime._following(policy.rule)
-        )
+        means = [each.mean for each in stages]
+        if not policy.is_learned:
+            means = self.regime._following(policy.rule)
         valued, outcome = self._estimate(policy, means, self.courses), self.trial.outcome.values
         is_binary = np.isin(outcome, (0, 1)).all() and not any(each.reward for each in stages[:-1])
         return replace(valued, events=outcome == 1) if is_binary else valued
@@ -136,9 +135,8 @@ class Valuation:
     def _chance(self, policy: Policy, y: float, events: Array, direction: int) -> Valued:
         """The chance of ``events``: outcomes above y or, with ``direction`` −1, below it."""
         if policy not in self._distributions:
-            self._distributions[policy] = self.regime._distributions(
-                None if policy.is_learned else policy.rule
-            )
+            rule = None if policy.is_learned else policy.rule
+            self._distributions[policy] = self.regime._distributions(rule)
         chances = [
             ChanceQFunction(each, y, direction) if each else None
             for each in self._distributions[policy]
@@ -168,56 +166,28 @@ class Valuation:
             reach *= 1.5
         low, high = max(tau - reach, 0), min(tau + reach, 1)
         level = tau - valued.estimate.value + np.average(outcome <= start, weights=weights)
-        if self.method == "plugin":
-            bracket = np.array([quantile(low)]), np.array([quantile(high) + 1e-9 * np.ptp(outcome)])
-            root = solve_increasing(
-                lambda y: np.array([below(y.item()).estimate.value]), tau, *bracket
-            ).item()
-        else:
-            # The augmentation hardly changes near the quantile, so it is taken at the first guess.
-            root = quantile(level)
         slope = (quantile(high) - quantile(low)) / (high - low)
-        inverse = (
-            None if self.method == "plugin" else partial(_map_back, outcome, weights, level, slope)
-        )
-        return Valued(valued.estimate.rescaled(root, -slope), valued.weights, inverse=inverse)
+        # The augmentation hardly changes near the quantile, so it is taken at the first guess.
+        root, inverse = quantile(level), partial(_map_back, outcome, weights, level, slope)
+        if self.method == "plugin":
 
-    def read_rule(self, regime: Any) -> list[Array]:
-        """Arms from a label or a function of the data for each stage; −1 where it gives none."""
-        treatments, frame = self.trial.treatments, self.trial.table.frame
-        if isinstance(regime, dict):
-            check_choice("The keys of a regime", set(regime), [{each.name for each in treatments}])
-            regime = [regime[each.name] for each in treatments]
-        regime = list(regime) if isinstance(regime, list | tuple) else [regime]
-        if len(regime) != len(treatments):
-            names = quote(each.name for each in treatments)
-            raise ValueError(f"A regime needs a label or a function for each of {names}.")
-        rule = []
-        for treatment, given in zip(treatments, regime, strict=True):
-            labels = given(frame.copy()) if callable(given) else given
-            if isinstance(labels, pd.Series) and not labels.index.equals(frame.index):
-                labels = labels.reindex(frame.index)
-            if np.ndim(labels) == 0:
-                if not pd.isna(labels) and labels != NOBODY and treatment.labels:
-                    check_choice(f"The regime's {treatment.name}", labels, treatment.labels)
-                labels = [labels] * len(frame)
-            if np.shape(labels) != (len(frame),):
-                raise ValueError(
-                    f"The rule for {treatment.name!r} must give one label for each row."
-                )
-            rule.append(recode(as_categorical(labels), treatment.labels))
-        return rule
+            def cdf(y: Array) -> Array:
+                return np.array([below(y.item()).estimate.value])
+
+            bracket = np.array([quantile(low)]), np.array([quantile(high) + 1e-9 * np.ptp(outcome)])
+            root = solve_increasing(cdf, tau, *bracket).item()
+            return Valued(valued.estimate.rescaled(root, -slope), valued.weights)
+        return Valued(valued.estimate.rescaled(root, -slope), valued.weights, inverse=inverse)
 
     def _whole(self) -> tuple[Array, Fits]:
         return np.ones(len(self.patients), dtype=bool), self.regime._stages[0].fits.branch()
 
     def _recommended(self, parts: Sequence[tuple[Array, Fits]], in_sample: Policy | None) -> Policy:
         rule = np.full((len(self.courses), len(self.patients)), -1)
-        for (rows, fits), (arms, stage) in product(
-            parts, zip(rule, self.regime._stages, strict=True)
-        ):
-            if stage.q_function is not None:
-                arms[rows] = stage.best_under(fits, rows)[0]
+        for rows, fits in parts:
+            for arms, stage in zip(rule, self.regime._stages, strict=True):
+                if stage.q_function is not None:
+                    arms[rows] = stage.best_under(fits, rows)[0]
         self._check(list(rule))
         return Policy(list(rule), parts, True, in_sample)
 
@@ -240,10 +210,9 @@ class Valuation:
         self, policy: Policy, q_functions: Sequence[QFunction | None], courses: Sequence[Course]
     ) -> Valued:
         rule, chosen = policy.rule, np.zeros((len(courses), len(self.patients)))
-        for (rows, fits), stage in product(
-            policy.parts if self.method != "ipw" else (), range(len(courses))
-        ):
-            chosen[stage, rows] = _chosen(q_functions[stage], fits, rule[stage], rows)[0]
+        for rows, fits in policy.parts if self.method != "ipw" else ():
+            for stage, q_function in enumerate(q_functions):
+                chosen[stage, rows] = _chosen(q_function, fits, rule[stage], rows)[0]
         base = self.trial.base_weights * self.patients
         phi, final = values.pseudo_outcomes(courses, rule, list(chosen))
         if self.method == "plugin":
@@ -259,11 +228,8 @@ class Valuation:
             return Valued(values.weighted_mean(outcome, base * final, effective), final)
         # Residuals of the rows that a model was fitted to understate their noise.
         steps = closure(step for each in q_functions if each for step in each.steps)
-        spent = (
-            0
-            if policy.in_sample
-            else sum(s.sample.solver.rank for s in steps if not s.inputs) / self.patients.sum()
-        )
+        fitted = sum(step.sample.solver.rank for step in steps if not step.inputs)
+        spent = 0 if policy.in_sample else fitted / self.patients.sum()
         return Valued(values.weighted_mean(phi, base, effective, min(spent, 0.5)), final)
 
     def _check(self, rule: Sequence[Array]) -> None:
@@ -300,13 +266,10 @@ class Valuation:
             raise ValueError(
                 f"folds must be a whole number from 2 to {len(self.units):,}, not {folds!r}."
             )
+        rows = self.units.rows
         for treatment in self.trial.treatments:
             for arm, label in enumerate(treatment.labels):
-                size = len(
-                    np.unique(
-                        self.units.unit[self.units.rows[treatment.arms[self.units.rows] == arm]]
-                    )
-                )
+                size = len(np.unique(self.units.unit[rows[treatment.arms[rows] == arm]]))
                 if size < folds:
                     noun = "patient" if self.trial.clusters is None else "cluster"
                     raise ValueError(
@@ -318,9 +281,6 @@ class Valuation:
         # A cluster spans the later treatments, so only the first can stratify it.
         strata = patterns(*(arms if self.trial.clusters is None else arms[:1]))
         return values.assign_folds(self.units, strata, folds, np.random.default_rng(rng))
-
-
-NOBODY = "(none)"
 
 
 def _chosen(q_function: QFunction | None, fits: Fits, arms: Array, rows: Array) -> Array:

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
-from iqlearn.common import Array, check_alpha, count
+from iqlearn.common import Array, count
 from iqlearn.design.propensity import describe_propensity
 from iqlearn.design.trial import Trial
 from iqlearn.inference.resampling import Units
 from iqlearn.inference.values import Estimate, error_roots
 from iqlearn.models.valuation import Valuation, Valued
+from iqlearn.numerics.laws import t_critical, t_pvalue
 from iqlearn.reporting.summary import Section, Summary
 
 METHOD_NAMES = {
@@ -75,7 +75,7 @@ class Value:
         """Two-sided, against zero."""
         if self.se == 0:
             return float(self.estimate == 0)
-        return float(2 * special.stdtr(self._estimate.df, -abs(self.estimate) / self.se))
+        return float(t_pvalue(self._estimate.df, self.estimate / self.se))
 
     @property
     def weights(self) -> "pd.Series[float]":
@@ -93,8 +93,7 @@ class Value:
 
     def conf_int(self, alpha: float = 0.05) -> tuple[float, float]:
         """The lower and upper limits."""
-        check_alpha(alpha)
-        margin = float(special.stdtrit(self._estimate.df, 1 - alpha / 2)) * self.se
+        margin = float(t_critical(self._estimate.df, alpha)) * self.se
         lower, upper = self.estimate - margin, self.estimate + margin
         if self._inverse is not None:
             # A quantile of tied outcomes jumps, which a symmetric interval cannot follow.

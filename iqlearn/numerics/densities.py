@@ -6,6 +6,7 @@ import numpy as np
 from scipy import sparse, special
 
 from iqlearn.common import Array
+from iqlearn.numerics.laws import normal_pdf
 from iqlearn.numerics.least_squares import row_dot
 
 # Up to this many points, plain sums are quicker than sorting the residuals.
@@ -17,8 +18,7 @@ _HALVINGS = 10
 def normal_mean_abs(mean: Array, scale: Array) -> Array:
     """E|mean + scale·Z| for a standard normal Z."""
     ratio = ratio_to_scale(mean, scale)
-    density = np.exp(-0.5 * np.minimum(np.abs(ratio), 40) ** 2) / np.sqrt(2 * np.pi)
-    return np.asarray(mean * special.erf(ratio / np.sqrt(2)) + 2 * scale * density)
+    return np.asarray(mean * special.erf(ratio / np.sqrt(2)) + 2 * scale * normal_pdf(ratio))
 
 
 def empirical_mean_abs(mean: Array, scale: Array, resid: Array, weights: Array) -> Array:

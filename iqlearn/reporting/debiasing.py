@@ -8,6 +8,7 @@ import pandas as pd
 from scipy import special
 
 from iqlearn.common import Array
+from iqlearn.numerics.laws import normal_pdf
 from iqlearn.reporting.canvas import (
     GUIDE,
     colour,
@@ -71,7 +72,7 @@ def plot_errors(errors: Mapping[str, Array], title: str) -> "Figure":
         left.hist(
             values, points[::5], density=True, color=colour(group), alpha=0.45, edgecolor="white"
         )
-        left.plot(points, np.exp(-(points**2) / 2) / np.sqrt(2 * np.pi), color="black", lw=1.2)
+        left.plot(points, normal_pdf(points), color="black", lw=1.2)
         qq_panel(right, values, special.ndtri, group, envelope=True)
         summary = f"{name}: mean {values.mean():.2f}, SD {values.std(ddof=1):.2f}"
         finish(left, "Error / standard error", "Density", summary)

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special
 
 from iqlearn.common import Array
+from iqlearn.numerics.laws import normal_pdf
 from iqlearn.reporting.canvas import (
     GUIDE,
     colour,
@@ -154,7 +155,7 @@ def plot_density(
         marks = {each: " (fitted)" * (each == density) for each in ("empirical", "normal")}
         style = {"color": colour(group), "alpha": 0.45, "edgecolor": "white"}
         histogram.hist(resid, edges, density=True, label="Empirical" + marks["empirical"], **style)
-        normal = np.exp(-(points**2) / 2) / np.sqrt(2 * np.pi)
+        normal = normal_pdf(points)
         histogram.plot(points, normal, color="black", lw=1.2, label="Normal" + marks["normal"])
         if name in log_pdfs:
             fitted_label = f"{density.capitalize() if len(density) > 1 else density} (fitted)"
