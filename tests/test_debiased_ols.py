@@ -243,3 +243,9 @@ def test_an_arm_of_three_rows_gets_the_quantile_of_three_rows(log):
     quantiles = (results.conf_int().upper - results.params) / results.bse
     assert_close(quantiles, stats.t.ppf(0.975, [238, 2 * 1.09]))
     assert_close(results.t_test("arm[B]").conf_int(), results.conf_int().loc[["arm[B]"]])
+
+
+def test_one_late_row_of_a_common_level_keeps_many_degrees_of_freedom(log):
+    arms = ["A", "B"] * 60 + ["B"] + ["A"] * 119
+    results = fit(log.assign(arm=arms, wave=log.day // 120), "y ~ arm", batch="wave")
+    assert ((results.conf_int().upper - results.params) / results.bse).max() < 2.4

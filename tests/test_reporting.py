@@ -105,3 +105,10 @@ def test_importing_loads_no_heavy_library(tmp_path):
     script = "import iqlearn, sys; print({'matplotlib', 'sklearn'} & set(sys.modules))"
     child = subprocess.run([sys.executable, "-c", script], capture_output=True, cwd=tmp_path)
     assert child.stdout.strip() == b"set()"
+
+
+def test_any_table_exports_with_one_notation_a_row():
+    table = pd.DataFrame({"coef": [0.5, 2e-6], "lower": [-7e-4, 1e-6]}, index=["a", "-1, -1"])
+    latex = iq.Summary.of(table, "Title").as_latex(digits=3)
+    assert "a & 0.500 & $-$0.001" in latex
+    assert "$-$1, $-$1 & 2.00e-06 & 1.00e-06" in latex

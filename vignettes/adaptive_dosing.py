@@ -39,9 +39,9 @@ def run_trial(scenario: tuple[str, iq.simulate.TopSampling], rng: np.random.Gene
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Debiasing after adaptive enrolment")
     parser.add_argument("--table", help="a CSV of patients; by default, the simulated cohort")
-    parser.add_argument("--formula", default=FORMULA)
-    parser.add_argument("--runs", type=int, default=1000)
-    parser.add_argument("--observed", action="store_true")
+    parser.add_argument("--formula", default=FORMULA, help="the dose model")
+    parser.add_argument("--runs", type=int, default=1000, help="simulated runs of each design")
+    parser.add_argument("--observed", action="store_true", help="keep the table's own outcomes")
     arguments = parser.parse_args()
     cohort = pd.read_csv(arguments.table) if arguments.table else iq.load_dataset("dosing")
     formula, outcomes = arguments.formula, "observed" if arguments.observed else "resampled"

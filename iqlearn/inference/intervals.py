@@ -104,6 +104,10 @@ class Resampled:
             beyond = 2 * (1 + np.minimum(above, np.sum(self.errors <= self.estimate, axis=0)))
         return np.asarray(np.minimum(beyond / (len(self.errors) + 1), 1))
 
+    @property
+    def least_pvalue(self) -> float:
+        return (1 if self._is_symmetric else 2) / (len(self.errors) + 1)
+
     def covariance(self) -> Array:
         """Of the flattened estimate, scaled from resamples of m to the n of the data."""
         errors = self.errors.reshape(len(self.errors), -1)

@@ -15,31 +15,52 @@ _LIGHT = 1e-3
 
 
 @dataclass(frozen=True)
+class _Support:
+    """``heavy`` holds the rows of G that may carry much of an estimate; ``whole`` is a
+    root of GᵀG."""
+
+    heavy: Array
+    whole: Array
+
+    @classmethod
+    def of(cls, estimate: LinearEstimate) -> "_Support":
+        weights, to_coef = estimate.weights, estimate.to_coef
+        if to_coef is None:
+            return cls(weights, weights)
+        leverage = sandwich.quadratic_form(weights, np.linalg.inv(weights.T @ weights))
+        return cls(weights[leverage > _LIGHT] @ to_coef.T, _root(weights, to_coef))
+
+    def rows(self, combinations: Array | None) -> Array:
+        """The number of equal weights that each combination's are worth."""
+        heavy, whole = self.heavy, self.whole
+        if combinations is not None:
+            heavy, whole = heavy @ combinations.T, whole @ combinations.T
+        size = np.linalg.norm(whole, axis=0)
+        fourth_powers = np.sum((heavy / np.where(size > 0, size, 1)) ** 4, axis=0)
+        return np.asarray(1 / np.maximum(fourth_powers, 1e-9))
+
+
+@dataclass(frozen=True)
 class Variances:
     """The variance of aᵀθ is the largest ‖Fa‖² over the ``roots`` F. The last is the robust one.
 
-    ``heavy`` holds the rows of G that may carry much of an estimate, and ``whole`` a root of GᵀG.
+    ``supports`` are the weights from which the degrees of freedom follow, if they can be few.
     """
 
     roots: tuple[Array, ...]
-    heavy: Array | None = None
-    whole: Array | None = None
+    supports: tuple[_Support, ...] = ()
 
     def degrees_of_freedom(self, most: int, combinations: Array | None = None) -> Array | int:
         """Few, when a handful of rows carry the estimate: their noise may differ from the rest's.
 
         With ν such rows in effect it is about Satterthwaite's ν − 1, and it grows quickly past 10.
         """
-        if self.heavy is None or self.whole is None:
+        if not self.supports:
             return most
         if combinations is not None and len(combinations) > _PIECE:
             pieces = np.array_split(combinations, len(combinations) // _PIECE + 1)
             return np.hstack([self.degrees_of_freedom(most, each) for each in pieces])
-        heavy, whole = (
-            F if combinations is None else F @ combinations.T for F in (self.heavy, self.whole)
-        )
-        size = np.linalg.norm(whole, axis=0)
-        rows = 1 / np.maximum(np.sum((heavy / np.where(size > 0, size, 1)) ** 4, axis=0), 1e-9)
+        rows = np.exp(np.mean([np.log(each.rows(combinations)) for each in self.supports], axis=0))
         return np.asarray(np.clip((rows - 1) * (1 + (rows / 10) ** 2), 1, most))
 
     def standard_errors(self, combinations: Array | None = None) -> Array:
@@ -57,25 +78,26 @@ class Variances:
         return replace(self, roots=tuple(np.vstack([root, error]) for root in self.roots))
 
 
-def variances(estimate: LinearEstimate, cov_type: str) -> Variances:
-    """Unequal noise defeats the classical variance, and few rows the robust; "max" takes both."""
+def variances(
+    estimate: LinearEstimate, cov_type: str, naive: LinearEstimate | None = None
+) -> Variances:
+    """Unequal noise defeats the classical variance, and few rows the robust; "max" takes both.
+
+    The ``naive`` weights show how many rows of a kind there are, which the debiased can understate.
+    """
     weights, to_coef = estimate.weights, estimate.to_coef
-
-    def root_of(rows: Array) -> Array:
-        if to_coef is None:
-            return rows
-        values, vectors = np.linalg.eigh(rows.T @ rows)
-        return np.asarray((vectors * np.sqrt(np.maximum(values, 0))).T @ to_coef.T)
-
-    whole = root_of(weights)
-    classical = whole * np.sqrt(np.sum(estimate.resid**2) / estimate.df_resid)
+    classical = _root(weights, to_coef) * np.sqrt(np.sum(estimate.resid**2) / estimate.df_resid)
     if cov_type == "nonrobust":
         return Variances((classical,))
     noise = sandwich.inflate(estimate.resid, estimate.leverage, estimate.df_resid, cov_type)
-    robust = root_of(weights * noise[:, None])
+    robust = _root(weights * noise[:, None], to_coef)
     if cov_type != "max":
         return Variances((robust,))
+    return Variances((classical, robust), tuple(map(_Support.of, filter(None, [estimate, naive]))))
+
+
+def _root(rows: Array, to_coef: Array | None) -> Array:
     if to_coef is None:
-        return Variances((classical, robust), weights, whole)
-    leverage = sandwich.quadratic_form(weights, np.linalg.inv(weights.T @ weights))
-    return Variances((classical, robust), weights[leverage > _LIGHT] @ to_coef.T, whole)
+        return rows
+    values, vectors = np.linalg.eigh(rows.T @ rows)
+    return np.asarray((vectors * np.sqrt(np.maximum(values, 0))).T @ to_coef.T)

@@ -14,6 +14,7 @@ from iqlearn.estimators import debiasing
 from iqlearn.estimators.debiased_lasso import fit_debiased_lasso
 from iqlearn.inference.linear import COV_TYPES, variances
 from iqlearn.models.linear import DebiasedResults, LinearResults
+from iqlearn.numerics.laws import t_critical
 
 # A coefficient is flagged when more than this share of the naive error stays in it, or when its
 # interval is more than this many times as wide as that of least squares.
@@ -114,12 +115,15 @@ class DebiasedOLS(_DebiasedModel):
         ols_variances = variances(ols, "nonrobust" if cov_type == "max" else cov_type)
         common = known, ols.leverage, ols.df_resid
         naive = LinearResults("Least squares", data, names, ols.coef, ols_variances, *common)
-        coef, spread = found.debiased.coef, variances(found.debiased, cov_type)
+        coef, spread = found.debiased.coef, variances(found.debiased, cov_type, ols)
         ols_bse = ols_variances.standard_errors()
 
         remaining = solver.to_coef @ found.leftover
         share = np.linalg.norm(remaining, axis=1) / np.linalg.norm(solver.to_coef, axis=1)
-        notes = self._notes(np.array(names), share, spread.standard_errors() / ols_bse)
+        stretch = t_critical(spread.degrees_of_freedom(ols.df_resid), 0.05) / t_critical(
+            ols.df_resid, 0.05
+        )
+        notes = self._notes(np.array(names), share, stretch * spread.standard_errors() / ols_bse)
         tuning = f"c = {self.c:g}" if self.nu is None else f"the published rule, nu = {self.nu:g}"
         method = [f"{self._collection_note(data)}; weights with {tuning}"]
         if self.base is not None:

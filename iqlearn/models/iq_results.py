@@ -78,6 +78,7 @@ class IQLearningResults(RegimeResults):
     ['Intercept', 'A1']
     """
 
+    _learner = "IQ-learning"
     _given: dict[str, Any]
     _spread: VarianceResults | None = None
 
@@ -314,9 +315,6 @@ class IQLearningResults(RegimeResults):
         if isinstance(stage.mean, MixedQFunction):
             first = MixedDistribution(first, stage.mean)
         return [first, ShiftedNoise(gains.stage2)]
-
-    def _title(self) -> str:
-        return "IQ-learning results"
 
     def _about(self) -> list[str]:
         goal, side = self._goal, "above" if self._trial.direction > 0 else "below"

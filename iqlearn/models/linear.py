@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+_FEW_DF = 10
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class LinearResults:
     """Coefficients with their uncertainty, in statsmodels' vocabulary.
@@ -237,6 +240,12 @@ class DebiasedResults(LinearResults):
         errors = kind.get(self.cov_type, f"robust ({self.cov_type})")
         below = [f"Intervals are {100 * (1 - alpha):g}%. Standard errors are {errors}."]
         below += [f"{quote(names)}: {note}" for note, names in self._notes.items() if names]
+        df = self._by_term(self._df())
+        if len(few := df[df < min(_FEW_DF, self.df_resid)]):
+            below.append(
+                f"{quote(few.index)}: few rows carry these, so t has only {few.min():.0f} to "
+                f"{few.max():.0f} degrees of freedom."
+            )
         section = Section("Coefficients", table, [*self._about(), *self._method], below)
         note = "Debiasing corrects for adaptive collection. It does not repair a wrong model."
         return Summary(self._title, [section], [note])

@@ -154,6 +154,7 @@ class QLearningResults(RegimeResults):
     400
     """
 
+    _learner = "Q-learning"
     _plans: tuple[Plan, ...]
     _formulas: tuple[str, ...]
 
@@ -181,9 +182,6 @@ class QLearningResults(RegimeResults):
             for stage, rows in enumerate(filled, start=1)
             if rows
         ]
-
-    def _title(self) -> str:
-        return "Q-learning results"
 
 
 def _as_list(formulas: Sequence[str]) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -46,6 +46,7 @@ class RegimeResults(ABC):
     """
 
     _stages: tuple[Stage, ...]
+    _learner: ClassVar[str]
 
     def predict(self, new: pd.DataFrame | None = None, *, stage: int = 1) -> pd.DataFrame:
         """Q-values: the expected outcome of each treatment, if later ones are chosen best.
@@ -197,7 +198,9 @@ class RegimeResults(ABC):
         if regime is not None:
             return make_value(valuation, valued, name_rule(regime), propensity, seed)
         note = f"Cross-fitted in {folds} folds" if cross_fit else "Not cross-fitted: optimistic"
-        return make_value(valuation, valued, "the learned regime", propensity, seed, [note])
+        return make_value(
+            valuation, valued, f"the {self._learner} regime", propensity, seed, [note]
+        )
 
     def embedded_regimes(
         self,
@@ -337,8 +340,8 @@ class RegimeResults(ABC):
     def _goal(self) -> Threshold | Quantile | None:
         return None
 
-    @abstractmethod
-    def _title(self) -> str: ...
+    def _title(self) -> str:
+        return f"{self._learner} results"
 
     def _about(self) -> list[str]:
         return describe_trial(self._stages)

@@ -144,7 +144,7 @@ class RegressionResults:
     ) -> Summary:
         """The coefficient table. The options are those of the regime's summary."""
         section = self._section(summary_options(alpha, method, reps, rng))
-        return Summary(self._design.title, [section], [self._coding_note()])
+        return Summary("Regression results", [section], [self._coding_note()])
 
     def plot_diagnostics(self) -> "Figure":
         """Residuals against fitted values, normal Q-Q, scale and location, and leverage."""
@@ -292,10 +292,12 @@ class ResampledResults(RegressionResults):
         errors, details = np.sqrt(np.diag(resampled.covariance())), resampled.details
         columns = {"coef": self.params, "std err": self._by_term(errors)}
         table = pd.DataFrame({**columns, "p-value": self._by_term(resampled.pvalues()[0])})
+        test = "their own contrast" if self._target.maxima else "their contrast's mean and spread"
         note = (
             f"Standard errors and {100 * (1 - options.alpha):g}% intervals are from "
             f"{details['reps']:,} resamples of m = {details['m']:,} out of {details['n']:,}, "
-            "refitting every stage. Patients with no clear later effect: "
+            f"refitting every stage, so no p-value falls below {resampled.least_pvalue:.1g}. "
+            f"Patients with no clear later effect, by {test}: "
             f"{details['no_effect_share']:.0%}. {describe_singular(details)}"
         )
         return table.join(self._limits(resampled.intervals(options.alpha))), note.strip()

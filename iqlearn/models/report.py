@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Seed
+from iqlearn.models.covariates import describe
 from iqlearn.models.stage import Stage
 from iqlearn.models.words import exact_rule, simple_rule
 from iqlearn.reporting.page import Page
@@ -60,7 +61,8 @@ def _describe_stage(
     )
     page.items(
         [
-            f"{'Everyone' if name == 'Everyone' else f'If {name}'}: {label}."
+            f"{'Everyone' if name == 'Everyone' else f'If {name}'}: give {stage.labels.name} = "
+            f"{label}."
             for name, label in groups["recommended"].items()
         ]
     )
@@ -74,6 +76,11 @@ def _describe_stage(
             "The advantage is over the next best treatment, for a typical patient of the group, "
             f"with its {100 * (1 - alpha):g}% interval. If that includes zero, the data leave the "
             "choice open."
+        ]
+        below += [
+            f"Typical where {name}: {describe(dict(row.items()))}."
+            for name, row in typical.astype(object).iterrows()
+            if len(row)
         ]
     page.summary(Summary("", [Section("", groups, below=below)]))
     for name in used[:2]:

@@ -12,7 +12,7 @@ from iqlearn.design.history import patterns
 from iqlearn.design.propensity import read_propensities
 from iqlearn.design.rule import read_rule
 from iqlearn.estimators.distribution import ChanceQFunction, Distribution
-from iqlearn.estimators.steps import Fits, QFunction, closure
+from iqlearn.estimators.steps import Fits, QFunction
 from iqlearn.inference import values
 from iqlearn.inference.resampling import refit_rescued, resampling_units
 from iqlearn.inference.values import Course, Estimate
@@ -227,8 +227,7 @@ class Valuation:
             outcome = np.divide(phi, final, out=np.zeros_like(phi), where=final > 0)
             return Valued(values.weighted_mean(outcome, base * final, effective), final)
         # Residuals of the rows that a model was fitted to understate their noise.
-        steps = closure(step for each in q_functions if each for step in each.steps)
-        fitted = sum(step.sample.solver.rank for step in steps if not step.inputs)
+        fitted = sum(each.size for each in self.features if each)
         spent = 0 if policy.in_sample else fitted / self.patients.sum()
         return Valued(values.weighted_mean(phi, base, effective, min(spent, 0.5)), final)
 

@@ -1,5 +1,6 @@
 """A stage's rule in words."""
 
+import re
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -50,7 +51,7 @@ def exact_rule(stage: Stage) -> str | None:
         if any(t.name in terms for t in stage.trial.treatments[: stage.number - 1])
         else ""
     )
-    condition = f"{terms.removeprefix('+ ')} is above {-constant:.{digits}g}"
+    condition = f"{re.sub('^- ', '-', terms.removeprefix('+ '))} is above {-constant:.{digits}g}"
     return f"Give {second} when {condition}; otherwise give {first}.{coding}"
 
 

@@ -32,7 +32,7 @@ def plot_intervals(tables: Mapping[str, pd.DataFrame], xlabel: str) -> "Figure":
     figure = new_figure(6.8, 0.9 + 0.6 * len(terms))
     for ax, term in zip(figure.subplots(len(terms), squeeze=False)[:, 0], terms, strict=True):
         for group, (name, table) in enumerate(tables.items()):
-            row, shade = table.loc[term], colour(len(tables) - 1 - group)
+            row, shade = table.loc[term], colour(group)
             ax.hlines(-group, row["lower"], row["upper"], color=shade)
             ax.plot(row["coef"], -group, marker(group), color=shade, markersize=5, label=name)
         ax.axvline(0, **GUIDE)
@@ -68,7 +68,6 @@ def plot_errors(errors: Mapping[str, Array], title: str) -> "Figure":
     reach = max(4, *(np.abs(values).max() for values in errors.values()))
     points = np.linspace(-reach, reach, 201)
     for group, ((name, values), (left, right)) in enumerate(zip(errors.items(), grid, strict=True)):
-        group = len(errors) - 1 - group
         left.hist(
             values, points[::5], density=True, color=colour(group), alpha=0.45, edgecolor="white"
         )

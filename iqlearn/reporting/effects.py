@@ -110,6 +110,10 @@ def plot_rule(
     ax.axhline(0, **GUIDE)
     x.label_axis(ax)
     finish(ax, x.name, texts[0])
-    ax.set_title(literal(fill(texts[1], 85)), loc="left", fontsize="small")
+    ax.set_title(
+        literal(fill(texts[1].replace(" = ", "\N{NO-BREAK SPACE}=\N{NO-BREAK SPACE}"), 85)),
+        loc="left",
+        fontsize="small",
+    )
     legend_below(ax)
     return figure

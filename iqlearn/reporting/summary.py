@@ -53,6 +53,11 @@ class Summary:
         self._sections = tuple(sections)
         self._notes = tuple(notes)
 
+    @classmethod
+    def of(cls, table: pd.DataFrame, title: str = "") -> "Summary":
+        """Any table, such as ``fit.patient_flow()``, ready to show or export the same way."""
+        return cls("", [Section(title, table.copy())])
+
     @property
     def tables(self) -> list[pd.DataFrame]:
         """The numbers at full precision, in the order shown."""
@@ -63,9 +68,9 @@ class Summary:
         """The title of each table."""
         return [section.title for section in self._sections]
 
-    def as_text(self) -> str:
-        """The summary as plain text."""
-        grids = [_text_grid(_cells(section.table)) for section in self._sections]
+    def as_text(self, digits: int = 4) -> str:
+        """The summary as plain text, with ``digits`` decimals."""
+        grids = [_text_grid(_cells(section.table, digits)) for section in self._sections]
         width = max(_WIDTH, *(len(grid[0]) for grid in grids))
 
         def wrap(lines: Sequence[str]) -> list[str]:
@@ -78,7 +83,7 @@ class Summary:
             lines += ["-" * width, *wrap(section.below)] if section.below else []
         return "\n".join([*lines, "=" * width, *wrap(self._notes)])
 
-    def as_html(self) -> str:
+    def as_html(self, digits: int = 4) -> str:
         """The summary as an HTML fragment."""
 
         def paragraphs(lines: Sequence[str]) -> list[str]:
@@ -88,23 +93,27 @@ class Summary:
         for section in self._sections:
             parts += [f"<h4>{html.escape(section.title)}</h4>"] if section.title else []
             parts += paragraphs(section.above)
-            parts += [_html_table(_cells(section.table)), *paragraphs(section.below)]
+            parts += [_html_table(_cells(section.table, digits)), *paragraphs(section.below)]
         # These classes keep a notebook's MathJax from typesetting labels with dollar signs.
         opening = '<div class="iqlearn-summary tex2jax_ignore mathjax_ignore">'
         return "\n".join([opening, *parts, *paragraphs(self._notes), "</div>"])
 
-    def as_latex(self) -> str:
+    def as_latex(self, digits: int = 4) -> str:
         """The summary as LaTeX that needs no package."""
 
         def paragraphs(lines: Sequence[str], style: str) -> list[str]:
-            return [rf"\noindent{{{style} {_escape_latex(line)}\par}}" for line in lines]
+            return [rf"\noindent{{{style} {_escape_latex(line)}\par}}" for line in lines if line]
 
         parts = paragraphs([self._title], r"\large\bfseries")
         for section in self._sections:
-            parts += [r"\bigskip", *paragraphs([section.title], r"\bfseries")]
-            parts += paragraphs(section.above, r"\small")
-            parts += [_latex_table(_cells(section.table)), *paragraphs(section.below, r"\small")]
-        return "\n".join([*parts, r"\bigskip", *paragraphs(self._notes, r"\small")])
+            # A minipage keeps a heading on the same page as its table.
+            parts += [r"\par\bigskip\noindent\begin{minipage}{\linewidth}"]
+            parts += paragraphs([section.title], r"\bfseries") + paragraphs(
+                section.above, r"\small"
+            )
+            parts += [_latex_table(_cells(section.table, digits))]
+            parts += [*paragraphs(section.below, r"\small"), r"\end{minipage}"]
+        return "\n".join([*parts, r"\par\bigskip", *paragraphs(self._notes, r"\small")])
 
     def __repr__(self) -> str:
         return self.as_text()
@@ -121,29 +130,38 @@ class _Cells:
     stubs: int
 
 
-def _cells(table: pd.DataFrame) -> _Cells:
+def _cells(table: pd.DataFrame, digits: int) -> _Cells:
     stubs = table.index.nlevels
     columns = [
         ["" if name is None else str(name), *map(str, table.index.get_level_values(level))]
         for level, name in enumerate(table.index.names)
     ]
+    # A row's numbers share its units, so they share a notation.
+    measures = table.select_dtypes(float).abs()
+    sizes = measures.loc[:, [not _is_ratio(str(name)) for name in measures]].max(axis=1)
     for name, values in table.items():
-        columns.append([str(name), *(_format(value, str(name)) for value in values)])
+        pairs = zip(values, sizes, strict=True)
+        columns.append(
+            [str(name), *(_format(value, str(name), size, digits) for value, size in pairs)]
+        )
     return _Cells([list(row) for row in zip(*columns, strict=True)], stubs)
 
 
-def _format(value: object, column: str) -> str:
+def _is_ratio(column: str) -> bool:
+    return column in ("t", "width ratio") or column.startswith(("P>", "p-value", "share"))
+
+
+def _format(value: object, column: str, size: float, digits: int) -> str:
     if not isinstance(value, float):
         return f"{value:,}" if type(value) is int else str(value)
     if np.isnan(value):
         return ""
     if column.startswith(("P>", "p-value")):
         return "<0.001" if value < 0.001 else f"{value:.3f}"
-    if column in ("t", "z", "width ratio"):
-        return f"{value:.2f}"
-    if column.startswith("share"):
-        return f"{value:.1%}"
-    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.3e}"
+    if _is_ratio(column):
+        return f"{value:.1%}" if column.startswith("share") else f"{value:.2f}"
+    is_plain = not size > 0 or 10.0 ** (1 - digits) <= size < 1e6
+    return f"{value:.{digits}f}" if is_plain else f"{value:.{max(digits - 1, 1)}e}"
 
 
 def _text_grid(cells: _Cells) -> list[str]:
@@ -177,11 +195,13 @@ def _html_table(cells: _Cells) -> str:
 def _latex_table(cells: _Cells) -> str:
     header, *body = (" & ".join(map(_escape_latex, row)) + r" \\" for row in cells.rows)
     alignment = "l" * cells.stubs + "r" * (len(cells.rows[0]) - cells.stubs)
-    opening = rf"\smallskip\noindent\begin{{tabular}}{{{alignment}}}"
-    closing = r"\end{tabular}\par\smallskip"
+    is_wide = len(_text_grid(cells)[0]) > _WIDTH
+    size = r"\scriptsize\setlength{\tabcolsep}{3pt}" if is_wide else r"\small"
+    opening = rf"\smallskip\noindent{{{size}\begin{{tabular}}{{{alignment}}}"
+    closing = r"\end{tabular}}\par\smallskip"
     return "\n".join([opening, r"\hline", header, r"\hline", *body, r"\hline", closing])
 
 
 def _escape_latex(text: str) -> str:
     escaped = text.translate(str.maketrans(_LATEX)).replace("--", "-{}-")
-    return re.sub(r"^-(?=\d)", "$-$", escaped)
+    return re.sub(r"(?<![^\s(])-(?=\d)", "$-$", escaped)
