@@ -95,10 +95,10 @@ class VarianceStep(Step):
         resid[:, ~used] = 0
         total = np.maximum(weights @ used.astype(float), 1)
         size = np.sqrt(row_dot(source.response, source.response) / len(used))
-        spread = weighted_sd(resid, weights, total)
+        log_square = np.square(resid)
+        spread = np.sqrt(row_dot(weights, log_square) / total)
         exact = spread <= _ROUNDING * size
         spread[exact] = 1
-        log_square = np.square(resid)
         zero = log_square <= np.where(exact, np.inf, (_ROUNDING * size) ** 2)[:, None]
         if zero.any():
             resid[zero] = 0

@@ -19,7 +19,7 @@ from iqlearn.inference.targets import Target
 
 # A block of weights is quickest while it fits in the processor's cache, but it takes a few dozen
 # resamples to pay for the Gram products. The last bound keeps memory from growing with n × reps.
-_CACHE_CELLS = 2**16
+_CACHE_CELLS = 40_000
 _EFFICIENT_BLOCK = 64
 _MOST_CELLS = 2**22
 # Fitted scikit-learn models can be large, so few are held at once.

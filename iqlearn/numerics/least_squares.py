@@ -146,8 +146,9 @@ def _aliased(triangle: Array) -> dict[int, list[int]]:
 
 def weighted_sd(values: Array, weights: Array, total: Array) -> Array:
     """Row-wise standard deviation, with weights as counts that sum to ``total``; divisor n − 1."""
-    weighted = weights * values
-    spread = row_dot(weighted, values) - (weighted @ np.ones(values.shape[1])) ** 2 / total
+    spread = (
+        np.einsum("bn,bn,bn->b", weights, values, values) - row_dot(weights, values) ** 2 / total
+    )
     return np.asarray(np.sqrt(np.maximum(spread, 0) / np.maximum(total - 1, 1)))
 
 
