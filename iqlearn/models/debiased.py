@@ -145,7 +145,7 @@ class DebiasedOLS(_DebiasedModel):
             "A column is rare or starts late. If the data came in batches, pass their labels as "
             "batch=."
             if self.batch is None
-            else "Its information came very unevenly over the batches."
+            else "A column is rare, or very uneven over the batches."
         )
         return {
             f"cannot be repaired, because {cause}. The estimate keeps most of any adaptive bias, "
