@@ -112,7 +112,10 @@ def _by_label(
 
 
 def _modelled(trial: Trial, stage: int, formula: str, options: Array) -> Array:
-    """A logistic or multinomial regression within each pattern of feasible treatments."""
+    """A logistic or multinomial regression within each pattern of feasible treatments.
+
+    It is unweighted, as it describes how the sampled patients were treated.
+    """
     name, right = trial.treatment(stage).name, formula.split("~", 1)[1]
     design = design_regression("its model", trial, stage, f"~ {right}", needs_treatment=False)
     sample, pattern = design.sample, patterns(options)
@@ -123,20 +126,27 @@ def _modelled(trial: Trial, stage: int, formula: str, options: Array) -> Array:
         members = sample.features.covered & (pattern == each)
         rows = members & sample.used
         arms = np.unique(sample.arms[rows])
-        solver = LeastSquares(sample.features.main.copy(), rows, trial.weights)
+        solver = LeastSquares(sample.features.main.copy(), rows)
         terms = sample.features.main[members]
         chances[members] = 0
         if len(arms) == 1:
             fitted = np.ones((len(terms), 1))
         elif len(arms) == 2:
-            coef, _ = fit_logistic(solver, trial.base_weights[None], sample.arms == arms[1])
+            coef, _ = fit_logistic(solver, 1.0 * rows[None], sample.arms == arms[1])
             fitted = special.expit(np.outer(terms @ coef[0], [-1, 1]))
         else:
-            from sklearn.linear_model import LogisticRegression
-
-            scale = np.sqrt(rows.sum())
-            model = LogisticRegression(C=1e8, fit_intercept=False, solver="newton-cg", tol=1e-9)
-            model.fit(solver.basis[rows] * scale, sample.arms[rows], trial.base_weights[rows])
-            fitted = model.predict_proba(terms @ solver.to_coef * scale)
+            fitted = _multinomial(solver, sample.arms[rows], rows, terms)
         chances[np.ix_(members, arms)] = fitted
     return chances
+
+
+def _multinomial(solver: LeastSquares, arms: Array, rows: Array, terms: Array) -> Array:
+    from statsmodels.discrete.discrete_model import MNLogit
+
+    scale = np.sqrt(rows.sum())
+    # Unlike Newton's method, BFGS survives a group that never had some treatment.
+    options = {"gtol": 1e-9, "maxiter": 500, "skip_hessian": True, "warn_convergence": False}
+    with np.errstate(all="ignore"):
+        fit = MNLogit(arms, solver.basis[rows] * scale).fit(method="bfgs", disp=False, **options)
+    log_odds = np.insert(terms @ solver.to_coef @ fit.params * scale, 0, 0, axis=1)
+    return np.asarray(special.softmax(log_odds, axis=1))
