@@ -59,3 +59,9 @@ def test_the_vignette_runs(tmp_path, monkeypatch, capsys):
     runpy.run_path(str(Path(__file__).parents[1] / "vignettes/model_building.py"))
     assert "Comparison of fits" in capsys.readouterr().out
     assert (tmp_path / "figures/report.html").exists()
+
+
+def test_a_page_for_three_stages(tmp_path):
+    fit = iq.QLearning(data=designs.three_stages(200, 0), **designs.THREE_STAGES).fit()
+    fit.report(tmp_path / "report.html")
+    assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<h2>Stage") == 3

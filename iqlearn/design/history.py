@@ -136,7 +136,8 @@ def eligibility(
         if each.eligible and each.name in table.frame.columns:
             was_eligible, was_skipped = each.eligible.evaluate(table)
             labels = StageTable(table, was_eligible, {}, None)[each.name].labels
-            labels = labels.add_categories([NOT_RANDOMISED])
+            if NOT_RANDOMISED not in labels.categories:
+                labels = labels.add_categories([NOT_RANDOMISED])
             labels[was_skipped] = NOT_RANDOMISED
             replaced[each.name] = Column("label", as_categorical(labels))
     if rule or replaced:
