@@ -14,7 +14,10 @@ TRIALS = 1_000
 def run_trial(scenario: tuple, rng: np.random.Generator) -> dict:
     fault, variance = scenario
     fit = iq.IQLearning(
-        data=with_fault(fault, 250, rng), contrast_variance=variance, **BUILDING
+        pseudo_outcome="fitted",
+        data=with_fault(fault, 250, rng),
+        contrast_variance=variance,
+        **BUILDING,
     ).fit()
     return {": ".join(check): {"flagged": flag} for check, flag in fit.checks().flagged.items()}
 

@@ -1,5 +1,7 @@
 """What every layer shares: types, the warning class, progress bars and helpers for errors."""
 
+import inspect
+import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +12,14 @@ from tqdm.auto import tqdm
 
 Array = NDArray[Any]
 Seed = int | np.random.Generator | None
+
+# The p-values below which the data settle a question. The more a wrong guess would cost, the more
+# evidence it takes: a richer model costs a little precision, and a refusal a little work, but
+# overruling what the user declared, or ruling out a treatment, changes the answer.
+SUGGESTIVE = 0.01
+CLEAR = 0.001
+OVERWHELMING = 0.0001
+MAX_REPS = 100_000
 
 
 class IQLearnWarning(UserWarning):
@@ -23,13 +33,26 @@ class IQLearnWarning(UserWarning):
     """
 
 
+class NotEstimableError(ValueError):
+    """The request is valid, but these data cannot answer it."""
+
+
+def warn(message: str) -> None:
+    """An :class:`IQLearnWarning` that points at the user's line, however deep the call."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("iqlearn."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, IQLearnWarning, stacklevel=level)
+
+
 @contextmanager
 def naming(subject: str) -> Iterator[None]:
-    """Say which model a ``ValueError`` is about."""
+    """Say which model a ``ValueError`` is about. It keeps its type and its traceback."""
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"{subject}: {error}") from error.__cause__
+        error.args = (f"{subject}: {error}",)
+        raise
 
 
 def progress_bar(total: int, description: str) -> "tqdm[Any]":
@@ -60,6 +83,13 @@ def check_choice(option: str, value: object, choices: Collection[object]) -> Non
 def check_alpha(alpha: float) -> None:
     if not 0 < alpha < 1:
         raise ValueError(f"alpha must lie between 0 and 1 (0.05 for 95%), not {alpha!r}.")
+
+
+def check_reps(reps: int) -> None:
+    if not isinstance(reps, int | np.integer):
+        raise TypeError(f"reps must be a whole number, not {reps!r}.")
+    if not 2 <= reps <= MAX_REPS:
+        raise ValueError(f"reps must be from 2 to the limit of {MAX_REPS:,}, not {reps:,}.")
 
 
 def quote(values: Iterable[object], most: int = 6) -> str:

@@ -8,15 +8,17 @@ import iqlearn as iq
 TREATMENTS = ("A1", "A2")
 STAGE2 = "y ~ age + female + score + A1 + mid + A2 * (female + mid)"
 STAGE1 = "~ age + female + A1 * score"
+# The published estimator, which is the same however many stage-1 terms a test leaves out.
+PUBLISHED = {"treatments": TREATMENTS, "pseudo_outcome": "fitted"}
 
 
 def fit_iq(data, formula=STAGE2, main=STAGE1, **options):
-    options = {"treatments": TREATMENTS, "contrast_variance": "~ score + A1", **options}
+    options = {**PUBLISHED, "contrast_variance": "~ score + A1", **options}
     return iq.IQLearning(formula, data, main=main, **options).fit()
 
 
 def fit_q(data, formula=STAGE2, main=STAGE1, **options):
-    return iq.QLearning([main, formula], data, **{"treatments": TREATMENTS, **options}).fit()
+    return iq.QLearning([main, formula], data, **PUBLISHED | options).fit()
 
 
 def random_trial(seed, size=160, gaps=False):
@@ -33,6 +35,24 @@ def random_trial(seed, size=160, gaps=False):
     for name in ("age", "mid", "y") if gaps else ():
         trial[name] = trial[name].mask(rng.random(size) < 0.06)
     return trial
+
+
+def lettered_trial(size=400, seed=0):
+    """Text labels. The first treatment has no effect, and the second one of s."""
+    rng = np.random.default_rng(seed)
+    first, second = rng.choice(["a", "b"], (2, size))
+    x, s, e = rng.normal(size=(3, size))
+    y = x + s * (second == "b") + e
+    return pd.DataFrame({"x": x, "A1": first, "s": s, "A2": second, "e": e, "y": y})
+
+
+def learn_q(data, first="~ A1 * x", second="y ~ A1 * x + A2 * s", **options):
+    """With default settings, as is the next."""
+    return iq.QLearning([first, second], data, treatments=TREATMENTS, **options).fit()
+
+
+def learn_iq(data, first="~ A1 * x", second="y ~ A1 * x + A2 * s", **options):
+    return iq.IQLearning(second, data, treatments=TREATMENTS, main=first, **options).fit()
 
 
 def all_q_values(fit, new=None):

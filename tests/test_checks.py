@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import statsmodels.formula.api as smf
-from helpers import TREATMENTS, assert_close, fit_iq, fit_q, random_trial
+from helpers import PUBLISHED, assert_close, fit_iq, fit_q, random_trial
 from scipy import stats
 from statsmodels.regression.linear_model import OLS
 
@@ -11,7 +11,7 @@ from designs import BUILDING, FAULTS, with_fault
 
 
 def fit(fault, seed=0, n=250, **options):
-    return iq.IQLearning(data=with_fault(fault, n, seed), **BUILDING | options).fit()
+    return iq.IQLearning(data=with_fault(fault, n, seed), **BUILDING | PUBLISHED | options).fit()
 
 
 @pytest.mark.parametrize("check", FAULTS)
@@ -56,9 +56,7 @@ def test_the_stage_2_test_equals_wooldridges_auxiliary_regression(trial):
 def test_the_bmi_example_leaves_the_stage_1_terms_out(reference):
     data, r = reference
     models = {name: text for name, text in r["formulas"].items() if name != "stage2"}
-    checks = (
-        iq.IQLearning(r["formulas"]["stage2"], data, treatments=TREATMENTS, **models).fit().checks()
-    )
+    checks = iq.IQLearning(r["formulas"]["stage2"], data, **PUBLISHED, **models).fit().checks()
     assert checks.flagged["Stage-2 model", "stage-1 terms"] == ("parent_BMI" in data)
 
 

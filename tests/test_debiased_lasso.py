@@ -134,3 +134,44 @@ def test_a_column_without_a_score_spoils_no_prediction(log):
     assert np.isnan(results.params["once"])
     assert_close(moved.predict() - results.predict(), 0.01 * data.late)
     assert results.resid.abs().max() < 8
+
+
+def two_arms(seed, small="B", rows=40, columns=50):
+    """The small arm has fewer rows than columns. Arm B adds 0.5 + x1."""
+    rng = np.random.default_rng(seed)
+    data = pd.DataFrame(rng.normal(size=(240, columns))).add_prefix("x")
+    formula = f"y ~ arm * ({' + '.join(data.columns)})"
+    other = "A" if small == "B" else "B"
+    data["arm"] = rng.permutation([small] * rows + [other] * (240 - rows))
+    y = data.x0 + (data.arm == "B") * (0.5 + data.x1) + rng.normal(size=240)
+    return formula, data.assign(y=y)
+
+
+@pytest.mark.parametrize("small", ["A", "B"])
+def test_an_arm_with_fewer_rows_than_interactions_gets_intervals_that_cover(small):
+    covered = []
+    for seed in range(8):
+        formula, data = two_arms(seed, small)
+        limits = fit(data, formula, None).conf_int()
+        truth = pd.Series({"x0": 1, "arm[T.B]": 0.5, "arm[T.B]:x1": 1})
+        truth = truth.reindex(limits.index, fill_value=0)
+        assert limits.notna().all(axis=None)
+        covered.append(truth.between(limits.lower, limits.upper))
+    assert np.mean(covered) > 0.93
+    assert pd.DataFrame(covered)[["arm[T.B]", "arm[T.B]:x1"]].sum().min() >= 6
+
+
+def test_the_origin_of_a_covariate_in_an_interaction_changes_nothing():
+    formula, data = two_arms(0)
+    shifted = data.assign(**{name: data[name] + 50 for name in data.filter(like="x")})
+    expected = fit(data, formula, None)
+    assert_close(fit(shifted, formula, None).mean_conf_int(), expected.mean_conf_int(), 1e-6)
+    some = fit(data, formula, None, coefficients=["arm[T.B]", "x3"])
+    assert_close(some.conf_int(), expected.conf_int().loc[["arm[T.B]", "x3"]])
+
+
+def test_true_copies_beside_a_small_arm_still_get_no_estimate():
+    formula, data = two_arms(0)
+    data = data.assign(u=np.sin(data.index), v=np.cos(data.index)).eval("total = u + v")
+    params = fit(data, formula + " + u + v + total", None).params
+    assert params.index[params.isna()].tolist() == ["Intercept", "u", "v", "total"]

@@ -146,14 +146,6 @@ def test_tied_rows_keep_their_order_and_are_no_batch(log):
     assert_same(fit(log.assign(day=log.day // 30), order="day"), fit(log))
 
 
-def test_batch_labels_are_never_sorted(log):
-    assert_same(fit(log, batch="wave"), fit(log.assign(wave=log.day // 20), batch="wave"))
-    with pytest.warns(iq.IQLearnWarning, match="'wave 1', 'wave 10'"):
-        fit(log.sort_values("wave"), batch="wave")
-    with pytest.warns(iq.IQLearnWarning, match="taken in this order"):
-        fit(log.assign(wave=pd.to_datetime(log.day // 20, unit="D"))[::-1], batch="wave")
-
-
 def test_gaps_are_left_out_and_counted(log):
     gappy = log.assign(y=log.y.mask(log.day % 9 == 0)).reindex(range(243))
     results = fit(gappy, order="day", batch="wave")

@@ -1,11 +1,29 @@
-"""R's spellings, against columns computed by hand."""
+"""R's spellings, against R's fitted values and against columns computed directly."""
+
+import json
+import pickle
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import patsy
 import pytest
 import statsmodels.formula.api as smf
-from helpers import all_q_values, assert_close, fit_q
+from helpers import (
+    PUBLISHED,
+    all_q_values,
+    assert_close,
+    fit_iq,
+    fit_q,
+    learn_iq,
+    learn_q,
+    lettered_trial,
+)
 
 import iqlearn as iq
+
+REFERENCE = Path(__file__).parent / "reference"
+R_FITTED = json.loads((REFERENCE / "formulas.json").read_text())
 
 
 @pytest.fixture
@@ -101,6 +119,9 @@ def test_a_bare_power_means_the_variable_and_warns(data):
     with pytest.warns(iq.IQLearnWarning, match=r"I\(age\^2\)"):
         fit = fit_q(data, "y ~ age^2 + A2")
     assert fit.stage(2).params.index.tolist() == ["Intercept", "age", "A2"]
+    with pytest.warns(iq.IQLearnWarning) as caught:
+        iq.IQLearning("y ~ A2", data, main="~ A1 + age^2", **PUBLISHED).fit()
+    assert [each.filename for each in caught] == [__file__]
 
 
 def test_only_declared_functions_are_used(data):
@@ -116,12 +137,19 @@ def test_only_declared_functions_are_used(data):
 @pytest.mark.parametrize(
     ("term", "message"),
     [
-        ("ns(age, 3)", r"Write cr\("),
-        ("I(k %in% c(1, 2))", r"np\.isin"),
-        ("splines::bs(age)", "without its package"),
-        ("C(k, contr.sum)", "C.g, Sum"),
-        ("factor(k, ordered=TRUE)", "takes only levels"),
-        ("offset(age)", "into the outcome"),
+        ("s(age)", "penalised"),
+        ("rcs(age, 4)", "Boundary.knots"),
+        ("mgcv::s(age)", "package 'mgcv'"),
+        ("ns(age, 3, wiggle = 2)", "wiggle= is not supported"),
+        ("max(age, 50)", "write pmin or pmax"),
+        ("I(k == c(1, 2))", "write %in%"),
+        ("I(1 < k < 3)", "chains comparisons"),
+        ("factor(k, levels = c(1, 2, 33))", "list 33, but leave out 3"),
+        ("mid:offset(age)", "cannot stand in an interaction"),
+        ("I(offset(age))", "a term of its own"),
+        ("as.numeric(ifelse(k > 1, 'a', '1'))", "'a' is not a number"),
+        ("I(log(score) > 0)", "infinite or undefined"),
+        ("(age | k)", "Random effects"),
         ("(1 | k)", "Random effects"),
         ("age group", "backticks"),
         ("log(age", "never closed"),
@@ -143,6 +171,7 @@ def test_other_spellings_get_the_one_that_works(data, term, message):
 
 def test_columns_and_names_are_those_of_patsy(data):
     terms = "C(k) * C(female) + C(k):bs(age, df=3) + C(female, Sum):score + A1:mid"
+    terms += " + cr(mid, df=4, constraints='center') + C(k, Helmert):I(-mid * 2 ** score)"
     ours = fit_q(data, f"y ~ {terms} + A2").stage(2).params
     expected = smf.ols(f"y ~ {terms} + A2", data).fit().params
     assert_close(ours, expected[ours.index], 1e-7)
@@ -161,3 +190,152 @@ def test_a_spline_goes_on_as_a_straight_line(data):
     edge = data.mid.max()
     values = fit.predict(data[:4].assign(mid=[edge - 1e-3, edge, edge + 1, edge + 2]), stage=2)[1]
     assert_close(np.diff(values)[1:], np.diff(values)[0] / 1e-3, 0.01)
+
+
+@pytest.mark.parametrize("term", R_FITTED)
+def test_terms_and_gaps_mean_what_they_do_in_r(term):
+    data = pd.read_csv(REFERENCE / "formulas.csv")
+    expected = np.array(R_FITTED[term], dtype=float)
+    fit = pickle.loads(pickle.dumps(iq.QLearning(f"y ~ A + {term}", data, treatments="A").fit()))
+    assert_close(fit.stage(1).fittedvalues.reindex(data.index), expected, 1e-8)
+    # A few patients alone must get the summaries, knots and levels of the fit.
+    for rows in (slice(1), slice(40, 46)):
+        values = fit.predict(data[rows])
+        assert_close(np.where(data.A[rows] > 0, values[1], values[-1]), expected[rows], 1e-8)
+
+
+@pytest.mark.parametrize(
+    "right", ["a * b * c", "(a + b + c + d)**3 - a:c", "a / (b + c) / d", "0 + (a + b):(c + d) + a"]
+)
+def test_terms_expand_in_the_order_of_patsy(right):
+    data = pd.DataFrame(np.random.default_rng(0).normal(size=(50, 5)), columns=list("abcdy"))
+    names = iq.DebiasedOLS(f"y ~ {right}", data).fit().params.index.tolist()
+    assert names == patsy.dmatrix(right, data).design_info.column_names
+
+
+def test_summaries_are_learned_from_the_rows_used(data):
+    data["y"] = data.y.where(data.age > 40)
+    fit = fit_q(data, "y ~ A2 * I(age - mean(age))")
+    expected = fit_q(data.assign(z=data.age - data.age[data.y.notna()].mean()), "y ~ A2 * z")
+    assert_close(fit.stage(2).params, expected.stage(2).params)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "np.save('{}', age)",
+        "age.tofile('{}')",
+        "I(age + open('{}', 'w').write('x'))",
+        "I(age + eval('1'))",
+        "I(age + __import__('os').getpid())",
+        "I(age.__class__)",
+        "np.lib.npyio.save('{}', age)",
+        "np.exp(score, age)",
+        "np.exp(score, out=age)",
+        "I([age for age in k])",
+        "I((lambda: age)())",
+        "own.__globals__(age)",
+    ],
+)
+def test_a_formula_runs_nothing_beyond_the_allow_list(data, term, tmp_path):
+    before = data.copy()
+    with pytest.raises(ValueError, match="Stage-2 model"):
+        fit_q(data, "y ~ A2 + " + term.format(tmp_path / "file"), functions={"own": fit_q})
+    assert not list(tmp_path.iterdir())
+    pd.testing.assert_frame_equal(data, before)
+
+
+def test_the_users_functions_modules_and_constants(data):
+    def bend(x, power):
+        assert isinstance(power, int)
+        assert not np.isnan(x).any()
+        return x**power
+
+    data["mid"] = data.mid.mask(data.index < 5)
+    functions = {"bend": bend, "numpy": np, "limit": 50, "centred": lambda x: x - x.mean()}
+    fit = fit_q(data, "y ~ A2 + bend(mid, 2) + numpy.tanh(age - limit)", functions=functions)
+    assert_close(all_q_values(fit), all_q_values(fit_q(data, "y ~ A2 + I(mid^2) + tanh(age - 50)")))
+    with pytest.raises(ValueError, match="depends on the other rows"):
+        fit_q(data, "y ~ A2 + centred(age)", functions=functions)
+
+
+@pytest.mark.parametrize("fit", [fit_iq, fit_q])
+@pytest.mark.parametrize("pseudo_outcome", ["fitted", "regret"])
+def test_an_offset_is_part_of_every_q_value_and_value(data, fit, pseudo_outcome):
+    data = data.assign(base=10 * np.sin(data.index), y=data.y.mask(data.index % 9 == 0))
+    options = {"pseudo_outcome": pseudo_outcome}
+    plain = fit(data, "y ~ A1 + A2 * mid", "~ A1 * score", **options)
+    data["y"] += data.base
+    moved = fit(data, "y ~ offset(base) + A1 + A2 * mid", "~ A1 * score + offset(base)", **options)
+    assert_close(all_q_values(moved, data), all_q_values(plain) + data[["base"]].to_numpy())
+    for stage in (1, 2):
+        limits = [e.effect_conf_int(data[:3], stage=stage, method="wald") for e in (moved, plain)]
+        assert_close(*limits)
+    for method in ("aipw", "plugin"):
+        values = [each.value((1, -1), method=method).estimate for each in (moved, plain)]
+        assert_close(values[0], values[1] + data.base.mean())
+
+
+def test_an_offset_in_a_debiased_fit(data):
+    moved = iq.DebiasedOLS("y ~ score + offset(age)", data).fit()
+    plain = iq.DebiasedOLS("I(y - age) ~ score", data).fit()
+    assert_close(moved.conf_int(), plain.conf_int())
+    assert_close(moved.resid, plain.resid)
+    assert_close(moved.mean_conf_int(data), plain.mean_conf_int().add(data.age, axis=0))
+
+
+@pytest.mark.parametrize("labels", [("a", "b"), (0, 1), (False, True), (1, 2)])
+@pytest.mark.parametrize(
+    "right",
+    ["A2 + A2:s", "A2:s", "0 + A2 + x", "A1:A2", "A1 + A1:x + A2", "A1:A2:s", "bs(s, df=4) + A2:s"],
+)
+def test_each_arm_has_its_own_slope_as_a_factor_does(labels, right):
+    data = lettered_trial().assign(y=lambda d: d.y + 2 * d.s + 1)
+    design = patsy.dmatrix(right, data)
+    expected = design @ np.linalg.lstsq(design, data.y, rcond=1e-10)[0]
+    names = dict(zip("ab", labels, strict=True))
+    data = data.assign(A1=data.A1.map(names), A2=data.A2.map(names))
+    assert_close(fit_q(data, f"y ~ {right}", "~ A1").stage(2).fittedvalues, expected)
+
+
+def test_a_column_of_minus_one_and_one_keeps_opposite_slopes(data):
+    ours = fit_q(data, "y ~ A2 + A2:mid").stage(2).params
+    assert_close(ours, smf.ols("y ~ A2 + A2:mid", data).fit().params)
+
+
+@pytest.mark.parametrize("learn", [learn_iq, learn_q])
+def test_first_treatments_with_text_labels_get_their_own_slopes(learn):
+    data = lettered_trial()
+    assert_close(learn(data, "~ A1 + A1:x").predict(), learn(data).predict())
+
+
+def test_a_thousand_terms_written_out():
+    data = pd.DataFrame(np.random.default_rng(0).normal(size=(1100, 1001))).add_prefix("x")
+    terms = " + ".join(data.columns[1:])
+    fit = iq.DebiasedLasso(f"x0 ~ {terms}", data[:100], coefficients=["x1"]).fit()
+    assert len(fit.naive.params) == 1001
+    summed = pickle.loads(pickle.dumps(iq.DebiasedOLS(f"x0 ~ I({terms})", data).fit()))
+    expected = iq.DebiasedOLS("x0 ~ z", data.assign(z=data.iloc[:, 1:].sum(axis=1))).fit()
+    assert_close(summed.predict(), expected.predict())
+
+
+@pytest.mark.parametrize(
+    ("right", "message"),
+    [
+        (" * ".join(f"x{k}" for k in range(1, 27)), "limit of 30,000 terms"),
+        ("(.)^26", "limit of 30,000 terms"),
+        (":".join(["(.)"] * 12), "limit of 30,000 terms"),
+        ("(" * 500 + "x1" + ")" * 500, "limit of 60"),
+        ("I(" + "-" * 5000 + "x1)", "limit of 60"),
+        ("poly(x1, 1e9, raw = TRUE)", "from 1 to 25"),
+        ("ns(x1, df = 1e9)", "to 200"),
+        ("cut(x1, 1e12)", "to 2,000"),
+        ("I(x1 %in% 1:1e12)", "to 100,000"),
+        ("I(x1 * 9^9^9^9)", "infinite"),
+    ],
+    ids=range(10),
+)
+def test_a_formula_past_a_limit_is_refused(right, message):
+    data = pd.DataFrame(np.random.default_rng(0).normal(size=(30, 27))).add_prefix("x")
+    with pytest.raises(ValueError, match=message):
+        iq.DebiasedOLS(f"x0 ~ {right}", data).fit()

@@ -2,12 +2,27 @@
 
 import io
 import tracemalloc
+import unicodedata
 from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import polars
+import pyarrow
 import pytest
-from helpers import STAGE1, STAGE2, all_q_values, assert_close, fit_iq, fit_q, random_trial
+from helpers import (
+    STAGE1,
+    STAGE2,
+    all_q_values,
+    assert_close,
+    fit_iq,
+    fit_q,
+    learn_q,
+    lettered_trial,
+    random_trial,
+)
+
+import iqlearn as iq
 
 FORMULA = STAGE2 + " + I(age^2) + site + smoker"
 
@@ -17,6 +32,10 @@ def data():
     trial = random_trial(0, gaps=True)
     site = pd.Series(np.resize(["north", "south", "west"], len(trial))).mask(trial.index == 7)
     return trial.assign(site=site, smoker=trial.index % 5 == 0)
+
+
+def as_arrow(data):
+    return pyarrow.Table.from_pandas(data).to_pandas(types_mapper=pd.ArrowDtype)
 
 
 SAME_DATA = {
@@ -30,6 +49,18 @@ SAME_DATA = {
         site=pd.Categorical(d.site, ["east", "north", "south", "west"]),
         A2=pd.Categorical(d.A2, [-1, 0, 1]),
     ),
+    "arrow categories": lambda d: as_arrow(d.astype({"site": "category", "A2": "category"})),
+    "unused lists and records": lambda d: as_arrow(
+        d.assign(visits=[[1, 2]] * len(d), address=[{"town": "x"}] * len(d))
+    ),
+    "padded labels": lambda d: d.assign(site=d.site + np.resize(["", " ", "\u00a0", "\t"], len(d))),
+    "padded categories": lambda d: d.assign(
+        site=(np.resize(["", " "], len(d)) + d.site.astype(object))
+        .astype("category")
+        .cat.set_categories(["north", " north", "south", " south", "west", " west"])
+    ),
+    "wide letters": lambda d: d.assign(site=d.site.mask(d.index == 0, "ｎｏｒｔｈ")),
+    "padded names": lambda d: d.rename(columns={"age": "\ufeffage", "A2": " A2", "y": "y "}),
     "duplicate index": lambda d: d.set_axis(d.index % 3),
     "two-level index": lambda d: d.set_index(["site", "age"], drop=False),
     "treatments as digits": lambda d: d.astype({"A1": str, "A2": str}),
@@ -75,7 +106,7 @@ def with_cells(data, name, cells):
 
 
 BAD_DATA = {
-    "'site'.*case or spaces.*'North ', 'north'": lambda d: with_cells(d, "site", ["North "]),
+    "'site'.*case or spaces.*'North', 'north'": lambda d: with_cells(d, "site", ["North "]),
     "'A1'.*case or spaces": lambda d: d.assign(A1=np.resize(["MR", "CD", "mr "], len(d))),
     r"Stage-2 model: 'mid' looks like numbers.*'\.' \(2 rows\)": lambda d: with_cells(
         d, "mid", [".", "."]
@@ -85,7 +116,7 @@ BAD_DATA = {
     ),
     "'age' looks like numbers.*years": lambda d: d.assign(age=d.age.astype(str) + " years"),
     "'y' looks like numbers.*'<1'": lambda d: with_cells(d, "y", ["<1"]),
-    "'site' holds ' ' in 1 row": lambda d: with_cells(d, "site", [" "]),
+    "'site' holds '' in 1 row": lambda d: with_cells(d, "site", [" "]),
     r"'A1' looks like numbers.*'\.'": lambda d: with_cells(d, "A1", ["."]),
     "'mid' looks like numbers": lambda d: d.assign(mid=d.mid.map(str).astype("category")),
     "'A2' holds ''": lambda d: d.assign(A2=pd.Categorical(np.resize(["a", "b", ""], len(d)))),
@@ -94,11 +125,23 @@ BAD_DATA = {
         A2=d.A2.mask(d.index < 30), y=d.score
     ),
     "'A2' is 0 exactly when 'smoker' is True.*eligible": lambda d: d.assign(A2=d.A2 * ~d.smoker),
+    "'age' is 999 in 2 rows": lambda d: with_cells(d, "age", [999, 999]),
+    "'age' is -99 in 3 rows": lambda d: with_cells(d, "age", [-99] * 3),
+    "'female' is 9 in 2 rows": lambda d: with_cells(d, "female", [9, 9]),
+    "'y' is 99.9 in 2 rows": lambda d: with_cells(d, "y", [99.9, 99.9]),
+    "'mid' is -999, -99 in 4 rows": lambda d: with_cells(d, "mid", [-99, -999] * 2),
+    "'score' is 999 in 2 rows": lambda d: with_cells(d, "score", [999, 998, 997, 999]),
+    "'A1' is -99 in 4 rows": lambda d: with_cells(d, "A1", [-99] * 4),
+    "'age' looks like numbers.*'Refused'.*Stata": lambda d: with_cells(
+        d, "age", ["Refused"]
+    ).astype({"age": "category"}),
+    "'female' looks like numbers.*'Missing'": lambda d: d.assign(
+        female=pd.Categorical(np.resize(["0", "1", "Missing"], len(d)))
+    ),
+    "'mid' holds lists": lambda d: as_arrow(d.assign(mid=[[1.0]] * len(d))),
     "'A1' is 1 in all 160 rows": lambda d: d.assign(A1=1),
     "only one patient has 'A1' equal to 11": lambda d: with_cells(d, "A1", [11]),
-    "look alike: 'north', 'north.', 'ｎｏｒｔｈ'": lambda d: with_cells(
-        d, "site", ["north.", "ｎｏｒｔｈ"]
-    ),
+    "look alike: 'north', 'north.'": lambda d: with_cells(d, "site", ["north.", "ｎｏｒｔｈ"]),
     "check its sep=": lambda d: pd.read_csv(io.StringIO(d.to_csv(sep=";"))),
     "'A2' has 160 levels": lambda d: d.assign(A2=d.score),
     "none of the .* has 'A2' equal to 1": lambda d: d.assign(y=d.y.where(d.A2 < 0)),
@@ -107,7 +150,7 @@ BAD_DATA = {
     "'y' is infinite in 1 row": lambda d: with_cells(d, "y", [np.inf]),
     "'mid' is infinite in 2 rows": lambda d: with_cells(d, "mid", [np.inf, -np.inf]),
     "too few rows: 10 rows used for 13 coefficients": lambda d: d.dropna()[:10],
-    "no column 'score'. Did you mean 'Score '": lambda d: d.rename(columns={"score": "Score "}),
+    "no column 'score'. Did you mean 'Score'": lambda d: d.rename(columns={"score": "Score "}),
     "2 columns are named 'age'": lambda d: pd.concat([d, d.age], axis=1),
     "outcome 'y' holds labels": lambda d: d.assign(y=d.site),
     "outcome 'y' is the same": lambda d: d.assign(y=1.0),
@@ -133,6 +176,9 @@ def test_bad_data_is_named(data, fit, message):
         ({"density": "nonpar"}, "density must be one of"),
         ({"maximize": "no"}, "maximize must be one of"),
         ({"treatments": ("A1", "A1")}, "twice"),
+        ({"eligibility_model": "~ age"}, "eligibility_model= has no use without eligible="),
+        ({"ineligible_model": "~ A1"}, "ineligible_model= has no use"),
+        ({"contrast_variance": "~ offset(age)"}, "part of a Q-value"),
         ({"treatments": "A1"}, "needs two stages"),
         ({"treatments": ("A2", "A1")}, "Main-effect model: the formula uses 'A1'"),
         ({"formula": "y ~ mid + A1"}, "Stage-2 model: .* leaves out the treatment 'A2'"),
@@ -169,6 +215,7 @@ def test_an_id_as_a_factor_is_refused_before_the_memory_is_taken():
         (lambda d: d.assign(site="east"), "'site' is 'east' in 3 rows, which the fit never saw"),
         (lambda d: d.assign(A1=0), "'A1' is 0 in 3 rows"),
         (lambda d: d.assign(mid="high"), "'mid' held numbers in the fit"),
+        (lambda d: d.assign(age=[40, 50, 999]), "'age' is 999 in 1 row"),
         (lambda d: d.assign(smoker=2), "'smoker' held True and False"),
         (lambda d: d.drop(columns="mid"), "Stage-2 model: the data have no column 'mid'"),
     ],
@@ -192,3 +239,72 @@ def test_dummies_made_from_a_treatment_are_not_taken_for_responders(trial):
     trial["A2"] = np.resize(["a", "b", "c"], len(trial))
     with_dummies = trial.join(pd.get_dummies(trial.A2))
     assert_close(all_q_values(fit_q(with_dummies)), all_q_values(fit_q(trial)))
+
+
+@pytest.mark.parametrize("convert", [polars.from_pandas, pyarrow.Table.from_pandas])
+def test_polars_frames_and_arrow_tables_give_the_clean_result(convert):
+    data = lettered_trial().sort_values("A1", ascending=False, ignore_index=True)
+    other = convert(data.astype({"A1": "category"}))
+    fit, clean = learn_q(other), learn_q(data)
+    pd.testing.assert_frame_equal(fit.q_conf_int(other, reps=20), clean.q_conf_int(reps=20))
+    logged, expected = (iq.DebiasedOLS("y ~ x + A1", each).fit() for each in (other, data))
+    pd.testing.assert_series_equal(logged.predict(other), expected.predict())
+
+
+@pytest.mark.parametrize("name", ["उम्र", "อายุที่", "Intercept", "âge", "dose_µg"])
+@pytest.mark.parametrize("form", ["NFC", "NFD", "NFKC"])
+def test_a_column_is_found_in_any_script_and_unicode_form(name, form):
+    data, spelt = lettered_trial(), unicodedata.normalize(form, name)
+    fit = learn_q(data.rename(columns={"s": spelt}), second=f"y ~ A1 * x + A2 * {name}")
+    assert_close(all_q_values(fit, data.rename(columns={"s": name})), all_q_values(learn_q(data)))
+    assert fit.stage(2).params.index.is_unique
+
+
+def test_labels_are_matched_in_any_spelling_wherever_they_are_given():
+    data = lettered_trial().assign(g=lambda d: np.where(d.x > 0, "é", "e"))
+    spellings = np.resize(["é", "e\u0301", " é"], len(data))
+    messy = data.assign(A1=data.A1 + "  ", g=data.g.mask(data.g == "é", spellings))
+    fit = learn_q(messy, eligible={"A2": "g == 'e\u0301' | A1 == 'a '"})
+    clean = learn_q(data, eligible={"A2": "g == 'é' | A1 == 'a'"})
+    pd.testing.assert_frame_equal(fit.predict(messy), clean.predict())
+    rule = ("b ", lambda d: np.where(d.g == "é", "a", "b"))
+    assert fit.value(rule).estimate == clean.value(rule).estimate
+
+
+@pytest.mark.parametrize("cut", ["k >= 0.7", "k <= 0.3", "k == 0.9 | k < 0.5", "10 * k >= 7"])
+@pytest.mark.parametrize("dtype", ["float32", "Float32", "float32[pyarrow]", "widened"])
+def test_single_precision_falls_on_the_right_side_of_a_cut(cut, dtype):
+    data = lettered_trial().assign(k=lambda d: d.index % 11 / 10)
+    stored = data.k.astype("float32").astype("float64" if dtype == "widened" else dtype)
+    fit = learn_q(data.assign(k=stored), eligible={"A2": cut})
+    assert fit.recommend(stage=2).notna().tolist() == data.eval(cut).tolist()
+    rule = (lambda d: np.where(d.k >= 0.7, "a", "b"), "a")
+    fits = learn_q(data.assign(k=stored)), learn_q(data)
+    assert_close(*(each.value(rule).estimate for each in fits))
+
+
+@pytest.mark.parametrize("dtype", ["int64", "Int64", "uint64", "int64[pyarrow]", "object"])
+def test_long_identifiers_stay_distinct(dtype):
+    data = lettered_trial().assign(site=lambda d: d.index // 40)
+    long = data.assign(site=(data.site + 10**17).astype(dtype))
+    formula = "y ~ A1 * x + A2 * s + factor(site) + x:I(site == {})"
+    short_fit = learn_q(data, second=formula.format(3), cluster="site")
+    long_fit = learn_q(long, second=formula.format(10**17 + 3), cluster="site")
+    assert_close(long_fit.stage(2).conf_int(), short_fit.stage(2).conf_int())
+    assert_close(long_fit.predict(long[-3:], stage=2), short_fit.predict(data[-3:], stage=2))
+    assert_close(*(iq.DebiasedOLS("y ~ x", each, batch="site").fit().bse for each in (long, data)))
+
+
+def test_identifiers_that_floats_have_run_together_are_refused():
+    data = lettered_trial().assign(site=lambda d: 1e17 + d.index)
+    with pytest.raises(ValueError, match="too long for floating point"):
+        learn_q(data, cluster="site")
+
+
+def test_nines_that_are_data_or_are_dealt_with_are_taken():
+    data = lettered_trial().assign(age=lambda d: 60 + d.index % 40, dose=np.resize([1, 3, 9], 400))
+    assert learn_q(data, second="y ~ A1 * x + A2 * s + age + dose").stage(2).nobs == 400
+    coded = data.assign(k=data.e.round().mask(data.index < 5, 999))
+    terms = {"ifelse(k == 999, NA, k)": 395, "as.numeric(k)": 400, "I(k > 0 & k != 999)": 400}
+    for term, rows in terms.items():
+        assert learn_q(coded, second=f"y ~ A1 * x + A2 * s + {term}").stage(2).nobs == rows

@@ -123,7 +123,7 @@ def test_only_one_arm_is_randomised_again(learn, data):
 
 @both
 def test_nobody_or_everybody_is_eligible(learn, data):
-    nobody = learn(data.assign(R=1))
+    nobody = learn(data.assign(R=1, A2=np.nan))
     assert_close(
         nobody.predict(NEW)[1], smf.ols("y ~ A1 * x", data).fit().predict(NEW.assign(A1=1))
     )
@@ -283,7 +283,7 @@ def test_the_published_adhd_analysis(outside):
     adhd[["odd", "severity", "race"]] -= adhd[["odd", "severity", "race"]].mean()
     common = "odd + severity + race + priormed"
     formulas = [f"~ {common} + A1 * priormed", f"Y2 ~ {common} + A2 * (A1 + adherence)"]
-    fit = iq.QLearning(formulas, adhd, **OPTIONS).fit()
+    fit = iq.QLearning(formulas, adhd, pseudo_outcome="fitted", **OPTIONS).fit()
     second = [2.427, -0.588, -0.957, 0.223, -0.470, 0.348, 0.470, -1.000, -0.134, 1.658]
     assert_close(fit.stage(2).params, second, 5e-4)
     assert_close(fit.stage(1).params, [3.545, -0.528, -0.951, 0.100, -0.105, 0.700, -1.026], 5e-4)
@@ -305,6 +305,8 @@ def test_the_published_adhd_analysis(outside):
             "exactly when 'R' is 1.*feasible=",
         ),
         (lambda d: d, {"eligible": {"A2": "R == 1"}}, "'A2' is empty"),
+        (lambda d: d.assign(R=d.R + 1), {}, "'R == 0', which is true of nobody"),
+        (lambda d: d, {"eligible": {"A2": "R == 0 & x > 99"}}, "true of nobody, but 1.. patients"),
         (lambda d: d, {"eligible": {"A2": "x"}}, "must be true or false"),
         (lambda d: d, {"eligible": {"A3": "R == 0"}}, "keys among 'A1', 'A2'"),
         (lambda d: d, {"eligible": {"A1": "R == 0"}}, "for later stages"),
@@ -313,6 +315,12 @@ def test_the_published_adhd_analysis(outside):
             {"eligible": {"A2": "R == 'No'"}},
             "never 'No'",
         ),
+        (
+            lambda d: d.assign(R=d.R.map({0: "no", 1: "yes"})),
+            {"eligible": {"A2": "R %in% c('no', 'partly')"}},
+            "never 'partly'",
+        ),
+        (lambda d: d.assign(R=d.R.mask(d.index < 20, 9)), {}, "'R' is 9 in 20 rows"),
         (lambda d: d.assign(R=d.R.mask(d.index < 20)), {}, "eligibility cannot be told"),
         (lambda d: d, {"feasible": {"A2": {1: "x > 0"}}}, "received 1 although feasible="),
         (lambda d: d, {"feasible": {"A2": {2: "x > 0"}}}, "feasible= names 2"),
@@ -328,8 +336,8 @@ def test_undeclared_or_impossible_designs_are_named(learn, data, change, options
         learn(change(data), **options)
 
 
-def test_responders_filled_in_with_a_treatment_draw_a_warning(data):
-    with pytest.warns(iq.IQLearnWarning, match="always -1 when 'R' is 1"):
+def test_responders_filled_in_with_a_treatment_are_refused(data):
+    with pytest.raises(ValueError, match="always -1 when 'R' is 1"):
         iq.QLearning([STAGE1, STAGE2], data.fillna({"A2": -1, "z": 0}), treatments=TREATMENTS).fit()
 
 

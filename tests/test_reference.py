@@ -5,7 +5,7 @@ import io
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import TREATMENTS, all_q_values, assert_close
+from helpers import PUBLISHED, all_q_values, assert_close
 
 import iqlearn as iq
 
@@ -21,7 +21,7 @@ def assert_q_values(actual, expected):
 
 def fit_in_one_call(data, formulas, **changes):
     models = {name: text for name, text in formulas.items() if name != "stage2"}
-    return iq.IQLearning(formulas["stage2"], data, treatments=TREATMENTS, **models | changes).fit()
+    return iq.IQLearning(formulas["stage2"], data, **PUBLISHED | models | changes).fit()
 
 
 @pytest.mark.parametrize("name", ["stage2", "main", "contrast_mean", "contrast_variance"])
@@ -51,7 +51,7 @@ def test_constant_sd(reference):
 def test_q_learning(reference):
     data, r = reference
     formulas = [r["formulas"]["main"], r["formulas"]["stage2"]]
-    fit = iq.QLearning(formulas, data, treatments=TREATMENTS).fit()
+    fit = iq.QLearning(formulas, data, **PUBLISHED).fit()
     assert_params(fit.stage(1), r["params"]["q_learning_stage1"])
     assert_params(fit.stage(2), r["params"]["stage2"])
     assert_q_values(fit.predict(), r["q1_q_learning"])
@@ -61,7 +61,7 @@ def test_q_learning(reference):
 def test_step_by_step_equals_one_call(reference):
     data, r = reference
     formulas = r["formulas"]
-    stage2 = iq.fit_stage2(formulas["stage2"], data, treatments=TREATMENTS)
+    stage2 = iq.fit_stage2(formulas["stage2"], data, **PUBLISHED)
     mean = stage2.fit_contrast_mean(formulas["contrast_mean"])
     variance = mean.fit_variance(formulas["contrast_variance"])
     stepwise = iq.combine(stage2.fit_main(formulas["main"]), variance)

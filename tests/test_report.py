@@ -56,7 +56,8 @@ def test_the_simple_rule_counts_the_patients_that_it_describes(trial):
 
 def test_the_vignette_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    runpy.run_path(str(Path(__file__).parents[1] / "vignettes/model_building.py"))
+    with pytest.warns(iq.IQLearnWarning, match="carried back"):
+        runpy.run_path(str(Path(__file__).parents[1] / "vignettes/model_building.py"))
     assert "Comparison of fits" in capsys.readouterr().out
     assert (tmp_path / "figures/report.html").exists()
 

@@ -112,3 +112,11 @@ def test_any_table_exports_with_one_notation_a_row():
     latex = iq.Summary.of(table, "Title").as_latex(digits=3)
     assert "a & 0.500 & $-$0.001" in latex
     assert "$-$1, $-$1 & 2.00e-06 & 1.00e-06" in latex
+
+
+def test_a_format_is_declared_and_never_guessed_from_a_name():
+    table = pd.DataFrame({"shares": [12.5], "t": [0.12345], "p-value (x100)": [0.00049]})
+    assert iq.Summary.of(table).as_text().split()[-4:-1] == ["12.5000", "0.1235", "0.0005"]
+    formats = {"shares": "percent", "t": "ratio", "p-value (x100)": "pvalue"}
+    marked = iq.Summary.of(table, formats=formats).as_text()
+    assert marked.split()[-4:-1] == ["1250.0%", "0.12", "<0.001"]

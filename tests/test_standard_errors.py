@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import statsmodels.formula.api as smf
-from helpers import STAGE1, STAGE2, TREATMENTS, assert_close, fit_iq, random_trial
+from helpers import PUBLISHED, STAGE1, STAGE2, assert_close, fit_iq, random_trial
 
 import iqlearn as iq
 from iqlearn.estimators.steps import Fits
@@ -9,7 +9,7 @@ from iqlearn.estimators.steps import Fits
 
 @pytest.mark.parametrize("cov_type", ["HC0", "HC1", "HC2", "HC3", "nonrobust"])
 def test_stage_2_equals_statsmodels(trial, cov_type):
-    model = iq.QLearning([STAGE1, STAGE2], trial, treatments=TREATMENTS)
+    model = iq.QLearning([STAGE1, STAGE2], trial, **PUBLISHED)
     ours = model.fit(cov_type=cov_type).stage(2)
     expected = smf.ols(STAGE2, trial).fit(cov_type=cov_type, use_t=True)
     names = ours.params.index
@@ -32,7 +32,7 @@ def test_stage_1_agrees_with_the_spread_over_trials():
     trials = 150
     estimates, variances = [], []
     for seed in range(trials):
-        stage2 = iq.fit_stage2(STAGE2, random_trial(seed, size=250), treatments=TREATMENTS)
+        stage2 = iq.fit_stage2(STAGE2, random_trial(seed, size=250), **PUBLISHED)
         fits = stage2.fit_main(STAGE1), stage2.fit_contrast_mean(STAGE1)
         estimates.append(np.concatenate([fit.params for fit in fits]))
         variances.append(np.concatenate([fit.bse**2 for fit in fits]))

@@ -161,6 +161,9 @@ def test_the_quantile_of_a_score_has_an_interval_that_reaches_its_neighbours():
 
     future = scores(risky(200_000, 1, first=-1).query("A2 == 1")).y
     tau = (future <= 0).mean() - 0.005
-    values = [fit(scores(risky(300, seed)), iq.Quantile(tau)).value((-1, 1)) for seed in range(20)]
+    values = [
+        fit(scores(risky(300, seed)), iq.Quantile(tau), pseudo_outcome="fitted").value((-1, 1))
+        for seed in range(20)
+    ]
     assert all(each.se > 0 for each in values)
     assert sum(each.conf_int()[0] <= 0 <= each.conf_int()[1] for each in values) >= 18

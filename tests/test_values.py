@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from helpers import TREATMENTS, assert_close, fit_iq, fit_q
+from helpers import PUBLISHED, TREATMENTS, assert_close, fit_iq, fit_q
 from scipy import special
 
 import iqlearn as iq
@@ -31,7 +31,7 @@ def learn(data, kind="iq", **options):
 def test_plain_weighting_equals_r(reference):
     data, r = reference
     models = {name: text for name, text in r["formulas"].items() if name != "stage2"}
-    fit = iq.IQLearning(r["formulas"]["stage2"], data, treatments=TREATMENTS, **models).fit()
+    fit = iq.IQLearning(r["formulas"]["stage2"], data, **PUBLISHED, **models).fit()
     assert_close(
         fit.value(method="ipw", propensity=0.5, cross_fit=False).estimate, r["value"]["value"], 1e-8
     )
@@ -52,8 +52,8 @@ def test_the_published_codiacs_values(outside, options):
 
 def test_the_estimates_equal_their_formulas(data):
     fit, eligible = learn(data, "q"), data.R == 0
-    first = (data.A1 == 1) / 0.4
-    final = first * np.where(eligible, (data.A2 == -1) / 0.3, 1)
+    first = (data.A1 == 1) / 0.46
+    final = first * np.where(eligible, (data.A2 == -1) / 0.43, 1)
     q2 = smf.ols(STAGE2, data).fit().predict(data.assign(A2=-1)).where(eligible, data.y)
     q1 = smf.ols("q2" + STAGE1, data.assign(q2=q2)).fit().predict(data.assign(A1=1))
     augmented = final * data.y + (1 - first) * q1 + (first - final) * q2
@@ -62,14 +62,14 @@ def test_the_estimates_equal_their_formulas(data):
         "aipw": augmented.mean(),
         "plugin": q1.mean(),
     }
-    propensity = {"A1": {-1: 0.6, 1: 0.4}, "A2": {-1: 0.3, 1: 0.7}}
+    propensity = {"A1": {-1: 0.54, 1: 0.46}, "A2": {-1: 0.43, 1: 0.57}}
     for method, estimate in expected.items():
         assert_close(fit.value((1, -1), method=method, propensity=propensity).estimate, estimate)
     value = fit.value({"A1": 1, "A2": -1}, propensity=propensity)
     assert_close(value.weights, final)
     assert value.effective_n == pytest.approx(final.sum() ** 2 / (final**2).sum())
     assert value.se == pytest.approx(augmented.sem(), rel=0.03)
-    recorded = learn(data.assign(p=np.where(data.A2 == 1, 0.7, 0.3)), "q")
+    recorded = learn(data.assign(p=np.where(data.A2 == 1, 0.57, 0.43)), "q")
     assert_close(
         recorded.value((1, -1), propensity=propensity | {"A2": "p"}).estimate, value.estimate
     )
@@ -178,8 +178,8 @@ def test_values_ignore_row_order_and_labels(data):
         ({"propensity": {"A1": "z"}}, "no probability"),
         ({"regime": (1, 3)}, "A2 must be one of -1, 1"),
         ({"regime": (1,)}, "a label or a function for each"),
-        ({"regime": (1, lambda d: d.A2.where(d.z > 0))}, "none of -1, 1"),
-        ({"regime": (lambda d: -d.A1, 1)}, "No patient followed"),
+        ({"regime": (1, lambda d: d.A1.where(d.z > 0))}, "none of -1, 1"),
+        ({"regime": (lambda d: -Responders().sample(300, 0).A1, 1)}, "No patient followed"),
         ({"method": "ols"}, "method must be one of"),
     ],
 )

@@ -27,9 +27,10 @@ model = iq.IQLearning(
     main="~ gender + baseline_BMI + A1 * parent_BMI",
     density="normal",
 )
+# This warns: stage 2 omits baseline terms that matter, so its residuals are carried back.
 poor = show("1. A first try", model.fit())
 
-# Stage 1 sees only what stage 2 passes back, so mend stage 2 first.
+# Stage 1 builds on what stage 2 passes back, so mend stage 2 first.
 fuller = show(
     "2. With the baseline terms at stage 2", poor.update(formula="~ . + gender + A2 * parent_BMI")
 )

@@ -1,6 +1,6 @@
 """What the estimators see of a regression. Every array has one entry for each row of the data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,6 +24,10 @@ class Features:
         Rows that have every term. The others are zero.
     feasible : (n, J) array of bool, optional
         The treatments open to each row, if not all are.
+    offset : (n,) array, optional
+        The part of every prediction that has no coefficient.
+    first_arms : (n,) array, optional
+        After stage 1, the first treatment.
     """
 
     main: Array
@@ -31,12 +35,12 @@ class Features:
     coding: Array
     covered: Array
     feasible: Array | None = None
+    offset: Array | None = None
+    first_arms: Array | None = None
 
     def __getitem__(self, rows: Array | slice) -> "Features":
-        feasible = None if self.feasible is None else self.feasible[rows]
-        return Features(
-            self.main[rows], self.contrast[rows], self.coding, self.covered[rows], feasible
-        )
+        by_row = {name: each for name, each in vars(self).items() if name != "coding"}
+        return replace(self, **{name: e[rows] for name, e in by_row.items() if e is not None})
 
     @property
     def options(self) -> Array:
@@ -66,7 +70,8 @@ class Features:
 
     def main_effect(self, coef: Array) -> Array:
         """(B, n), for coefficients (B, size)."""
-        return np.asarray(coef[:, : self.main.shape[1]] @ self.main.T)
+        effect = coef[:, : self.main.shape[1]] @ self.main.T
+        return np.asarray(effect if self.offset is None else effect + self.offset)
 
     def contrasts(self, coef: Array) -> Array:
         """(J − 1, B, n), for coefficients (B, size)."""
@@ -92,6 +97,10 @@ class Sample:
     used: Array
     solver: LeastSquares
     clusters: Array | None = None
+
+    def as_treated(self) -> Array:
+        """The (n, size) design under the treatments received; zero for a row without one."""
+        return np.asarray(self.features.matrix(self.arms) * (self.arms >= 0)[:, None])
 
     def on(self, features: Features, used: Array) -> "Sample":
         """The same patients, with other terms or rows."""

@@ -1,7 +1,6 @@
 """Adaptively collected data: one regression, with its rows in the order of collection."""
 
-import re
-import warnings
+from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +9,13 @@ import numpy as np
 import pandas as pd
 import patsy
 
-from iqlearn.common import Array, IQLearnWarning, check_choice, count, quote
-from iqlearn.design.encoder import Encoder
-from iqlearn.design.formula import Formula, parse_formula, variables_of
+from iqlearn.common import Array, check_choice, quote, warn
+from iqlearn.design.encoder import Encoded, Encoder
+from iqlearn.design.formula import Formula, parse_formula
+from iqlearn.design.order import collection_order
 from iqlearn.design.outcome import read_outcome
 from iqlearn.design.rows import present_rows, settle_rows
 from iqlearn.design.table import Table
-
-_TIMES = {"datetime64", "datetime", "date", "timedelta64", "timedelta", "period"}
 
 
 @dataclass(frozen=True)
@@ -25,6 +23,7 @@ class Collection:
     """``rows`` are the positions in the frame of the rows used, in order of collection.
 
     ``ends`` holds the number of rows collected by the end of each batch, if batches are declared.
+    ``response`` is the ``outcome`` less any offset.
     """
 
     table: Table
@@ -34,6 +33,7 @@ class Collection:
     ends: Array | None
     left_out: Mapping[str, int]
     outcome: Array
+    response: Array
 
     @property
     def names(self) -> list[str]:
@@ -44,17 +44,30 @@ class Collection:
         """If so, it is the first column."""
         return () in self.formula.terms
 
+    @property
+    def margins(self) -> dict[int, list[int]]:
+        """For each column of an interaction, those of the lower-order terms within it."""
+        terms = [frozenset(term) for term in self.encoder.terms()]
+        columns = defaultdict(list)
+        for position, term in enumerate(terms):
+            columns[term].append(position)
+        found = {}
+        for position, term in enumerate(terms):
+            # Its single variables and its next-lower terms: all its margins, up to three-way terms.
+            lower = {part for each in term for part in (frozenset([each]), term - {each})}
+            lower -= {term, frozenset()}
+            found[position] = sorted(each for margin in lower for each in columns.get(margin, ()))
+        return {position: lower for position, lower in found.items() if lower}
+
     def matrix(self) -> Array:
         """The design of the rows used. It is built afresh, so that a result need not hold it."""
-        (matrix,), _ = self.encoder.encode(self.table)
+        (matrix,) = self.encoder.encode(self.table).matrices
         is_whole = np.array_equal(self.rows, np.arange(len(matrix)))
         return matrix if is_whole else matrix[self.rows]
 
-    def encode(self, new: pd.DataFrame | None) -> tuple[Array, Array]:
-        """The design of new patients or of every training row, and which rows have every term."""
-        table = self.table if new is None else Table(new, like=self.table)
-        (matrix,), covered = self.encoder.encode(table)
-        return matrix, covered
+    def encode(self, new: pd.DataFrame | None) -> Encoded:
+        """The terms of new patients, or of every training row."""
+        return self.encoder.encode(self.table if new is None else Table(new, like=self.table))
 
 
 def read_collection(
@@ -65,30 +78,37 @@ def read_collection(
     batch: str | None = None,
     missing: str = "drop",
     functions: Mapping[str, Any] | None = None,
+    has_order: bool = True,
 ) -> Collection:
+    """Without ``has_order``, the rows are a population and not a log."""
     check_choice("missing", missing, ("drop", "raise"))
     table, functions = Table(data), dict(functions or {})
     bookkeeping = [name for name in (order, batch) if name is not None]
     if not all(isinstance(name, Hashable) for name in bookkeeping):
         raise TypeError("order and batch must each be the name of one column.")
+    bookkeeping = list(map(table.spelling, bookkeeping))
     formula = parse_formula(text, table.frame.columns, functions, not_in_dot=bookkeeping)
+    for message in formula.warnings:
+        warn(message)
     table.keep([*formula.mentioned, *bookkeeping])
     if formula.outcome is None:
         raise ValueError(f"the formula needs the outcome on its left, as in 'y ~ x': {text!r}")
-    variables = variables_of(formula.terms)
-    if {name for each in variables for name in each.columns}.issuperset(formula.outcome.columns):
+    if set(formula.columns).issuperset(formula.outcome.columns):
         raise ValueError(f"the outcome {formula.outcome.label!r} stands on both sides.")
     if not formula.terms:
         raise ValueError("the formula has no terms.")
     outcome = read_outcome(table, formula.outcome, functions)
-    needs = present_rows([formula.outcome, *variables], table, functions, missing)
+    needs = present_rows([formula.outcome, *formula.variables], table, functions, missing)
     used, left_out = settle_rows(table, needs)
-    encoder = Encoder([sorted(formula.terms, key=bool)], table, used, functions, {})
-    rows = np.flatnonzero(used)
-    if order is not None:
-        rows = rows[_ranking(table, order, rows)]
-    ends = None if batch is None else _batch_ends(table, batch, rows, is_ordered=order is not None)
-    return Collection(table, formula, encoder, rows, ends, left_out, outcome.values[rows])
+    terms = [sorted(formula.terms, key=bool)]
+    encoder = Encoder(terms, formula.offsets, table, used, functions, {})
+    rows, ends = np.flatnonzero(used), None
+    if has_order:
+        rows, ends = collection_order(table, rows, order, batch)
+    offset = encoder.encode(table).offset if formula.offsets else None
+    y = outcome.values[rows]
+    response = y if offset is None else y - offset[rows]
+    return Collection(table, formula, encoder, rows, ends, left_out, y, response)
 
 
 def linear_combinations(hypothesis: Any, names: list[str]) -> tuple[Array, Array]:
@@ -106,59 +126,3 @@ def linear_combinations(hypothesis: Any, names: list[str]) -> tuple[Array, Array
             f"The combination cannot be read ({reason}). It may use {quote(names)}."
         ) from None
     return constraint.coefs, constraint.constants.ravel()
-
-
-def _recorded(table: Table, name: str, rows: Array, role: str) -> "pd.Series[Any]":
-    values = table.series(name).iloc[rows]
-    if gaps := values.isna().sum():
-        raise ValueError(
-            f"the {role} column {name!r} is missing in {count(gaps)}. The correction depends on "
-            "when each row was collected, so fill them in or remove those rows."
-        )
-    return values
-
-
-def _ranking(table: Table, name: str, rows: Array) -> Array:
-    values = _recorded(table, name, rows, "order")
-    if pd.api.types.infer_dtype(values) not in _TIMES and table[name].kind != "number":
-        raise ValueError(
-            f"the order column {name!r} holds labels such as {quote(values.unique()[:2])}, which "
-            "do not sort by time. Convert it with pd.to_datetime(..., format=...), or to numbers."
-        )
-    return np.asarray(values.array.argsort(kind="stable"))
-
-
-def _batch_ends(table: Table, name: str, rows: Array, *, is_ordered: bool) -> Array:
-    values = _recorded(table, name, rows, "batch")
-    # Reading the column refuses labels that differ only in case or spaces.
-    if table[name].kind == "label" and values.astype(str).str.strip().isin(["", "."]).any():
-        raise ValueError(f"the batch column {name!r} has blank cells. Fill them in.")
-    codes, labels = pd.factorize(values)
-    steps = np.diff(codes)
-    if (steps < 0).any():
-        position = int(np.argmax(steps < 0))
-        earlier, later = (labels.tolist()[codes[position + shift]] for shift in (1, 0))
-        fix = "Check the order column" if is_ordered else "Sort the rows by time, or pass order="
-        raise ValueError(
-            f"the batches in {name!r} interleave: {earlier!r} resumes after {later!r} has begun. "
-            f"Each batch must be collected whole before the next. {fix}."
-        )
-    if not _counts_up(labels):
-        warnings.warn(
-            f"The batches in {name!r} are taken in this order: {quote(labels.tolist())}. If they "
-            "were collected in another, sort the frame or check order=.",
-            IQLearnWarning,
-            stacklevel=2,
-        )
-    return np.append(np.flatnonzero(steps) + 1, len(rows))
-
-
-def _counts_up(labels: "pd.Index[Any]") -> bool:
-    """False for dated or numbered batches out of order, as in a frame sorted as text."""
-    if labels.inferred_type in _TIMES or getattr(labels, "ordered", False):
-        return labels.is_monotonic_increasing
-    matches = [re.fullmatch(r"(\D*)(\d+)(?:\.0)?", str(label)) for label in labels]
-    parts = [match.groups() for match in matches if match]
-    numbers = [int(number) for _, number in parts]
-    is_numbered = len(parts) == len(labels) and len({stem for stem, _ in parts}) == 1
-    return not is_numbered or numbers == sorted(numbers)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,36 @@ import pandas as pd
 import patsy
 
 from iqlearn.common import Array, count
+from iqlearn.design.factors import MAX_LEVELS
 from iqlearn.design.formula import Term, Variable, variables_of
-from iqlearn.design.table import Table, match_levels, recode
-from iqlearn.design.variable import LearnedVariable, complete
+from iqlearn.design.labels import match_levels, recode
+from iqlearn.design.table import Table
+from iqlearn.design.variable import LearnedVariable
+from iqlearn.design.vectors import Vector
 
 NOT_RANDOMISED = "not randomised"
-MAX_LEVELS = 2_000
 MAX_CELLS = 200_000_000
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A matrix for each list of terms, the sum of the offsets, and the rows that have them all.
+
+    The other rows are zero. ``offset`` is ``None`` if the formula has none.
+    """
+
+    matrices: list[Array]
+    offset: Array | None
+    covered: Array
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Some of a term's columns: the products of its variables, each factor under its coding."""
+
+    term: Term
+    codings: tuple[tuple[str, Array | None], ...]
+    width: int
 
 
 class Encoder:
@@ -29,77 +53,71 @@ class Encoder:
     def __init__(
         self,
         term_lists: Sequence[Sequence[Term]],
+        offsets: Sequence[Variable],
         table: Table,
         rows: Array,
         functions: Mapping[str, Any],
         treatments: Mapping[Hashable, Sequence[Hashable]],
     ) -> None:
-        self._arguments = (term_lists, table, rows, functions, treatments)
         terms = [term for terms in term_lists for term in terms]
-        self._functions = functions
         positions = np.flatnonzero(rows)
-        self._variables: dict[str, LearnedVariable | _CodedTreatment] = {}
-        self._parsed = variables_of(terms)
-        for variable in self._parsed:
+        self._offsets = [each.label for each in offsets]
+        self._variables: dict[str, LearnedVariable] = {}
+        for variable in variables_of([*terms, tuple(offsets)]):
             if variable.label in self._variables:
                 raise ValueError(f"two different terms are both called {variable.label!r}.")
-            if variable.code is None and variable.columns[0] in treatments:
-                self._variables[variable.label] = _CodedTreatment(
-                    variable, treatments[variable.columns[0]], table, positions
-                )
+            if variable.is_column and variable.columns[0] in treatments:
+                labels = treatments[variable.columns[0]]
+                learned: LearnedVariable = _CodedTreatment(variable, labels, table, positions)
             else:
-                self._variables[variable.label] = LearnedVariable(
-                    variable, table, positions, functions
-                )
+                learned = LearnedVariable(variable, table, positions, functions)
+            if variable.is_offset and (learned.levels is not None or learned.width > 1):
+                raise ValueError(f"{variable.label} must be one column of numbers.")
+            self._variables[variable.label] = learned
         self._check_size(terms, len(table), len(positions))
-        self._designs = self._plan(term_lists, table, positions[:1])
-        self.names: list[list[str]] = [design.column_names for design in self._designs]
+        plans = self._plan(term_lists, table, positions[:1])
+        self.names: list[list[str]] = [names for names, _ in plans]
+        self._blocks = [blocks for _, blocks in plans]
 
-    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        # patsy's objects do not pickle, so they are learned again from the same rows.
-        return Encoder, self._arguments
-
-    def encode(self, table: Table, among: Array | bool = True) -> tuple[list[Array], Array]:
-        """The matrices, and which rows they cover; the other rows are zero.
-
-        A level that the fit never saw is an error for new patients. A training row can hold one
-        only if the fit left it out, and then it is not covered.
-        """
-        covered = complete(self._parsed, table, self._functions) & among
-        rows = np.flatnonzero(covered)
+    def encode(self, table: Table, among: Array | bool = True) -> Encoded:
+        values, covered = self._values(table, among)
         matrices = [np.zeros((len(table), len(names)), order="F") for names in self.names]
-        if not len(rows):
-            return matrices, covered
-        values = {}
-        for label, variable in self._variables.items():
-            value = variable.evaluate(table, rows)
-            if variable.levels is None:
-                values[label] = value.reshape(len(rows), -1)
-            elif table.like is not None:
-                values[label] = match_levels(label, value, variable.levels).codes
-            else:
-                values[label] = recode(value, variable.levels.categories)
-                covered[rows] &= values[label] >= 0
-        target = slice(None) if len(rows) == len(table) else rows
-        for matrix, design in zip(matrices, self._designs, strict=True):
-            for position, column in enumerate(_columns(design, values)):
+        offset = np.zeros(len(table)) if self._offsets else None
+        if not covered.any():
+            return Encoded(matrices, offset, covered)
+        target = slice(None) if covered.all() else np.flatnonzero(covered)
+        for matrix, blocks in zip(matrices, self._blocks, strict=True):
+            for position, column in enumerate(_columns(blocks, values)):
                 matrix[target, position] = column
-            matrix[~covered] = 0
-        return matrices, covered
+        if offset is not None:
+            offset[target] = sum(values[label][:, 0] for label in self._offsets)
+        return Encoded(matrices, offset, covered)
+
+    def terms(self, matrix: int = 0) -> list[Term]:
+        """The term behind each column of a matrix."""
+        return [block.term for block in self._blocks[matrix] for _ in range(block.width)]
 
     def uses(self, columns: Collection[Hashable]) -> Array:
         """Which columns of the first matrix involve any of these columns of the data."""
-        labels = {
-            each.label for each in self._parsed if any(name in columns for name in each.columns)
+        found = [any(n in columns for each in term for n in each.columns) for term in self.terms()]
+        return np.array(found, dtype=bool)
+
+    def groupings(self, table: Table, rows: Array) -> list[list[list[Array]]]:
+        """For each matrix and term: the levels in ``rows`` of its factors and binary numbers."""
+        values, _ = self._values(table, rows)
+        levels = {
+            label: each.ravel()
+            for label, each in values.items()
+            if each.ndim == 1 or (each.shape[1] == 1 and len(np.unique(each)) == 2)
         }
-        found = np.zeros(len(self.names[0]), dtype=bool)
-        for term, positions in self._designs[0].term_slices.items():
-            found[positions] = any(factor.name() in labels for factor in term.factors)
-        return found
+        return [
+            [[levels[e.label] for e in block.term if e.label in levels] for block in blocks]
+            for blocks in self._blocks
+        ]
 
     def is_factor(self, column: Hashable) -> bool:
         """Whether the column holds levels, between which there is nothing to predict."""
-        return any(column in variable.declared_factors for variable in self._parsed)
+        return any(column in each.variable.declared_factors for each in self._variables.values())
 
     @property
     def most_levels(self) -> int:
@@ -117,6 +135,37 @@ class Encoder:
             "identifies patients, or else merge levels."
         )
 
+    def _values(self, table: Table, among: Array | bool) -> tuple[dict[str, Array], Array]:
+        """Each variable's numbers (k, width) or level codes (k,), in the k rows that have all.
+
+        A level that the fit never saw is an error for new patients. A training row can hold one
+        only if the fit left it out, and then it is not covered.
+        """
+        covered = np.ones(len(table), dtype=bool) & among
+        rows = slice(None) if covered.all() else np.flatnonzero(covered)
+        found = {label: each.evaluate(table, rows) for label, each in self._variables.items()}
+        is_known = np.ones(covered.sum(), dtype=bool)
+        for vector in found.values():
+            is_known &= ~vector.gap
+        covered[rows] = is_known
+        if not is_known.any():
+            return {}, covered
+        values, is_whole = {}, is_known.all()
+        is_seen = np.ones(is_known.sum(), dtype=bool)
+        for label, variable in self._variables.items():
+            value = variable.checked(found[label] if is_whole else found[label].take(is_known))
+            if variable.levels is None:
+                values[label] = value.reshape(len(value), -1)
+            elif table.like is not None:
+                values[label] = match_levels(label, value, variable.levels).codes
+            else:
+                values[label] = recode(value, variable.levels.categories)
+                is_seen &= values[label] >= 0
+        if not is_seen.all():
+            covered[covered] = is_seen
+            values = {label: each[is_seen] for label, each in values.items()}
+        return values, covered
+
     def _check_size(self, terms: list[Term], rows: int, used: int) -> None:
         for label, variable in self._variables.items():
             if variable.levels is not None and variable.width < 2:
@@ -132,58 +181,70 @@ class Encoder:
                 f"cells in all.{self.largest_factor()}"
             )
 
-    def _plan(self, term_lists: Sequence[Sequence[Term]], table: Table, row: Array) -> list[Any]:
+    def _plan(
+        self, term_lists: Sequence[Sequence[Term]], table: Table, row: Array
+    ) -> list[tuple[list[str], list[_Block]]]:
         """Let patsy choose and name the columns, from one example row."""
         example = {}
         for label, variable in self._variables.items():
             if variable.levels is None:
-                example[label] = variable.evaluate(table, row)
+                example[label] = np.zeros((1, variable.width) if variable.is_matrix else 1)
             else:
                 levels = variable.levels.categories.tolist()
-                example[label] = patsy.builtins.C(levels[:1], variable.contrast, levels)
+                contrast = variable.evaluate(table, row).contrast
+                example[label] = patsy.builtins.C(levels[:1], contrast, levels)
         lookups = [
-            [patsy.Term([patsy.LookupFactor(each.label) for each in term]) for term in terms]
+            {patsy.Term([patsy.LookupFactor(each.label) for each in term]): term for term in terms}
             for terms in term_lists
         ]
         try:
-            return list(patsy.design_matrix_builders(lookups, lambda: iter([example]), eval_env=0))
+            designs = patsy.design_matrix_builders(
+                [list(each) for each in lookups], lambda: iter([example]), eval_env=0
+            )
         except patsy.PatsyError as error:
             raise ValueError(f"{error.message}.") from None
+        return [
+            (design.column_names, list(_blocks(design, terms)))
+            for design, terms in zip(designs, lookups, strict=True)
+        ]
 
 
-def _columns(design: Any, values: Mapping[str, Array]) -> Iterator[Array | float]:
+def _blocks(design: Any, terms: Mapping[Any, Term]) -> Iterator[_Block]:
+    """patsy's plan as plain data, since its own objects do not pickle."""
+    for term, subterms in design.term_codings.items():
+        for subterm in subterms:
+            matrices = {factor: each.matrix for factor, each in subterm.contrast_matrices.items()}
+            codings = tuple((each.name(), matrices.get(each)) for each in subterm.factors)
+            yield _Block(terms[term], codings, subterm.num_columns)
+
+
+def _columns(blocks: Sequence[_Block], values: Mapping[str, Array]) -> Iterator[Array | float]:
     """The columns that patsy planned. Its own builder copies each input, and fills by rows."""
-    for subterm in itertools.chain.from_iterable(design.term_codings.values()):
-        parts = []
-        for factor in subterm.factors:
-            coding, value = subterm.contrast_matrices.get(factor), values[factor.name()]
-            parts.append(value.T if coding is None else coding.matrix.T[:, value])
+    for block in blocks:
+        parts = [
+            values[label].T if coding is None else coding.T[:, values[label]]
+            for label, coding in block.codings
+        ]
         # In patsy's order, the first factor varies fastest.
         for combination in itertools.product(*reversed(parts)):
             yield functools.reduce(np.multiply, combination) if combination else 1.0
 
 
-class _CodedTreatment:
+class _CodedTreatment(LearnedVariable):
     """An earlier treatment as a covariate: −1 and +1, or a factor if it has more levels.
 
     Patients who were not randomised at its stage are coded 0, or are one more level.
     """
 
-    contrast = None
-
     def __init__(
         self, variable: Variable, labels: Sequence[Hashable], table: Table, rows: Array
     ) -> None:
-        self._name = variable.columns[0]
         self._labels = pd.CategoricalDtype([*labels, NOT_RANDOMISED])
-        self.levels, self.width = None, 1
-        if len(labels) != 2:
-            self.levels = self._read(table, rows).remove_unused_categories().dtype
-            self.width = len(self.levels.categories)
+        super().__init__(variable, table, rows, {})
 
-    def evaluate(self, table: Table, rows: Array) -> Any:
-        labels = self._read(table, rows)
-        return np.array([-1.0, 1.0, 0.0])[labels.codes] if self.levels is None else labels
-
-    def _read(self, table: Table, rows: Array) -> Any:
-        return match_levels(self._name, table[self._name].labels[rows], self._labels)
+    def evaluate(self, table: Table, rows: Array | slice) -> Vector:
+        name = self.variable.columns[0]
+        labels = match_levels(name, table[name].labels[rows], self._labels)
+        if len(self._labels.categories) != 3:
+            return Vector(labels, labels.codes < 0, "factor")
+        return Vector(np.array([-1.0, 1.0, 0.0, np.nan])[labels.codes], labels.codes < 0)

@@ -1,50 +1,77 @@
 """Reading an R-style formula into terms. Nothing is evaluated here."""
 
-import ast
-import keyword
-import re
-import warnings
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-import patsy
+import numpy as np
 
-from iqlearn.common import IQLearnWarning
-from iqlearn.design import expression
-from iqlearn.design.functions import FUNCTIONS, INSTEAD
-from iqlearn.design.table import unknown_column
-
-_TOKEN = re.compile(
-    r"""(?P<quoted>`[^`]*`|Q\(\s*(?:'[^']*'|"[^"]*")\s*\))
-      | (?P<string>'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")
-      | (?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?L?)
-      | (?P<name>(?:[^\W\d]|\.)[\w.]*)
-      | (?P<operator>%[a-z/*]*%|\*\*|[=!<>]=|&&|\|\||//|::|\S)""",
-    re.VERBOSE,
+from iqlearn.design import syntax
+from iqlearn.design.functions import (
+    CONSTANTS,
+    FUNCTIONS,
+    MAKE_LEVELS,
+    MOVE_GAPS,
+    SUMMARIES,
+    TRANSFORMS,
+    unknown_function,
 )
-_ALGEBRA = {"+", "-", "*", ":", "/", "**", "(", ")"}
-_R_WORDS = {"TRUE": "True", "T": "True", "FALSE": "False", "F": "False", "as.factor": "factor"}
-_R_OPERATORS = {"^": "**", "!": "not", "&&": "&", "||": "|"}
-# Python's words have the precedence of R's symbols; Python's symbols bind tighter than "==".
-_LOGICAL = {"&": "and", "|": "or"}
-_ALIAS = re.compile(r"\b_(\d+)_\b")
+from iqlearn.design.syntax import COMPARISONS, TOKEN, Call, Chain, ColumnName, Literal, Node, Symbol
+
+MAX_TERMS = 30_000
+_ALGEBRA = {"+", "-", "*", "/", ":", "**", "%in%"}
+_NA = {name for name, value in CONSTANTS.items() if value is np.nan}
 
 
 @dataclass(frozen=True)
 class Variable:
-    """A column, or an expression in columns.
-
-    ``code`` is Python that calls the columns ``_0_``, ``_1_`` and so on, so that no column name
-    can clash with a function. It is ``None`` for a bare column. ``guards`` holds, for each column
-    that stands only in branches of ``ifelse``, the code that says which rows need it.
-    """
+    """A column, or an expression in columns. Two are the same if their labels and columns are."""
 
     label: str
     columns: tuple[Hashable, ...]
-    code: str | None = None
-    declared_factors: frozenset[Hashable] = field(default=frozenset(), compare=False)
-    only_compared: frozenset[Hashable] = field(default=frozenset(), compare=False)
-    guards: Mapping[Hashable, str] = field(default_factory=dict, compare=False)
+    tree: Node = field(compare=False)
+    calls_users_code: bool = field(default=False, compare=False)
+
+    @property
+    def is_column(self) -> bool:
+        return isinstance(self.tree, ColumnName)
+
+    @property
+    def is_offset(self) -> bool:
+        return isinstance(self.tree, Call) and self.tree.function == "offset"
+
+    @property
+    def declared_factors(self) -> frozenset[Hashable]:
+        """The columns that stand only in ``factor()`` and its like."""
+        return self._only_under(MAKE_LEVELS)
+
+    @property
+    def declared_numbers(self) -> frozenset[Hashable]:
+        return self._only_under(("as.numeric", "as.double", "as.integer"))
+
+    @property
+    def only_compared(self) -> frozenset[Hashable]:
+        return self._only_under((*COMPARISONS, "%in%", "np.isin"))
+
+    @property
+    def moves_gaps(self) -> bool:
+        """Whether it can be known where a column is missing, or missing where none is."""
+        return any(MOVE_GAPS.intersection(_operations(node)) for node, _ in syntax.walk(self.tree))
+
+    def deals_with(self, codes: Collection[float]) -> bool:
+        """Whether it names these codes for missing, or makes gaps of its own."""
+        nodes = [node for node, _ in syntax.walk(self.tree)]
+        numbers = [node.value for node in nodes if isinstance(node, Literal)]
+        has_na = any(isinstance(node, Symbol) and node.name in _NA for node in nodes)
+        return has_na or all(abs(code) in numbers for code in codes)
+
+    def _only_under(self, operations: Collection[str]) -> frozenset[Hashable]:
+        elsewhere = {
+            node.name
+            for node, parent in syntax.walk(self.tree)
+            if isinstance(node, ColumnName) and not set(operations) & set(_operations(parent))
+        }
+        return frozenset(self.columns) - elsewhere
 
 
 Term = tuple[Variable, ...]
@@ -52,21 +79,37 @@ Term = tuple[Variable, ...]
 
 @dataclass(frozen=True)
 class Formula:
-    """A parsed formula. The intercept is the empty term."""
+    """A parsed formula. The intercept is the empty term.
+
+    ``warnings`` are for spellings that are valid, but probably not what was meant.
+    """
 
     text: str
     outcome: Variable | None
     terms: tuple[Term, ...]
+    offsets: tuple[Variable, ...]
     mentioned: frozenset[Hashable]
     has_nesting: bool
+    warnings: tuple[str, ...]
+
+    @property
+    def variables(self) -> list[Variable]:
+        """Those of the right side."""
+        return variables_of([*self.terms, self.offsets])
+
+    @property
+    def columns(self) -> list[Hashable]:
+        return columns_of([*self.terms, self.offsets])
 
 
 def bare(column: Hashable) -> Variable:
-    return Variable(str(column), (column,))
+    # The name of the constant is taken.
+    label = "`Intercept`" if column == "Intercept" else str(column)
+    return Variable(label, (column,), ColumnName(column))
 
 
-def alias(position: int) -> str:
-    return f"_{position}_"
+def term_label(term: Term) -> str:
+    return ":".join(each.label for each in term) or "Intercept"
 
 
 def variables_of(terms: Iterable[Term]) -> list[Variable]:
@@ -85,23 +128,49 @@ def parse_formula(
     not_in_dot: Collection[Hashable] = (),
 ) -> Formula:
     """Parse ``text``. A dot stands for every column but the outcome's and ``not_in_dot``."""
-    left, right = (_tokenize(side) for side in split_sides(text))
-    reader = _Reader(dict.fromkeys(columns), {*FUNCTIONS, *functions})
-    outcome = reader.variable(left) if left else None
+    (left, right), names = split_sides(text), dict.fromkeys(columns)
+    outcome = parse_variable(left, names, functions) if left else None
     excluded = {*not_in_dot, *(outcome.columns if outcome else ())}
-    terms, variables = reader.terms(right, excluded)
-    mentioned = columns_of([tuple(variables), (outcome,) if outcome else ()])
-    has_nesting = any(atom[0].text == "/" for atom in _atoms(right))
-    return Formula(text, outcome, terms, frozenset(mentioned), has_nesting)
+    algebra = _Algebra(functions, [name for name in names if name not in excluded])
+    expanded = algebra.expand(_parse(right or "1", names, functions), is_added=True)
+    variables = list(algebra.variables)
+    terms = [tuple(variables[each] for each in term) for term in expanded.values()]
+    offsets = tuple(term[0] for term in terms if len(term) == 1 and term[0].is_offset)
+    # As in R, (a + offset(x)) * b has no product with the offset.
+    crossed = [term for term in terms if any(each.is_offset for each in term)]
+    if lost := [e.label for e in variables_of(crossed) if e.is_offset and e not in offsets]:
+        raise ValueError(f"{lost[0]} has no coefficient, so it cannot stand in an interaction.")
+    terms = [term for term in terms if term not in crossed]
+    mentioned = frozenset(columns_of([tuple(variables), (outcome,) if outcome else ()]))
+    return Formula(
+        text,
+        outcome,
+        ((), *terms) if algebra.has_intercept else tuple(terms),
+        offsets,
+        mentioned,
+        algebra.has_nesting,
+        tuple(algebra.warnings),
+    )
+
+
+def parse_variable(
+    text: str, columns: Collection[Hashable], functions: Collection[str]
+) -> Variable:
+    """One expression, in which operators are arithmetic and logic."""
+    return _variable(_parse(text, columns, functions), functions)
 
 
 def split_sides(text: str) -> tuple[str, str]:
     if not isinstance(text, str):
         raise TypeError(f"A formula must be a string, such as 'y ~ x', not {text!r}.")
-    for token in _TOKEN.finditer(text):
+    for token in TOKEN.finditer(text):
         if token.group() == "~":
             return text[: token.start()].strip(), text[token.end() :].strip()
     return "", text.strip()
+
+
+def has_dot(text: str) -> bool:
+    return any(token.group() == "." for token in TOKEN.finditer(text))
 
 
 def update_formula(old: str, new: str) -> str:
@@ -110,170 +179,193 @@ def update_formula(old: str, new: str) -> str:
     new_left, new_right = split_sides(new)
 
     def fill(side: str, previous: str) -> str:
-        return _TOKEN.sub(lambda token: previous if token.group() == "." else token.group(), side)
+        return TOKEN.sub(lambda token: previous if token.group() == "." else token.group(), side)
 
     return f"{fill(new_left, old_left) or old_left} ~ {fill(new_right, f'({old_right})')}".strip()
 
 
-@dataclass(frozen=True)
-class _Token:
-    kind: str
-    text: str
-
-    @property
-    def name(self) -> str:
-        if self.kind != "quoted":
-            return self.text
-        return self.text[1:-1] if self.text[0] == "`" else self.text[2:-1].strip()[1:-1]
-
-
-def _tokenize(text: str) -> list[_Token]:
-    tokens = []
-    for match in _TOKEN.finditer(text):
-        kind, word = str(match.lastgroup), match.group()
-        if kind == "operator" and word in INSTEAD:
-            raise ValueError(f"{word} is not supported. Write {INSTEAD[word]}.")
-        word = word.removesuffix("L") if kind == "number" else word
-        tokens.append(_Token(kind, _R_OPERATORS.get(word, word)))
-    return tokens
+def terms_alone(text: str) -> str:
+    """A formula without its left side and its offsets, to serve as another model's default."""
+    right = split_sides(text)[1]
+    tokens = list(TOKEN.finditer(right))
+    words = [token.group() for token in tokens]
+    depths = np.cumsum([(word == "(") - (word == ")") for word in words])
+    for first, pair in enumerate(itertools.pairwise(words)):
+        if pair == ("offset", "("):
+            last = first + 1 + int(np.argmax(depths[first + 1 :] == depths[first]))
+            before, after = right[: tokens[first].start()].rstrip(), right[tokens[last].end() :]
+            is_joined = before.endswith(("+", "-"))
+            return terms_alone((before[:-1].rstrip() if is_joined else f"{before} 1") + after)
+    return f"~ {right}"
 
 
-@dataclass(frozen=True)
-class _Reader:
-    columns: dict[Hashable, None]
-    functions: set[str]
-
-    def terms(
-        self, tokens: list[_Token], not_in_dot: set[Hashable]
-    ) -> tuple[tuple[Term, ...], list[Variable]]:
-        """Swap each variable for a placeholder, and leave the algebra of terms to patsy."""
-        placeholders: dict[Variable, str] = {}
-
-        def placeholder(variable: Variable) -> str:
-            return placeholders.setdefault(variable, alias(len(placeholders)))
-
-        words = []
-        atoms = list(_atoms(tokens))
-        for atom, after in zip(atoms, [*atoms[1:], [_Token("operator", "")]], strict=False):
-            first = atom[0]
-            if first.kind != "operator" and after[0].kind != "operator":
-                raise ValueError(
-                    f"no operator stands between {first.text!r} and {after[0].text!r}. Put a "
-                    "column name with spaces or a leading digit in backticks: `body mass`."
-                )
-            if first.text == ".":
-                rest = [name for name in self.columns if name not in not_in_dot]
-                words.append(_balanced_sum([placeholder(bare(name)) for name in rest]))
-            elif first.kind in ("name", "quoted"):
-                variable = self.variable(atom)
-                words.append(placeholder(variable))
-                if after[0].text == "**":
-                    _warn_bare_power(variable.label)
-            elif first.kind == "number" or first.text in _ALGEBRA:
-                words.append(first.text)
-            else:
-                raise ValueError(
-                    f"{first.text} has no meaning between terms. Put arithmetic and comparisons "
-                    "inside I(...), and unusual column names in backticks. Random effects are "
-                    "not supported."
-                )
-        try:
-            parsed = patsy.ModelDesc.from_formula("~ " + " ".join(words).replace("+ -", "-"))
-        except patsy.PatsyError as error:
-            raise ValueError(f"the formula cannot be read: {error.message}.") from None
-        variables = {name: variable for variable, name in placeholders.items()}
-        if any(each.code not in variables for term in parsed.rhs_termlist for each in term.factors):
-            raise ValueError("the formula cannot be read: an operator is missing.")
-        terms = [tuple(variables[f.code] for f in term.factors) for term in parsed.rhs_termlist]
-        return tuple(terms), list(placeholders)
-
-    def variable(self, tokens: list[_Token]) -> Variable:
-        if len(tokens) == 1:
-            return bare(self._column(tokens[0].name))
-        used: list[Hashable] = []
-        following = [token.text for token in tokens[1:]] + [""]
-        words = [self._word(t, after, used) for t, after in zip(tokens, following, strict=True)]
-
-        def with_names(code: str) -> str:
-            return _ALIAS.sub(lambda match: str(used[int(match[1])]), code)
-
-        try:
-            tree = ast.parse(" ".join(_LOGICAL.get(word, word) for word in words), mode="eval")
-            label = with_names(patsy.EvalFactor(" ".join(words)).name())
-        except (SyntaxError, patsy.PatsyError):
-            raise ValueError(
-                f"{with_names(' '.join(words))!r} cannot be read. Put unusual column names in "
-                "backticks, and write sequences as lists: [1, 2, 3]."
-            ) from None
-        if not used:
-            raise ValueError(f"{label} uses no column of the data.")
-        roles = expression.roles(tree, {alias(i): name for i, name in enumerate(used)})
-        return Variable(label, tuple(used), expression.as_in_r(tree), *roles)
-
-    def _word(self, token: _Token, after: str, used: list[Hashable]) -> str:
-        def refer(name: str) -> str:
-            if self._column(name) not in used:
-                used.append(name)
-            return alias(used.index(name))
-
-        name = token.name
-        if token.kind not in ("name", "quoted") or after == "=":
-            return token.text
-        if token.kind == "quoted" or (name in self.columns and after != "("):
-            return refer(name)
-        name = _R_WORDS.get(name, name)
-        owner, dot, attribute = name.partition(".")
-        is_known = owner in self.functions and (after == "(" or not _needs_call(name))
-        if is_known or keyword.iskeyword(name) or not owner:
-            return name
-        if name in INSTEAD and (after == "(" or name.startswith(("NA", "contr."))):
-            raise ValueError(f"{name} is not supported. Write {INSTEAD[name]}.")
-        if after != "(":
-            return refer(name)
-        if dot and owner in self.columns:
-            return f"{refer(owner)}.{attribute}"
-        raise ValueError(
-            f"{name}() is not a known function. Use NumPy's, as in np.tanh(x), or pass your own "
-            f"with functions={{{owner!r}: ...}}."
-        )
-
-    def _column(self, name: str) -> str:
-        if name not in self.columns:
-            raise ValueError(unknown_column(name, self.columns))
-        return name
-
-
-def _needs_call(name: str) -> bool:
-    """Whether ``name`` without brackets is more likely a mistyped column than the function."""
-    return name in FUNCTIONS and not isinstance(FUNCTIONS[name], type)
-
-
-def _atoms(tokens: list[_Token]) -> Iterator[list[_Token]]:
-    """Group each call with its arguments; every other token stands alone."""
-    atom: list[_Token] = []
-    depth = 0
-    for token, after in zip(tokens, [*(each.text for each in tokens[1:]), ""], strict=False):
-        atom.append(token)
-        if len(atom) > 1:
-            depth += (token.text in ("(", "[")) - (token.text in (")", "]"))
-        if depth == 0 and not (atom[0].kind == "name" and after in ("(", "[")):
-            yield atom
-            atom = []
-    if atom:
-        raise ValueError(f"a bracket after {atom[0].text!r} is never closed.")
-
-
-def _balanced_sum(words: list[str]) -> str:
-    """A sum nested by halves: patsy recurses once per level, and a dot may mean thousands."""
-    if len(words) < 2:
-        return words[0] if words else "1"
-    half = len(words) // 2
-    return f"({_balanced_sum(words[:half])} + {_balanced_sum(words[half:])})"
-
-
-def _warn_bare_power(label: str) -> None:
-    warnings.warn(
-        f"In a formula, {label}^2 means just {label}, as in R. For the square, write I({label}^2).",
-        IQLearnWarning,
-        stacklevel=2,
+def _parse(text: str, columns: Collection[Hashable], functions: Collection[str]) -> Node:
+    return syntax.parse(
+        text, columns, lambda name: name in CONSTANTS or syntax.is_users(name, functions)
     )
+
+
+def _operations(node: Node | None) -> Sequence[str]:
+    if isinstance(node, Call):
+        return (node.function,)
+    return node.operators if isinstance(node, Chain) else ()
+
+
+def _variable(tree: Node, functions: Collection[str]) -> Variable:
+    if isinstance(tree, ColumnName):
+        return bare(tree.name)
+    label, columns, calls_users_code = syntax.label(tree), [], False
+    for node, parent in syntax.walk(tree):
+        if isinstance(node, ColumnName):
+            columns.append(node.name)
+        elif node == Symbol("."):
+            raise ValueError(f"a dot stands for terms, so it has no meaning in {label}.")
+        elif isinstance(node, Call) and syntax.is_users(node.function, functions):
+            calls_users_code = True
+        elif isinstance(node, Call):
+            if not any(node.function in each for each in (FUNCTIONS, SUMMARIES, TRANSFORMS)):
+                raise ValueError(unknown_function(node.function))
+            if node.function == "offset" and parent is not None:
+                raise ValueError(f"an offset must be a term of its own, not part of {label}.")
+    if not columns:
+        raise ValueError(f"{label} uses no column of the data.")
+    return Variable(label, tuple(dict.fromkeys(columns)), tree, calls_users_code)
+
+
+# Terms in order, each as the numbers of its variables and keyed by their set, as a:b is b:a.
+_Terms = dict[frozenset[int], tuple[int, ...]]
+
+
+class _Algebra:
+    """Expands a right side into terms. As in R, the last mention of the intercept decides."""
+
+    def __init__(self, functions: Collection[str], dot: Sequence[Hashable]) -> None:
+        self._functions, self._dot = functions, dot
+        self.variables: dict[Variable, int] = {}
+        self.has_intercept = True
+        self.has_nesting = False
+        self.warnings: list[str] = []
+
+    def expand(self, node: Node, *, is_added: bool) -> _Terms:
+        if isinstance(node, Literal) and node.value in (0, 1):
+            self.has_intercept = (node.value == 1) == is_added
+            return {}
+        if node == Symbol("."):
+            return self._single(*map(bare, self._dot))
+        if isinstance(node, Call) and node.function in ("(", "+"):
+            (inner,) = node.arguments
+            if node.function == "(" and _is_logic(inner):
+                return self._single(_variable(inner, self._functions))
+            return self.expand(inner, is_added=is_added)
+        if isinstance(node, Call) and node.function == "-":
+            if self.expand(node.arguments[0], is_added=not is_added):
+                raise ValueError(f"{syntax.label(node)} is taken from nothing. Write a - b.")
+            return {}
+        if isinstance(node, Chain):
+            return self._chain(node, is_added)
+        return self._single(_variable(node, self._functions))
+
+    def _single(self, *variables: Variable) -> _Terms:
+        numbers = [self.variables.setdefault(each, len(self.variables)) for each in variables]
+        return _within_limit({frozenset([each]): (each,) for each in numbers})
+
+    def _chain(self, node: Chain, is_added: bool) -> _Terms:
+        if foreign := [each for each in node.operators if each not in _ALGEBRA]:
+            raise ValueError(
+                f"{foreign[0]} has no meaning between terms. Put arithmetic and comparisons "
+                "inside I(...), and unusual column names in backticks. Random effects are "
+                "not supported."
+            )
+        terms = self.expand(node.operands[0], is_added=is_added)
+        for operator, operand in zip(node.operators, node.operands[1:], strict=True):
+            if operator == "**":
+                return self._power(terms, operand, node.operands[0])
+            others = self.expand(operand, is_added=is_added != (operator == "-"))
+            if operator == "+":
+                terms.update({key: term for key, term in others.items() if key not in terms})
+            elif operator == "-":
+                terms = {key: term for key, term in terms.items() if key not in others}
+            else:
+                terms = self._cross(operator, terms, others, node)
+        return _within_limit(terms)
+
+    def _cross(self, operator: str, left: _Terms, right: _Terms, node: Chain) -> _Terms:
+        if operator == "*":
+            return _union(left, right, _products(left, right))
+        if any(_holds_intercept(each) for each in node.operands):
+            raise ValueError(f"the intercept cannot stand in {syntax.label(node)}.")
+        if operator == ":":
+            return _products(left, right)
+        self.has_nesting = True
+        outer, inner = (left, right) if operator == "/" else (right, left)
+        whole = tuple(dict.fromkeys(each for term in outer.values() for each in term))
+        nested = _products({frozenset(whole): whole}, inner)
+        return _union(left, nested) if operator == "/" else nested
+
+    def _power(self, terms: _Terms, exponent: Node, base: Node) -> _Terms:
+        order = exponent.value if isinstance(exponent, Literal) else None
+        if not isinstance(order, int) or order < 1:
+            raise ValueError("a power of terms must be a whole number. For arithmetic, use I(...).")
+        if len(terms) == 1:
+            name = syntax.label(base)
+            self.warnings.append(
+                f"In a formula, {name}^{order} means just {name}, as in R. For the power, write "
+                f"I({name}^{order})."
+            )
+        result = newest = terms
+        for _ in range(min(order, len(terms)) - 1):
+            newest = {key: e for key, e in _products(terms, newest).items() if key not in result}
+            result = _union(result, newest)
+        return result
+
+
+def _is_logic(node: Node) -> bool:
+    """A comparison in brackets is a term. (1 | site) and (x | site) are random effects."""
+    while isinstance(node, Call) and node.function == "(":
+        node = node.arguments[0]
+    if not isinstance(node, Chain):
+        return isinstance(node, Call) and node.function in ("!", "is.na")
+    if node.operators[0] == "|":
+        return all(map(_is_logic, node.operands))
+    if node.operators[0] == "%in%":
+        return not any(isinstance(each, ColumnName) for each, _ in syntax.walk(node.operands[-1]))
+    return node.operators[0] in ("&", *COMPARISONS)
+
+
+def _holds_intercept(node: Node) -> bool:
+    if isinstance(node, Call) and node.function == "(":
+        return _holds_intercept(node.arguments[0])
+    if isinstance(node, Chain) and node.operators[0] in ("+", "-"):
+        return any(map(_holds_intercept, node.operands))
+    return isinstance(node, Literal)
+
+
+def _union(*parts: _Terms) -> _Terms:
+    terms: _Terms = {}
+    for part in parts:
+        terms.update({key: term for key, term in part.items() if key not in terms})
+    return _within_limit(terms)
+
+
+def _products(left: _Terms, right: _Terms) -> _Terms:
+    # Pairs can repeat a term, though seldom more than a few times.
+    _check_count(len(left) * len(right) // 10)
+    terms: _Terms = {}
+    for (one, first), (other, second) in itertools.product(left.items(), right.items()):
+        if one | other not in terms:
+            terms[one | other] = first + tuple(each for each in second if each not in one)
+            _check_count(len(terms))
+    return terms
+
+
+def _within_limit(terms: _Terms) -> _Terms:
+    _check_count(len(terms))
+    return terms
+
+
+def _check_count(terms: int) -> None:
+    if terms > MAX_TERMS:
+        raise ValueError(
+            f"the formula expands beyond the limit of {MAX_TERMS:,} terms. Each * doubles them; "
+            "for pairs alone, write (a + b + c)^2."
+        )

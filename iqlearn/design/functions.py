@@ -1,155 +1,322 @@
-"""The functions that a formula may call, with the meanings that R gives them."""
+"""The allow-list: all that a formula may call or name, with the meanings that R gives them."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import patsy
+from scipy import special
 
 from iqlearn.common import Array
+from iqlearn.design import bases, factors
+from iqlearn.design.vectors import (
+    OPERATORS,
+    Vector,
+    aligned,
+    any_gap,
+    as_list,
+    elementwise,
+    ifelse,
+    is_in,
+    logical_not,
+    whole_number,
+)
+
+_LONGEST_SEQUENCE = 100_000
+# NumPy's names for R's types of quantile, 1 to 9.
+_QUANTILE_TYPES: tuple[Any, ...] = (
+    "inverted_cdf",
+    "averaged_inverted_cdf",
+    "closest_observation",
+    "interpolated_inverted_cdf",
+    "hazen",
+    "weibull",
+    "linear",
+    "median_unbiased",
+    "normal_unbiased",
+)
 
 
-@dataclass(frozen=True)
-class Factor:
-    """Values that a formula declares to be labels."""
-
-    values: Any
-    contrast: Any = None
-    levels: Sequence[Any] | None = None
+def _of_one(function: Callable[[Array], Any]) -> Callable[..., Vector]:
+    return lambda x: elementwise(function, x)
 
 
-def factor(x: Any, levels: Sequence[Any] | None = None, **others: Any) -> Factor:
-    if others:
-        raise ValueError("factor() takes only levels=[...]; for contrasts, write C(g, Poly)")
-    return Factor(x, levels=levels)
+def _log(x: Any, base: Any = np.e) -> Vector:
+    return elementwise(lambda values, bases: np.log(values) / np.log(bases), x, base)
 
 
-def log(x: Array, base: float = np.e) -> Array:
-    return np.asarray(np.log(x) / np.log(base))
+def _rounded(values: Array, digits: Array) -> Array:
+    """R's: the nearer of the two neighbours as doubles, and in a tie the even one."""
+    shift = 10.0**digits
+    floor = np.floor(values * shift)
+    down, up = floor / shift, np.ceil(values * shift) / shift
+    is_tie = values - down == up - values
+    return np.where((values - down < up - values) | (is_tie & (floor % 2 == 0)), down, up)
 
 
-def as_number(x: Any) -> Any:
-    """R adds booleans as 0 and 1, where NumPy would take their logical or."""
-    return x.astype(float) if getattr(x, "dtype", None) == np.dtype(bool) else x
+def _signif(x: Any, digits: Any = 6) -> Vector:
+    def rounded(values: Array, digits: Array) -> Array:
+        shift = 10 ** (digits - 1 - np.floor(np.log10(np.where(values == 0, 1, np.abs(values)))))
+        return np.asarray(np.rint(values * shift) / shift)
+
+    return elementwise(rounded, x, digits)
 
 
-class _Polynomial:
-    """R's ``poly``: polynomials that are orthonormal over the training rows."""
+def _extreme(strict: Any, lenient: Any) -> Callable[..., Vector]:
+    def function(*columns: Any, na_rm: bool = False) -> Vector:
+        pairwise = lenient if na_rm else strict
+        return elementwise(lambda *x: functools.reduce(pairwise, x), *columns, takes_gaps=True)
 
-    def memorize_chunk(self, x: Array, degree: int = 1, *, raw: bool = False) -> None:
-        if not isinstance(degree, int) or not 0 < degree < len(np.unique(x)):
-            raise ValueError("the degree must be a whole number below the count of distinct values")
-        self.centre, self.scale = x.mean(), x.std()
-        triangle = np.linalg.qr(self._powers(x, degree), mode="r")
-        self.rotation = np.linalg.inv(triangle) * np.sign(np.diag(triangle))
-
-    def memorize_finish(self) -> None:
-        """Nothing is left to learn, as the rows come in one chunk."""
-
-    def transform(self, x: Array, degree: int = 1, *, raw: bool = False) -> Array:
-        if raw:
-            return np.vander(x, degree + 1, increasing=True)[:, 1:]
-        return np.asarray(self._powers(x, degree) @ self.rotation[:, 1:])
-
-    def _powers(self, x: Array, degree: int) -> Array:
-        return np.vander((x - self.centre) / self.scale, degree + 1, increasing=True)
+    return function
 
 
-class _Scale:
-    """R's ``scale``, which divides by the n − 1 standard deviation; patsy's divides by n."""
-
-    def memorize_chunk(self, x: Array, center: float = True, scale: float = True) -> None:
-        self.centre = x.mean() if center is True else float(center)
-        spread = np.sqrt(np.sum((x - self.centre) ** 2) / (len(x) - 1))
-        self.spread = spread if scale is True else 1.0 if scale is False else scale
-
-    def memorize_finish(self) -> None:
-        """Nothing is left to learn, as the rows come in one chunk."""
-
-    def transform(self, x: Array, center: float = True, scale: float = True) -> Array:
-        return np.asarray((x - self.centre) / self.spread)
+def _is_na(x: Any) -> Vector:
+    x = Vector.of(x)
+    is_missing = x.values.codes < 0 if x.is_labels else np.isnan(x.values)
+    return Vector(is_missing.astype(float), np.zeros(len(x), dtype=bool), "logical")
 
 
-class _Center(_Scale):
-    """Unlike patsy's, this takes booleans."""
-
-    def memorize_chunk(self, x: Array, center: float = True, scale: float = False) -> None:
-        super().memorize_chunk(x, center, scale)
-
-
-class _BSpline:
-    """patsy's B-splines, continued as straight lines beyond the range of the training rows."""
-
-    def memorize_chunk(
-        self, x: Array, df: int | None = None, knots: Any = None, **options: Any
-    ) -> None:
-        self.lower = options.get("lower_bound", x.min())
-        self.upper = options.get("upper_bound", x.max())
-        self.basis = patsy.splines.BS()
-        self.basis.memorize_chunk(x, df, None if knots is None else np.atleast_1d(knots), **options)
-
-    def memorize_finish(self) -> None:
-        self.basis.memorize_finish()
-
-    def transform(self, x: Array, *_: Any, **__: Any) -> Array:
-        inside = np.clip(x, self.lower, self.upper)
-        step = 1e-6 * (self.upper - self.lower)
-        ends = self.basis.transform(np.array([self.lower, self.upper]))
-        near = self.basis.transform(np.array([self.lower + step, self.upper - step]))
-        beyond = np.column_stack([np.maximum(inside - x, 0), np.maximum(x - inside, 0)])
-        return np.asarray(self.basis.transform(inside) + beyond @ (ends - near) / step)
+def _find_interval(
+    x: Any, vec: Any, rightmost_closed: bool = False, *, left_open: bool = False
+) -> Vector:
+    x, edges = Vector.of(x), np.array(as_list(vec, "vec"), dtype=float)
+    if (np.diff(edges) < 0).any():
+        raise ValueError("vec must be sorted")
+    found = edges.searchsorted(x.numbers, side="left" if left_open else "right")
+    if rightmost_closed:
+        found += x.numbers == edges[0] if left_open else -1 * (x.numbers == edges[-1])
+    return Vector(np.where(np.isnan(x.numbers), np.nan, found), x.gap)
 
 
-_FROM_PATSY = ("I", "standardize", "cr", "cc", "te")
-_CONTRASTS = ("Treatment", "Sum", "Helmert", "Diff", "Poly")
-_FROM_NUMPY = ("abs", "exp", "sqrt", "log2", "log10", "log1p", "sin", "cos", "floor", "round")
+def _cbind(*columns: Any) -> Vector:
+    vectors = aligned(*columns)
+    return Vector(np.column_stack([each.numbers for each in vectors]), any_gap(vectors))
 
-FUNCTIONS: dict[str, Any] = {
-    **{name: getattr(patsy.builtins, name) for name in _FROM_PATSY + _CONTRASTS},
-    **{name: getattr(np, name) for name in _FROM_NUMPY},
-    "np": np,
-    "C": Factor,
-    "factor": factor,
-    "log": log,
-    "ifelse": np.where,
-    "pmin": lambda *columns: functools.reduce(np.minimum, columns),
-    "pmax": lambda *columns: functools.reduce(np.maximum, columns),
-    "center": patsy.stateful_transform(_Center),
-    "bs": patsy.stateful_transform(_BSpline),
-    "poly": patsy.stateful_transform(_Polynomial),
-    "scale": patsy.stateful_transform(_Scale),
+
+def _combine(*values: Any) -> list[Any]:
+    return [each for value in values for each in as_list(value, "what c() joins")]
+
+
+def _seq(from_: float, to: float, by: Any = None, length_out: Any = None) -> Vector:
+    if length_out is not None:
+        size = whole_number(length_out, "length.out", 1, _LONGEST_SEQUENCE)
+        return Vector.of(np.linspace(from_, to, size))
+    by = (1 if to >= from_ else -1) if by is None else by
+    size = whole_number(np.floor((to - from_) / by + 1e-10) + 1, "its length", 1, _LONGEST_SEQUENCE)
+    return Vector.of(from_ + by * np.arange(size))
+
+
+def _colon(first: Any, last: Any) -> Vector:
+    if isinstance(first, Vector) or isinstance(last, Vector):
+        raise ValueError("inside a function, a colon makes a sequence. For a product, write *")
+    return _seq(first, last)
+
+
+def _known(*columns: Any) -> Array:
+    """A summary skips gaps whatever ``na.rm`` says, as no row with one is used."""
+    vectors = [Vector.of(each) for each in columns]
+    values = np.concatenate([each.numbers[~each.gap] for each in vectors])
+    if not len(values):
+        raise ValueError("it has no values to summarise")
+    return values
+
+
+def _summary(function: Callable[[Array], Any]) -> Callable[..., Any]:
+    return lambda x, *, na_rm=True: function(_known(x))
+
+
+def _mean(x: Any, trim: float = 0, na_rm: bool = True) -> Any:
+    values = _known(x)
+    dropped = min(int(trim * len(values)), (len(values) - 1) // 2)
+    return np.sort(values)[dropped:-dropped].mean() if dropped > 0 else values.mean()
+
+
+def _quantile(
+    x: Any,
+    probs: Any = (0, 0.25, 0.5, 0.75, 1),
+    na_rm: bool = True,
+    names: bool = False,
+    type: int = 7,
+) -> Any:
+    method = _QUANTILE_TYPES[whole_number(type, "type", 1, 9) - 1]
+    return np.quantile(_known(x), as_list(probs, "probs"), method=method)
+
+
+def _of_all(function: Callable[[Array], Any]) -> Callable[..., Any]:
+    def summary(*values: Any, na_rm: bool = True) -> Any:
+        if len(values) > 1 and any(isinstance(each, Vector) for each in values):
+            raise ValueError("it gives one number for all patients. For each, write pmin or pmax")
+        return function(_known(*values))
+
+    return summary
+
+
+def _contr_treatment(n: Any = None, base: int = 1) -> Any:
+    return patsy.Treatment(whole_number(base, "base", 1, factors.MAX_LEVELS) - 1)
+
+
+def _ufunc(function: np.ufunc) -> Callable[..., Vector]:
+    def call(*arguments: Any) -> Vector:
+        # One more would be NumPy's `out`, and overwrite that column.
+        if len(arguments) != function.nin:
+            raise ValueError(f"np.{function.__name__} takes {function.nin} argument(s)")
+        takes_gaps = function in (np.isnan, np.isfinite, np.fmin, np.fmax)
+        return elementwise(function, *arguments, takes_gaps=takes_gaps)
+
+    return call
+
+
+_OF_ONE: dict[str, Any] = {
+    **{name: getattr(np, name) for name in ("abs", "sign", "sqrt", "floor", "trunc")},
+    **{name: getattr(np, name) for name in ("exp", "expm1", "log2", "log10", "log1p")},
+    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan")},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sinh", "cosh", "tanh")},
+    "ceiling": np.ceil,
+    "plogis": special.expit,
+    "qlogis": special.logit,
+    "pnorm": special.ndtr,
+    "qnorm": special.ndtri,
+    "as.logical": lambda x: x != 0,
+    "-": np.negative,
+    "+": np.positive,
+}
+_NUMPY: dict[str, Callable[..., Any]] = {
+    **{
+        name: _ufunc(each)
+        for name, each in vars(np).items()
+        if isinstance(each, np.ufunc) and each.nout == 1 and each.signature is None
+    },
+    "where": ifelse,
+    "isin": lambda element, test_elements: is_in(element, test_elements),
+    "clip": lambda a, a_min, a_max: elementwise(
+        np.clip, a, -np.inf if a_min is None else a_min, np.inf if a_max is None else a_max
+    ),
+    **dict.fromkeys(
+        ("round", "around"), lambda a, decimals=0: elementwise(lambda x: np.round(x, decimals), a)
+    ),
+    "digitize": lambda x, bins, right=False: elementwise(lambda v: np.digitize(v, bins, right), x),
+    "interp": lambda x, xp, fp: elementwise(lambda v: np.interp(v, xp, fp), x),
+    "isclose": lambda a, b: elementwise(np.isclose, a, b),
+    "nan_to_num": lambda x, *, nan=0.0: ifelse(_is_na(x), nan, x),
+    "sinc": _of_one(np.sinc),
+    "fix": _of_one(np.trunc),
 }
 
-_SPLINE = 'cr(x, df=4, constraints="center")'
-# R spellings that are not supported, each with one that is.
-INSTEAD = {
-    "%in%": 'np.isin(x, ["a", "b"]) for membership, or a:b for nesting',
-    "%%": "I(x % 2)",
-    "%/%": "I(x // 2)",
-    "c": "a list, such as [1, 2]",
-    "ns": _SPLINE,
-    "s": _SPLINE,
-    "rcs": _SPLINE,
-    "relevel": 'C(g, Treatment("reference"))',
-    "ordered": "C(g, Poly)",
-    "interaction": "a:b",
-    "cut": "factor(np.digitize(x, [10, 20]))",
-    "as.numeric": "the column alone, once pd.to_numeric has converted it",
-    "as.character": "factor(x)",
-    "::": "the function without its package",
-    "NA": "a column made beforehand, with NaN for its gaps",
-    "contr.sum": "C(g, Sum)",
-    "contr.poly": "C(g, Poly)",
-    "contr.helmert": "C(g, Helmert)",
-    "contr.treatment": "C(g, Treatment)",
-    "as.integer": "floor(x)",
-    "ceiling": "np.ceil(x)",
-    "mean": "center(x)",
-    "sd": "scale(x)",
-    "min": "pmin(x, 0)",
-    "max": "pmax(x, 0)",
-    "offset": "the offset into the outcome, as in I(y - x) ~ ...",
-    "is.na": 'a column made beforehand, such as data["x"].isna()',
+# Each patient's result follows from that patient's values alone.
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: _of_one(each) for name, each in _OF_ONE.items()},
+    **{f"np.{name}": each for name, each in _NUMPY.items()},
+    **dict.fromkeys(("(", "I", "offset"), lambda x: x),
+    **dict.fromkeys(("ifelse", "if_else"), ifelse),
+    "[": lambda *values: list(values),
+    "!": logical_not,
+    "c": _combine,
+    "seq": _seq,
+    "cbind": _cbind,
+    "log": _log,
+    "atan2": lambda y, x: elementwise(np.arctan2, y, x),
+    "round": lambda x, digits=0: elementwise(_rounded, x, digits),
+    "signif": _signif,
+    "pmin": _extreme(np.minimum, np.fmin),
+    "pmax": _extreme(np.maximum, np.fmax),
+    "xor": lambda x, y: elementwise(np.logical_xor, x, y),
+    "is.na": _is_na,
+    "is.finite": _ufunc(np.isfinite),
+    "is.element": lambda el, table: is_in(el, table),
+    "findInterval": _find_interval,
+    "C": factors.with_contrast,
+    "addNA": factors.add_missing_level,
+    "interaction": factors.interaction,
+    "as.character": factors.as_character,
+    "Treatment": lambda reference=None: patsy.Treatment(reference),
+    "Sum": lambda omit=None: patsy.Sum(omit),
+    "Poly": lambda scores=None: patsy.Poly(scores),
+    "Helmert": patsy.Helmert,
+    "Diff": patsy.Diff,
+    "contr.treatment": _contr_treatment,
+    "contr.sum": lambda n=None: patsy.Sum(),
+    "contr.poly": lambda n=None: patsy.Poly(),
+    "contr.helmert": lambda n=None: patsy.Helmert(),
 }
+BINARY = {**OPERATORS, ":": _colon}
+
+# Each gives a constant, which is learned from the rows used.
+SUMMARIES: dict[str, Callable[..., Any]] = {
+    "mean": _mean,
+    "quantile": _quantile,
+    "median": _summary(np.median),
+    "sum": _summary(np.sum),
+    "sd": _summary(lambda x: x.std(ddof=1)),
+    "var": _summary(lambda x: x.var(ddof=1)),
+    "IQR": _summary(lambda x: np.ptp(np.quantile(x, [0.25, 0.75]))),
+    "mad": _summary(lambda x: 1.4826 * np.median(np.abs(x - np.median(x)))),
+    "min": _of_all(np.min),
+    "max": _of_all(np.max),
+    "range": _of_all(lambda x: [x.min(), x.max()]),
+    "unique": lambda x: list(dict.fromkeys(as_list(x))),
+}
+
+# Each learns from the rows used, and returns the function to apply to its first argument.
+TRANSFORMS: dict[str, Callable[..., Callable[[Vector], Vector]]] = {
+    **dict.fromkeys(("factor", "droplevels"), factors.factor),
+    **dict.fromkeys(("ordered", "as.ordered"), factors.ordered),
+    **dict.fromkeys(("as.numeric", "as.double"), factors.as_numeric),
+    "as.integer": factors.as_integer,
+    "relevel": factors.relevel,
+    "cut": factors.cut,
+    "center": bases.center,
+    "scale": bases.scale,
+    "standardize": bases.standardize,
+    "poly": bases.poly,
+    "bs": bases.bs,
+    "ns": bases.ns,
+    "cr": bases.cr,
+}
+
+CONSTANTS: dict[str, Any] = {
+    "True": True,
+    "False": False,
+    "np.e": np.e,
+    **dict.fromkeys(("NULL", "None"), None),
+    **dict.fromkeys(("pi", "np.pi"), np.pi),
+    **dict.fromkeys(("Inf", "np.inf"), np.inf),
+    **dict.fromkeys(("NA", "NA_real_", "NA_integer_", "NA_character_", "NaN", "np.nan"), np.nan),
+    **dict.fromkeys(("Treatment", "contr.treatment"), patsy.Treatment),
+    **dict.fromkeys(("Sum", "contr.sum"), patsy.Sum),
+    **dict.fromkeys(("Poly", "contr.poly"), patsy.Poly),
+    **dict.fromkeys(("Helmert", "contr.helmert"), patsy.Helmert),
+    "Diff": patsy.Diff,
+}
+
+# These say that their argument holds levels.
+MAKE_LEVELS = ("factor", "C", "ordered", "as.ordered", "relevel", "interaction", "as.character")
+# Without these, a result is missing exactly where one of its columns is.
+MOVE_GAPS = {
+    *("&", "|", "%in%", "ifelse", "if_else", "is.na", "is.finite", "is.element", "pmin", "pmax"),
+    *("factor", "ordered", "as.ordered", "droplevels", "C", "addNA", "cut"),
+    *("as.numeric", "as.double", "as.integer"),
+    *("np.where", "np.isin", "np.isnan", "np.isfinite", "np.fmin", "np.fmax", "np.nan_to_num"),
+    *SUMMARIES,
+}
+
+
+def unknown_function(name: str) -> str:
+    last = name.rpartition(".")[2]
+    if last in (*SUMMARIES, "std"):
+        return (
+            f"{name}() depends on the other rows, so it would change meaning for new patients. "
+            f"Write {'sd' if last == 'std' else last}(x), which is learned once and kept."
+        )
+    if name == "rcs":
+        return (
+            "rcs() is not supported. With knots a, b and c, the same curve is "
+            "ns(x, knots = b, Boundary.knots = c(a, c))."
+        )
+    if name in ("s", "te", "lo", "pspline"):
+        return f"{name}() is a penalised smooth, which is not supported. ns(x, df) is unpenalised."
+    return (
+        f"{name}() is not a known function. Use one of NumPy's element-wise ones, as in "
+        "np.tanh(x), or pass your own with functions={'name': ...}."
+    )

@@ -1,5 +1,6 @@
 """Who could be given what at each stage: eligibility and feasible sets."""
 
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,11 +9,15 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array, quote
-from iqlearn.design.encoder import NOT_RANDOMISED, Encoder
-from iqlearn.design.expression import compared_constants
-from iqlearn.design.formula import alias, columns_of, parse_formula, variables_of
-from iqlearn.design.table import Column, StageTable, Table, as_categorical, recode
-from iqlearn.design.variable import complete
+from iqlearn.design import syntax
+from iqlearn.design.column import Column
+from iqlearn.design.encoder import NOT_RANDOMISED
+from iqlearn.design.formula import Variable, bare, parse_variable
+from iqlearn.design.labels import as_categorical, find_column, recode
+from iqlearn.design.syntax import Chain, ColumnName, Literal
+from iqlearn.design.table import StageTable, Table
+from iqlearn.design.variable import LearnedVariable, complete
+from iqlearn.design.vectors import spellings
 
 
 class Condition:
@@ -21,37 +26,44 @@ class Condition:
     def __init__(self, text: str, table: Table, functions: Mapping[str, Any]) -> None:
         if not isinstance(text, str):
             raise TypeError(f"A condition is a column name or text such as 'R == 0', not {text!r}.")
-        self.text = text
-        is_column = text in table.frame.columns
-        if is_column and table[text].kind == "label":
-            levels = table[text].labels.categories
+        self.text, names = text, table.frame.columns
+        name = find_column(text, names)
+        variable = parse_variable(text, names, functions) if name is None else bare(name)
+        if variable.is_column and table[variable.columns[0]].kind == "label":
+            levels = table[variable.columns[0]].labels.categories
             raise ValueError(f'{text!r} holds {quote(levels)}. Write a test: "{text} == ...".')
-        expression = f"`{text}`" if is_column else text
-        terms = parse_formula(f"~ 0 + I(1 * ({expression}))", table.frame.columns, functions).terms
-        self.columns = columns_of(terms)
-        (variable,) = variables_of(terms)
-        for name, value in compared_constants(str(variable.code)):
-            column = next(c for i, c in enumerate(variable.columns) if alias(i) == name)
-            _check_label(table[column], column, value)
+        self.columns = list(variable.columns)
+        _check_labels(variable, table)
         known = complete([variable], table, functions)
         if not known.any():
             raise ValueError(f"{text!r} cannot be told for any patient: its columns are empty.")
-        self._encoder = Encoder([terms], table, known, functions, {})
+        self._variable = LearnedVariable(variable, table, np.flatnonzero(known), functions)
 
     def evaluate(self, table: Table) -> tuple[Array, Array]:
         """The rows where it is true, and those where it is false. With a gap it is neither."""
-        (values,), known = self._encoder.encode(table)
-        if not np.isin(values, (0, 1)).all():
+        found = self._variable.evaluate(table, slice(None))
+        if found.is_labels or not np.isin(found.values[~found.gap], (0, 1)).all():
             raise ValueError(f"{self.text!r} must be true or false. Write a test, as in 'R == 0'.")
-        return values[:, 0] == 1, known & (values[:, 0] == 0)
+        return found.values == 1, found.values == 0
 
 
-def _check_label(column: Column, name: Hashable, value: object) -> None:
+def _check_labels(variable: Variable, table: Table) -> None:
     """A misspelt label would quietly match nobody."""
-    if column.kind == "label" or isinstance(value, str):
-        levels = column.labels.categories.tolist()
-        if value not in levels and len(levels) > 1:
-            raise ValueError(f"{name!r} is never {value!r}. It holds {quote(levels)}.")
+    for node, _ in syntax.walk(variable.tree):
+        if not isinstance(node, Chain) or node.operators[0] not in ("==", "!=", "%in%"):
+            continue
+        names = [each.name for each in node.operands if isinstance(each, ColumnName)]
+        listed = [
+            each
+            for operand in node.operands
+            for each in (syntax.children(operand) if node.operators[0] == "%in%" else [operand])
+        ]
+        values = [each.value for each in listed if isinstance(each, Literal)]
+        for name, value in itertools.product(names, values):
+            if table[name].kind == "label" or isinstance(value, str):
+                levels = table[name].labels.categories.tolist()
+                if len(levels) > 1 and not any(spellings(value) & spellings(e) for e in levels):
+                    raise ValueError(f"{name!r} is never {value!r}. It holds {quote(levels)}.")
 
 
 @dataclass(frozen=True)
@@ -59,7 +71,8 @@ class Treatment:
     """One stage's treatment. ``arms`` holds each row's position in ``labels``, or −1.
 
     ``feasible`` holds a condition for each restricted arm. ``never_after`` holds the arms that the
-    trial never gave after an earlier treatment's label.
+    design rules out after an earlier treatment's label, and ``unseen_after`` those that never
+    followed it but may have been possible.
     """
 
     name: str
@@ -68,6 +81,7 @@ class Treatment:
     eligible: Condition | None = None
     feasible: Mapping[int, Condition] = field(default_factory=dict)
     never_after: Mapping[tuple[str, Hashable], list[int]] = field(default_factory=dict)
+    unseen_after: Mapping[tuple[str, Hashable], list[int]] = field(default_factory=dict)
 
     @property
     def coding(self) -> Array:
@@ -94,11 +108,17 @@ class Treatment:
             f"{self.name} = {self.labels[a]} is feasible where {c.text}"
             for a, c in self.feasible.items()
         ]
-        for (name, label), arms in self.never_after.items():
-            labels = " or ".join(str(self.labels[arm]) for arm in arms)
-            lines.append(
-                f"{self.name} is never {labels} after {name} = {label}: taken as infeasible"
-            )
+        verdicts = (
+            (self.never_after, "taken as infeasible"),
+            (self.unseen_after, "that may be chance, so it is taken as feasible"),
+        )
+        for cells, verdict in verdicts:
+            for (name, label), arms in cells.items():
+                labels = " or ".join(str(self.labels[arm]) for arm in arms)
+                lines.append(
+                    f"{self.name} is never {labels} after {name} = {label}: {verdict}, unless "
+                    "feasible= says otherwise"
+                )
         return lines
 
 
@@ -133,7 +153,7 @@ def eligibility(
     eligible, skipped = rule.evaluate(table) if rule else (everyone, ~everyone)
     replaced: dict[Hashable, Column] = {}
     for each in earlier:
-        if each.eligible and each.name in table.frame.columns:
+        if each.eligible and table.spelling(each.name) in table.frame.columns:
             was_eligible, was_skipped = each.eligible.evaluate(table)
             labels = StageTable(table, was_eligible, {}, None)[each.name].labels
             if NOT_RANDOMISED not in labels.categories:

@@ -1,6 +1,6 @@
 """Outcomes and stage rewards."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,15 +33,33 @@ class Outcome:
         return float(values[above - 1] + values[above]) / 2
 
 
+@dataclass(frozen=True)
+class TotalOutcome:
+    """The sum of the stages' rewards; NaN where one is missing."""
+
+    label: str
+    values: Array
+
+    @classmethod
+    def of(cls, rewards: Sequence[Outcome | None]) -> "TotalOutcome":
+        given = [each for each in rewards if each]
+        values = np.sum([np.where(each.present, each.values, np.nan) for each in given], axis=0)
+        return cls(" + ".join(each.variable.label for each in given), values)
+
+    def differs_from(self, other: "TotalOutcome") -> bool:
+        """For any patient who has both, by more than rounding."""
+        return bool((np.abs(self.values - other.values) > 1e-9 * np.nanstd(self.values)).any())
+
+
 def read_outcome(table: Table, outcome: Variable, functions: Mapping[str, Any]) -> Outcome:
     present = complete([outcome], table, functions)
     rows = np.flatnonzero(present)
     if not len(rows):
         raise ValueError(f"the outcome {outcome.label!r} is missing in all {count(len(table))}.")
-    for name in outcome.columns if outcome.code is None else ():
-        if doubt := table[name].doubt:
-            raise ValueError(f"{doubt}.")
-    values = LearnedVariable(outcome, table, rows, functions).evaluate(table, rows)
+    if outcome.is_offset:
+        raise ValueError(f"{outcome.label} belongs on the right of the formula.")
+    learned = LearnedVariable(outcome, table, rows, functions)
+    values = learned.checked(learned.evaluate(table, rows))
     if isinstance(values, pd.Categorical) and values.categories.inferred_type != "boolean":
         raise ValueError(
             f"the outcome {outcome.label!r} holds labels, such as {quote(values.categories)}. "

@@ -1,6 +1,6 @@
 """Each patient's chance of each treatment: known, recorded in a column, counted or modelled."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -8,14 +8,18 @@ import numpy as np
 from scipy import special
 
 from iqlearn.common import Array, count, naming, quote
+from iqlearn.design.calibration import check_propensities
+from iqlearn.design.formula import Variable, split_sides
 from iqlearn.design.history import patterns
+from iqlearn.design.labels import key
+from iqlearn.design.outcome import Outcome
 from iqlearn.design.regression import design_regression
 from iqlearn.design.trial import Trial
 from iqlearn.numerics.least_squares import LeastSquares
 from iqlearn.numerics.logistic import fit_logistic
 
 
-def read_propensities(trial: Trial, given: Any) -> list[Array]:
+def read_propensities(trial: Trial, given: Any, rewards: Sequence[Outcome | None]) -> list[Array]:
     """For each stage (n, J) chances, missing where they are unknown or do not apply."""
     names = [each.name for each in trial.treatments]
     if not isinstance(given, Mapping):
@@ -24,12 +28,12 @@ def read_propensities(trial: Trial, given: Any) -> list[Array]:
                 f"propensity must say which treatment {given!r} is for: {{{names[0]!r}: ...}}."
             )
         given = dict.fromkeys(names, given)
-    if unknown := [name for name in given if name not in names]:
-        raise ValueError(f"propensity's keys must be among {quote(names)}, not {quote(unknown)}.")
+    given = trial.by_treatment("propensity", given)
     chances = []
     for stage, name in enumerate(names, start=1):
         with naming(f"Propensity of {name!r}"):
-            chances.append(_read_stage(trial, stage, given.get(name)))
+            later = [each.variable for each in rewards[stage - 1 :] if each]
+            chances.append(_read_stage(trial, stage, given.get(name), later))
     return chances
 
 
@@ -39,7 +43,7 @@ def describe_propensity(given: Any) -> str:
     return "the observed shares" if given is None else str(given)
 
 
-def _read_stage(trial: Trial, stage: int, given: Any) -> Array:
+def _read_stage(trial: Trial, stage: int, given: Any, later_rewards: Sequence[Variable]) -> Array:
     treatment, history = trial.treatment(stage), trial.histories[stage - 1]
     options = history.eligible[:, None] & np.ones(len(treatment.labels), dtype=bool)
     options &= True if history.feasible is None else history.feasible
@@ -53,12 +57,11 @@ def _read_stage(trial: Trial, stage: int, given: Any) -> Array:
     elif isinstance(given, Mapping):
         chances = _by_label(given, treatment.labels, options)
     elif isinstance(given, str) and "~" in given:
-        chances = _modelled(trial, stage, given, options)
+        chances = _modelled(trial, stage, given, options, later_rewards)
     elif isinstance(given, str):
         if history.table[given].kind != "number":
             raise ValueError(f"{given!r} must hold the probability of the treatment received.")
-        chances = np.full(options.shape, np.nan)
-        chances[treated, treatment.arms[treated]] = history.table[given].values[treated]
+        chances = _recorded(history.table[given].values, treatment.arms, options, treated)
     else:
         raise TypeError(
             f"A propensity is a number, a dict, a formula or a column name, not {given!r}."
@@ -70,6 +73,17 @@ def _read_stage(trial: Trial, stage: int, given: Any) -> Array:
             f"it is zero, or no probability, for the treatment that {count(bad, 'patient')} "
             "received."
         )
+    if given is not None and not (isinstance(given, str) and "~" in given):
+        check_propensities(trial, treatment, given, chances, options, treated)
+    return chances
+
+
+def _recorded(received: Array, arms: Array, options: Array, treated: Array) -> Array:
+    """The other treatments' are known only if there is one other, or nothing is left for them."""
+    is_implied = (options.sum(axis=1) == 2) | (received == 1)
+    chances = np.full(options.shape, np.nan)
+    chances[treated] = (np.where(is_implied, 1 - received, np.nan)[:, None] * options)[treated]
+    chances[treated, arms[treated]] = received[treated]
     return chances
 
 
@@ -100,6 +114,8 @@ def _equal(chance: float, options: Array) -> Array:
 def _by_label(
     given: Mapping[Hashable, float], labels: tuple[Hashable, ...], options: Array
 ) -> Array:
+    given = {key(label): each for label, each in given.items()}
+    labels = tuple(map(key, labels))
     if not set(labels) <= set(given):
         raise ValueError(f"it needs a probability for each of {quote(labels)}, not {quote(given)}.")
     chances = options * np.array([given[label] for label in labels], dtype=float)
@@ -111,13 +127,25 @@ def _by_label(
     return np.asarray(chances / np.where(totals > 0, totals, 1))
 
 
-def _modelled(trial: Trial, stage: int, formula: str, options: Array) -> Array:
+def _modelled(
+    trial: Trial, stage: int, formula: str, options: Array, later_rewards: Sequence[Variable]
+) -> Array:
     """A logistic or multinomial regression within each pattern of feasible treatments.
 
     It is unweighted, as it describes how the sampled patients were treated.
     """
-    name, right = trial.treatment(stage).name, formula.split("~", 1)[1]
-    design = design_regression("its model", trial, stage, f"~ {right}", needs_treatment=False)
+    name, (left, right) = trial.treatment(stage).name, split_sides(formula)
+    if left and trial.table.spelling(left.strip("`")) != name:
+        raise ValueError(f"{formula!r} is a model of {left!r}. Start it with '~'.")
+    design = design_regression(
+        "its model",
+        trial,
+        stage,
+        f"~ {right}",
+        needs_treatment=False,
+        takes_offset=False,
+        later_rewards=later_rewards,
+    )
     sample, pattern = design.sample, patterns(options)
     if sample.features.contrast.size:
         raise ValueError(f"{name!r} cannot predict itself. Leave it out of {formula!r}.")

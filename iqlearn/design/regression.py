@@ -8,11 +8,12 @@ import numpy as np
 from iqlearn.common import Array, count, naming, quote
 from iqlearn.design.arrays import Features, Sample
 from iqlearn.design.encoder import Encoder
-from iqlearn.design.formula import Formula, Term, Variable, bare, columns_of, variables_of
+from iqlearn.design.formula import Formula, Term, Variable, bare
 from iqlearn.design.history import History, Treatment
 from iqlearn.design.outcome import Outcome, read_outcome
 from iqlearn.design.rows import check_enough_rows, prepare_solver, present_rows, settle_rows
 from iqlearn.design.trial import Trial
+from iqlearn.numerics.least_squares import LeastSquares
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ class Regression:
     @property
     def history(self) -> History:
         return self.trial.histories[self.stage - 1]
+
+    @property
+    def column_terms(self) -> list[Term]:
+        """The term behind each coefficient."""
+        return _column_terms(self.encoder, self.treatment)
 
     def features(self, history: History) -> Features:
         """The terms of new patients."""
@@ -85,6 +91,7 @@ def design_regression(
     *,
     needs_treatment: bool = True,
     takes_reward: bool = True,
+    takes_offset: bool = True,
     fills_reward: bool = False,
     later_rewards: Sequence[Variable] = (),
 ) -> Regression:
@@ -95,8 +102,12 @@ def design_regression(
         reward = read_reward(trial, stage, formula, takes_reward)
         future = [trial.outcome.variable, *later_rewards, *([reward.variable] if reward else [])]
         _check_time_order(formula, trial, stage, future)
-        main, contrast = _split_terms(formula, trial, stage)
-        if needs_treatment and not contrast:
+        if formula.offsets and not takes_offset:
+            raise ValueError(
+                f"{formula.offsets[0].label} is part of a Q-value, which this model does not "
+                "predict. Leave it out."
+            )
+        if needs_treatment and bare(treatment.name) not in formula.variables:
             raise ValueError(
                 f"{text!r} leaves out the treatment {treatment.name!r}. Add it, alone or with the "
                 f"covariates that may tailor it: {treatment.name} * (...)."
@@ -106,7 +117,7 @@ def design_regression(
             every_need |= present_rows(
                 [reward.variable], trial.table, trial.functions, trial.missing
             )
-        variables = [bare(treatment.name), *variables_of(formula.terms)]
+        variables = [bare(treatment.name), *formula.variables]
         terms = present_rows(
             variables, history.table, trial.functions, trial.missing, history.eligible
         )
@@ -116,7 +127,7 @@ def design_regression(
         _check_arms(treatment, used)
 
         labels: dict[Hashable, Sequence[Hashable]] = {t.name: t.labels for t in trial.treatments}
-        encoder = Encoder([main, contrast], history.table, used, trial.functions, labels)
+        encoder = _learn_terms(formula, trial, stage, used, labels)
         names = encoder.names[0] + [
             code if name == "Intercept" else f"{code}:{name}"
             for code in treatment.code_names
@@ -124,6 +135,8 @@ def design_regression(
         ]
         check_enough_rows(names, used, left_out, encoder)
         features = _encode(encoder, history, treatment)
+        if stage > 1:
+            features = replace(features, first_arms=trial.treatment(1).arms)
         # Where the design itself ties treatments together, some of their terms are redundant.
         may_alias = None
         if history.is_restricted:
@@ -160,12 +173,18 @@ def read_reward(
 
 
 def _encode(encoder: Encoder, history: History, treatment: Treatment) -> Features:
-    (main, contrast), covered = encoder.encode(history.table, history.can_choose)
-    return Features(main, contrast, treatment.coding, covered, history.feasible)
+    found = encoder.encode(history.table, history.can_choose)
+    main, contrast = found.matrices
+    return Features(main, contrast, treatment.coding, found.covered, history.feasible, found.offset)
+
+
+def _column_terms(encoder: Encoder, treatment: Treatment) -> list[Term]:
+    contrast = [(bare(treatment.name), *term) for term in encoder.terms(1)]
+    return encoder.terms(0) + contrast * len(treatment.code_names)
 
 
 def _check_time_order(formula: Formula, trial: Trial, stage: int, outcomes: list[Variable]) -> None:
-    columns = set(columns_of(formula.terms))
+    columns = set(formula.columns)
     future = [each.name for each in trial.treatments[stage:] if each.name in columns]
     # A change score shares its baseline with the covariates; only the whole of it is the outcome.
     future += dict.fromkeys(each.label for each in outcomes if columns.issuperset(each.columns))
@@ -174,34 +193,69 @@ def _check_time_order(formula: Formula, trial: Trial, stage: int, outcomes: list
             f"the formula uses {quote(future)}, which is not known when the stage-{stage} "
             "treatment is chosen. List only earlier columns; a dot brings in every column."
         )
-    for variable in variables_of(formula.terms):
+    for variable in formula.variables:
         for position, treatment in enumerate(trial.treatments[:stage], start=1):
             name = treatment.name
             allowed = position < stage and name in variable.only_compared
-            if variable.code is not None and name in variable.columns and not allowed:
+            if not variable.is_column and name in variable.columns and not allowed:
                 raise ValueError(
                     f"the treatment {name!r} stands inside {variable.label}. Treatments are coded "
                     f"for you: write {name} alone, or in an interaction such as {name}:x."
                 )
 
 
-def _split_terms(formula: Formula, trial: Trial, stage: int) -> tuple[list[Term], list[Term]]:
-    """The terms without the treatment, and those with it, from which it is then removed."""
+def _learn_terms(
+    formula: Formula,
+    trial: Trial,
+    stage: int,
+    used: Array,
+    labels: Mapping[Hashable, Sequence[Hashable]],
+) -> Encoder:
+    """For the terms without the treatment, and those with it, from which it is then removed."""
+    treatment, history = trial.treatment(stage), trial.histories[stage - 1]
 
-    def without(treatment: Treatment, terms: list[Term]) -> list[Term]:
-        own = bare(treatment.name)
-        return [tuple(each for each in term if each != own) for term in terms if own in term]
+    def learn(terms: list[Term]) -> Encoder:
+        main = [term for term in terms if bare(treatment.name) not in term]
+        parts = sorted(main, key=bool), sorted(_without(treatment, terms), key=bool)
+        return Encoder(parts, formula.offsets, history.table, used, trial.functions, labels)
 
-    terms, own = list(formula.terms), trial.treatment(stage)
-    # For a factor in R, A:x without x gives every arm its own slope. A code of ±1 does that only
-    # beside x, so x is added where a factor is plainly meant.
-    for treatment in trial.treatments[:stage]:
-        if formula.has_nesting or (treatment is own and len(own.labels) > 2):
-            terms += [
-                term for term in without(treatment, terms) if set(term) not in map(set, terms)
-            ]
-    main = [term for term in terms if bare(own.name) not in term]
-    return sorted(main, key=bool), sorted(without(own, terms), key=bool)
+    implied = _implied_terms(formula, trial, stage)
+    encoder = learn([*formula.terms, *implied])
+    if not implied:
+        return encoder
+    # An implied term is not needed where others span it, as bs(x) spans x.
+    matrix, terms = (
+        _encode(encoder, history, treatment).matrix(treatment.arms),
+        _column_terms(encoder, treatment),
+    )
+    is_implied = np.array([set(term) in map(set, implied) for term in terms])
+    order = np.argsort(is_implied, kind="stable")
+    adds_to_span = order[LeastSquares(matrix[:, order], used).kept]
+    needed = [
+        term for term in implied if any(set(terms[each]) == set(term) for each in adds_to_span)
+    ]
+    return encoder if needed == implied else learn([*formula.terms, *needed])
+
+
+def _implied_terms(formula: Formula, trial: Trial, stage: int) -> list[Term]:
+    """For a factor in R, A:x without x gives every arm its own slope. Our codes need x for that.
+
+    Only a column that itself holds −1 and 1 is a number, whose product with x has opposite slopes.
+    """
+    terms = list(formula.terms)
+    for position, treatment in enumerate(trial.treatments[:stage], start=1):
+        is_number = set(treatment.labels) == {-1, 1} and not formula.has_nesting
+        is_coded_by_patsy = position < stage and len(treatment.labels) != 2
+        if not is_number and not is_coded_by_patsy:
+            present = set(map(frozenset, terms))
+            terms += [term for term in _without(treatment, terms) if frozenset(term) not in present]
+    return terms[len(formula.terms) :]
+
+
+def _without(treatment: Treatment, terms: Sequence[Term]) -> list[Term]:
+    """The terms that hold a treatment, with it taken out."""
+    own = bare(treatment.name)
+    return [tuple(each for each in term if each != own) for term in terms if own in term]
 
 
 def _check_arms(treatment: Treatment, used: Array) -> None:

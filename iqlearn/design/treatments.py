@@ -1,14 +1,15 @@
 """Reading a stage's treatment, and refusing designs that were not declared."""
 
-import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array, IQLearnWarning, count, quote
+from iqlearn.common import Array, count, quote
+from iqlearn.design.column import is_nested, without_arrow_dictionary
+from iqlearn.design.empty_cells import never_after
 from iqlearn.design.history import (
     Condition,
     History,
@@ -17,60 +18,69 @@ from iqlearn.design.history import (
     patterns,
     with_feasible_sets,
 )
+from iqlearn.design.labels import position
 from iqlearn.design.table import Table
 
 # By chance, a count expected to be this large is zero less than once in a thousand.
 _NO_ACCIDENT = 7
-# And this large, once in twenty. Ruling out a path that nobody took errs on the safe side.
-_UNLIKELY = 3
 _SCANNED_ROWS = 2_000
 
 
-def read_treatment(
+def read_first_treatment(name: str, table: Table) -> tuple[Treatment, History]:
+    history = eligibility(None, (), table)
+    return _read_labels(name, history), history
+
+
+def read_later_treatment(
     name: str,
     table: Table,
     earlier: Sequence[Treatment],
+    *,
     eligible: str | None,
     feasible: Mapping[Hashable, str],
     functions: Mapping[str, Any],
     has_outcome: Array,
+    clusters: Array | None,
+    later_columns: Collection[Hashable],
 ) -> tuple[Treatment, History]:
-    if not earlier and (eligible or feasible):
-        raise ValueError(
-            "eligible= and feasible= are for later stages. Analyse patients who had other first "
-            "options separately."
-        )
+    if not isinstance(feasible, Mapping):
+        raise TypeError(f"feasible= needs a dict from labels to conditions, not {feasible!r}.")
     rule = None if eligible is None else Condition(eligible, table, functions)
     history = eligibility(rule, earlier, table)
-    treatment = replace(_read_labels(name, history), eligible=rule)
-    if not earlier:
-        return treatment, history
+    treatment = replace(_read_labels(name, history, declared=feasible), eligible=rule)
     _check_everyone_treated(treatment, history, has_outcome & (earlier[0].arms >= 0))
-    if not treatment.labels:
+    if rule is not None and not treatment.labels:
+        _check_nobody_treated(name, table, rule)
         return treatment, history
-    if unknown := [label for label in feasible if label not in treatment.labels]:
+    if unknown := [label for label in feasible if position(label, treatment.labels) < 0]:
         raise ValueError(
             f"feasible= names {quote(unknown)}, but {name!r} has {quote(treatment.labels)}."
         )
     conditions = {
-        treatment.labels.index(label): Condition(text, history.table, functions)
+        position(label, treatment.labels): Condition(text, history.table, functions)
         for label, text in feasible.items()
     }
     treatment = replace(treatment, feasible=conditions)
-    treatment = replace(treatment, never_after=_never_after(treatment, earlier))
+    by_design, by_chance = never_after(treatment, earlier, clusters)
+    treatment = replace(treatment, never_after=by_design, unseen_after=by_chance)
     history = with_feasible_sets(history, treatment)
     if feasible:
         _check_feasible(treatment, history)
     elif rule is None:
-        _check_no_placeholder(table, treatment, [each.name for each in earlier])
+        _check_no_placeholder(table, treatment, [*(each.name for each in earlier), *later_columns])
     return treatment, history
 
 
-def _read_labels(name: str, history: History) -> Treatment:
+def _read_labels(name: str, history: History, declared: Collection[Hashable] = ()) -> Treatment:
     if not history.eligible.any():
         return Treatment(name, (), np.full(len(history.table), -1))
     column = history.table[name]
     levels = tuple(column.labels.categories.tolist())
+    if not set(column.missing_codes) <= set(declared):
+        raise ValueError(
+            f"{column.doubt}. If those patients were not randomised, say who was with eligible=. "
+            "If it is a real treatment, make the column a Categorical."
+        )
     # Text such as "1" and "2" makes good labels; a "." among them does not.
     if column.doubt and pd.to_numeric(pd.Series(levels), errors="coerce").isna().any():
         raise ValueError(
@@ -93,6 +103,19 @@ def _read_labels(name: str, history: History) -> Treatment:
     return Treatment(name, levels, arms)
 
 
+def _check_nobody_treated(name: str, table: Table, rule: Condition) -> None:
+    """One label may be a filler, but several are a randomisation that the rule would discard."""
+    if table.spelling(name) not in table.frame.columns:
+        return
+    column = table[name]
+    if len(column.labels.categories) > 1:
+        raise ValueError(
+            f"eligible= says {rule.text!r}, which is true of nobody, but "
+            f"{count(column.present.sum(), 'patient')} have {name!r} equal to "
+            f"{quote(column.labels.categories)}. Check how {quote(rule.columns)} is coded."
+        )
+
+
 def _check_everyone_treated(treatment: Treatment, history: History, finished: Array) -> None:
     if unknown := np.sum(finished & ~history.eligible & ~history.skipped):
         raise ValueError(
@@ -111,25 +134,6 @@ def _check_everyone_treated(treatment: Treatment, history: History, finished: Ar
 
 def _declare(treatment: Treatment) -> str:
     return f'Say who was randomised, as in eligible={{"{treatment.name}": "R == 0"}}.'
-
-
-def _never_after(
-    treatment: Treatment, earlier: Sequence[Treatment]
-) -> dict[tuple[str, Hashable], list[int]]:
-    """Options that differ by earlier treatment. The data say nothing of those never given."""
-    found = {}
-    for each in earlier:
-        both = (each.arms >= 0) & (treatment.arms >= 0)
-        shape = len(each.labels), len(treatment.labels)
-        cells = each.arms[both] * shape[1] + treatment.arms[both]
-        counts = np.bincount(cells, minlength=shape[0] * shape[1]).reshape(shape)
-        expected = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / max(counts.sum(), 1)
-        never = (counts == 0) & (expected >= 1)
-        never[:, list(treatment.feasible)] = False
-        if expected[never].sum() >= _UNLIKELY:
-            for arm in np.flatnonzero(never.any(axis=1)):
-                found[each.name, each.labels[arm]] = np.flatnonzero(never[arm]).tolist()
-    return found
 
 
 def _check_feasible(treatment: Treatment, history: History) -> None:
@@ -155,18 +159,16 @@ def _check_feasible(treatment: Treatment, history: History) -> None:
             )
 
 
-def _check_no_placeholder(table: Table, treatment: Treatment, earlier: Sequence[str]) -> None:
+def _check_no_placeholder(table: Table, treatment: Treatment, ignored: Sequence[Hashable]) -> None:
     """Look for a label that marks patients who were not randomised, by a two-level column."""
     treated = np.flatnonzero(treatment.arms >= 0)
     treated = treated[:: 1 + len(treated) // _SCANNED_ROWS]
     arms = treatment.arms[treated]
     exact, filled = {}, {}
     for name, series in table.frame.iloc[treated].items():
-        if name in earlier or (
-            series.dtype == object and not series.map(pd.api.types.is_hashable).all()
-        ):
+        if name in ignored or is_nested(series):
             continue
-        codes, levels = pd.factorize(series)
+        codes, levels = pd.factorize(without_arrow_dictionary(series))
         sides = [set(arms[codes == side]) for side in (0, 1)] if len(levels) == 2 else []
         if sides and min(map(len, sides)) > 1 and not sides[0] & sides[1] and len(arms) >= 20:
             raise ValueError(
@@ -190,10 +192,10 @@ def _check_no_placeholder(table: Table, treatment: Treatment, earlier: Sequence[
             f"as if that label was not randomised. {_declare(treatment)} Or say who could receive "
             f"each label with feasible=. If {name!r} was only derived from the treatment, drop it."
         )
-    for arm, (name, level) in filled.items() if not exact and not treatment.never_after else ():
-        warnings.warn(
-            f"{treatment.name!r} is always {treatment.labels[arm]!r} when {name!r} is {level!r}. "
-            f"If those patients were not randomised, the fit is wrong. {_declare(treatment)}",
-            IQLearnWarning,
-            stacklevel=2,
+    if filled and not exact and not treatment.never_after:
+        arm, (name, level) = next(iter(filled.items()))
+        raise ValueError(
+            f"{treatment.name!r} is always {treatment.labels[arm]!r} when {name!r} is {level!r}, "
+            f"as if those patients were not randomised. {_declare(treatment)} If {name!r} is only "
+            "a consequence of the treatment, drop it."
         )

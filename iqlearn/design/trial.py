@@ -1,19 +1,20 @@
 """A trial's data, with the choices that hold for every regression on them."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array, check_choice, count, naming, quote
+from iqlearn.common import Array, check_choice, count, naming, quote, warn
+from iqlearn.design.column import check_identifiers
 from iqlearn.design.formula import Formula, bare, parse_formula
 from iqlearn.design.history import History, Treatment, eligibility, patterns, with_feasible_sets
 from iqlearn.design.outcome import Outcome, read_outcome
 from iqlearn.design.rows import present_rows
 from iqlearn.design.table import Table
-from iqlearn.design.treatments import read_treatment
+from iqlearn.design.treatments import read_first_treatment, read_later_treatment
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -27,7 +28,7 @@ class Settings:
     missing: str = "drop"
     weights: str | None = None
     cluster: str | None = None
-    pseudo_outcome: str = "fitted"
+    pseudo_outcome: str = "auto"
     functions: Mapping[str, Any] | None = None
     cov_type: str = "HC2"
     n_jobs: int | None = None
@@ -45,6 +46,7 @@ class Trial:
     weights: Array | None
     clusters: Array | None
     needs: Mapping[str, Array]
+    warned: set[str] = field(default_factory=set)
 
     @property
     def direction(self) -> int:
@@ -64,7 +66,17 @@ class Trial:
         return np.ones(len(self.table)) if self.weights is None else self.weights
 
     def parse(self, text: str) -> Formula:
-        return _parse(text, self.table, self.settings)
+        formula = _parse(text, self.table, self.settings)
+        # Several regressions may read one formula.
+        for message in formula.warnings:
+            if message not in self.warned:
+                self.warned.add(message)
+                warn(message)
+        return formula
+
+    def by_treatment(self, option: str, given: Any) -> dict[str, Any]:
+        """An option's dict, keyed by the treatments' names."""
+        return _by_treatment(option, given, self.settings.treatments, self.table)
 
     def treatment(self, stage: int) -> Treatment:
         check_choice("stage", stage, range(1, len(self.treatments) + 1))
@@ -98,18 +110,18 @@ class Trial:
 
 
 def read_trial(table: Table, last_formula: str, settings: Settings) -> Trial:
-    names, functions = settings.treatments, settings.functions or {}
+    names = tuple(map(table.spelling, settings.treatments))
+    columns = {
+        option: table.spelling(getattr(settings, option)) for option in ("weights", "cluster")
+    }
+    settings, functions = replace(settings, treatments=names, **columns), settings.functions or {}
     check_choice("maximize", settings.maximize, (True, False))
     check_choice("missing", settings.missing, ("drop", "raise"))
-    check_choice("pseudo_outcome", settings.pseudo_outcome, ("fitted", "regret"))
+    check_choice("pseudo_outcome", settings.pseudo_outcome, ("auto", "fitted", "regret"))
     if len(set(names)) < len(names):
         raise ValueError(f"treatments names one column twice: {quote(names)}.")
-    eligible, feasible = settings.eligible or {}, settings.feasible or {}
-    for option, given in (("eligible", eligible), ("feasible", feasible)):
-        if not isinstance(given, Mapping) or not set(given) <= set(names):
-            raise ValueError(
-                f"{option} must be a dict with keys among {quote(names)}, not {given!r}."
-            )
+    eligible = _by_treatment("eligible", settings.eligible or {}, names, table)
+    feasible = _by_treatment("feasible", settings.feasible or {}, names, table)
     with naming(f"Stage-{len(names)} model"):
         variable = _parse(last_formula, table, settings).outcome
         if variable is None:
@@ -117,25 +129,44 @@ def read_trial(table: Table, last_formula: str, settings: Settings) -> Trial:
         outcome = read_outcome(table, variable, functions)
         present_rows([variable], table, functions, settings.missing)
 
-    treatments: list[Treatment] = []
-    histories = []
-    for stage, name in enumerate(names, start=1):
-        with naming(f"Stage-{stage} treatment"):
-            conditions = eligible.get(name), feasible.get(name, {})
-            treatment, history = read_treatment(
-                name, table, treatments, *conditions, functions, outcome.present
-            )
-        treatments.append(treatment)
-        histories.append(history)
-    enrolled = (treatments[0].arms >= 0) | outcome.present
+    if eligible.get(names[0]) or feasible.get(names[0]):
+        raise ValueError(
+            "eligible= and feasible= are for later stages. Analyse patients who had other first "
+            "options separately."
+        )
+    with naming("Stage-1 treatment"):
+        first, history = read_first_treatment(names[0], table)
+    enrolled = (first.arms >= 0) | outcome.present
     weights = None if settings.weights is None else _read_weights(table, settings.weights, enrolled)
     clusters = (
         None if settings.cluster is None else _read_clusters(table, settings.cluster, enrolled)
     )
+    treatments, histories = [first], [history]
+    for stage, name in enumerate(names[1:], start=2):
+        with naming(f"Stage-{stage} treatment"):
+            treatment, history = read_later_treatment(
+                name,
+                table,
+                treatments,
+                eligible=eligible.get(name),
+                feasible=feasible.get(name) or {},
+                functions=functions,
+                has_outcome=outcome.present,
+                clusters=clusters,
+                later_columns=(*outcome.variable.columns, *names[stage:]),
+            )
+        treatments.append(treatment)
+        histories.append(history)
     needs = {} if weights is None else {"weight of zero": weights > 0}
     return Trial(
         table, settings, outcome, tuple(treatments), tuple(histories), weights, clusters, needs
     )
+
+
+def _by_treatment(option: str, given: Any, names: Sequence[str], table: Table) -> dict[str, Any]:
+    if not isinstance(given, Mapping) or not set(map(table.spelling, given)) <= set(names):
+        raise ValueError(f"{option} must be a dict with keys among {quote(names)}, not {given!r}.")
+    return {table.spelling(name): each for name, each in given.items()}
 
 
 def _parse(text: str, table: Table, settings: Settings) -> Formula:
@@ -157,7 +188,7 @@ def _check_recorded(table: Table, option: str, name: str, enrolled: Array) -> No
 
 def _read_weights(table: Table, name: str, enrolled: Array) -> Array:
     _check_recorded(table, "weights", name, enrolled)
-    if table[name].kind == "label":
+    if table[name].kind == "label" or table[name].doubt:
         raise ValueError(f"weights: {table[name].doubt or f'{name!r} must hold numbers'}.")
     weights = np.where(enrolled, table[name].values, 0)
     if (weights < 0).any() or not weights.any():
@@ -168,8 +199,9 @@ def _read_weights(table: Table, name: str, enrolled: Array) -> Array:
 
 def _read_clusters(table: Table, name: str, enrolled: Array) -> Array:
     _check_recorded(table, "cluster", name, enrolled)
+    check_identifiers("cluster", name, table.series(name))
     labels = table[name].labels
-    if labels.categories.isin(["", " ", "."]).any():
+    if labels.categories.isin(["", "."]).any():
         raise ValueError(f"cluster: {name!r} has blank cells. Fill them in, or remove those rows.")
     if len(np.unique(labels.codes[enrolled])) < 5:
         raise ValueError(

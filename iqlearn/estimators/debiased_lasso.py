@@ -2,17 +2,22 @@
 
 import math
 import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
+from scipy import sparse
 
 from iqlearn.common import Array, progress_bar
 from iqlearn.estimators.debiasing import LinearEstimate
+from iqlearn.numerics.least_squares import LeastSquares
 from iqlearn.numerics.nodewise import Nodewise
 
 _DIRECTION_CELLS = 2**16
 _CLOSE = (0.3, 0.6, 0.9)
+# As for a whole data set, an arm of fewer rows than this cannot support a sparse fit.
+_LEAST_ROWS = 10
 
 
 @dataclass(frozen=True)
@@ -32,9 +37,57 @@ class LassoFit:
 
 
 def fit_debiased_lasso(
+    design: Array,
+    y: Array,
+    ends: Array | None,
+    wanted: Array,
+    has_intercept: bool,
+    margins: Mapping[int, Sequence[int]],
+) -> LassoFit:
+    """An intercept is the first column. It can be wanted only together with all the others.
+
+    ``margins`` gives each interaction's lower-order columns. With age far from zero, arm:age is
+    nearly a copy of arm, and the LASSO would take one for the other. So it is fitted to X·T, in
+    which each interaction is orthogonal to its margins, and θ = T·θ′.
+    """
+    if not margins:
+        return _fit(design, y, ends, wanted, has_intercept)
+    change = _orthogonalising(design, margins, has_intercept)
+    needed = np.unique(change[wanted].indices)
+    found = _fit(design @ change, y, ends, needed, has_intercept)
+    back = change[wanted][:, needed]
+    coef = back @ found.debiased.coef
+    own = needed.searchsorted(wanted)
+    return LassoFit(
+        change @ found.lasso,
+        found.selected,
+        replace(found.debiased, coef=coef, weights=found.debiased.weights @ back.T),
+        constant=found.constant[own],
+        confounded=abs(back) @ found.confounded > 0,
+        unscored=found.unscored[own] | np.isnan(coef),
+        fragile=found.fragile[own],
+    )
+
+
+def _orthogonalising(
+    design: Array, margins: Mapping[int, Sequence[int]], has_intercept: bool
+) -> "sparse.csr_array[np.float64]":
+    """T, which takes from each interaction its regression on its margins."""
+    change = sparse.lil_array(sparse.identity(design.shape[1]))
+    every_row = np.ones((1, len(design)))
+    for column, lower in margins.items():
+        columns = [0, *lower] if has_intercept else list(lower)
+        solver = LeastSquares(design[:, [*columns, column]], every_row[0] > 0)
+        # One that its margins determine is left as it is, to be reported as collinear.
+        if solver.kept[-1]:
+            solver = LeastSquares(design[:, columns], every_row[0] > 0)
+            change[columns, column] = -solver.solve(every_row, design[:, column])[0][0]
+    return sparse.csr_array(change)
+
+
+def _fit(
     design: Array, y: Array, ends: Array | None, wanted: Array, has_intercept: bool
 ) -> LassoFit:
-    """An intercept is the first column. It can be wanted only together with all the others."""
     n, p = design.shape
     varies = np.ptp(design, axis=0) > 0 if has_intercept else np.any(design != 0, axis=0)
     if not varies.any():
@@ -46,7 +99,9 @@ def fit_debiased_lasso(
 
     lasso, closeness, confounded = np.zeros(p), np.zeros(p), np.zeros(p, dtype=bool)
     lasso[varies], closeness[varies] = scaled_lasso(active, y), _closeness(active)
-    confounded[varies] = _confounded(active) | (closeness[varies] > 1 - 1e-12)
+    lack_rows = np.zeros(p, dtype=bool)
+    confounded[varies], lack_rows[varies] = _dependence(active)
+    confounded |= closeness > 1 - 1e-12
     selected = np.abs(lasso) > 1e-10 * np.abs(lasso).max()
     answerable = (varies & ~confounded)[wanted]
     scores = np.zeros((n, len(wanted)))
@@ -54,8 +109,10 @@ def fit_debiased_lasso(
     scores[:, answerable] = _online_scores(active, ends, among_active, has_intercept)
     # A score is scaled to add about 1 a row to this sum. Far less means that it missed the column.
     is_scored = np.einsum("ij,ij->j", scores, design[:, wanted]) > 0.02 * n
+    # Refitting every column of an arm that lacks rows would have no unique answer.
+    refittable = varies & (selected | ~lack_rows)
     support = _refit_columns(
-        design, varies, selected, closeness, _may_lack_score(design, ends) | confounded
+        design, refittable, selected, closeness, _may_lack_score(design, ends) | confounded
     )
     estimate = _correct_refit(
         design, y, np.flatnonzero(support), scores * is_scored, wanted, has_intercept
@@ -193,17 +250,47 @@ def _closeness(design: Array) -> Array:
     return np.concatenate(largest)
 
 
-def _confounded(design: Array) -> Array:
-    """Which of some standardised columns are an exact combination of others.
+def _dependence(design: Array) -> tuple[Array, Array]:
+    """Of standardised columns: those that are collinear, and those that only lack rows.
 
-    With more columns than rows every column is one, so the search is then among the dummies.
+    An arm with fewer rows than it has columns makes these dependent by count, as p > n does all
+    columns, and fits each of its rows exactly. Sparsity still tells such columns apart, so among
+    them only the dummies are searched further.
     """
     n, p = design.shape
-    found = np.zeros(p, dtype=bool)
+    collinear, lack_rows = np.zeros(p, dtype=bool), np.zeros(p, dtype=bool)
     is_dummy = ((design == design.min(axis=0)) | (design == design.max(axis=0))).all(axis=0)
-    among = np.arange(p) if p < n - 1 else np.flatnonzero(is_dummy & (2 * is_dummy.sum() < n))
-    gram = design[:, among].T @ design[:, among] / n
-    if (np.linalg.eigvalsh(gram) < 1e-11).any():
-        values, vectors = np.linalg.eigh(gram)
-        found[among] = np.sum(vectors[:, values < 1e-11] ** 2, axis=1) > 1e-8
-    return found
+    is_wide = p >= n - 1
+    for columns in [np.arange(p)] if is_wide else _dependent_sets(design):
+        if is_wide or _rows_fitted_exactly(design[:, columns]) >= _LEAST_ROWS:
+            lack_rows[columns] = not is_wide
+            dummies = columns[is_dummy[columns]]
+            for some in _dependent_sets(design[:, dummies]) if 2 * len(dummies) < n else []:
+                collinear[dummies[some]] = (
+                    _rows_fitted_exactly(design[:, dummies[some]]) < _LEAST_ROWS
+                )
+        else:
+            collinear[columns] = True
+    return collinear, lack_rows & ~collinear
+
+
+def _dependent_sets(design: Array) -> list[Array]:
+    """The groups of columns that exact linear relations tie together."""
+    from scipy.sparse.csgraph import connected_components
+
+    gram = design.T @ design / len(design)
+    if not (np.linalg.eigvalsh(gram) < 1e-11).any():
+        return []
+    values, vectors = np.linalg.eigh(gram)
+    null_space = vectors[:, values < 1e-11]
+    involved = np.flatnonzero(np.sum(null_space**2, axis=1) > 1e-8)
+    is_tied = np.abs(null_space[involved] @ null_space[involved].T) > 1e-8
+    size, group = connected_components(is_tied, directed=False)
+    return [involved[group == each] for each in range(size)]
+
+
+def _rows_fitted_exactly(design: Array) -> int:
+    """How many rows have leverage 1 in a regression on these columns and a constant."""
+    basis, sizes, _ = np.linalg.svd(np.insert(design, 0, 1, axis=1), full_matrices=False)
+    leverage = np.sum(basis[:, sizes > 1e-6 * np.sqrt(len(design))] ** 2, axis=1)
+    return int(np.sum(leverage > 1 - 1e-6))

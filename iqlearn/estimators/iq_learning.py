@@ -7,7 +7,8 @@ with + when larger outcomes are better; with more second treatments, the largest
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -37,12 +38,14 @@ _ROUNDING = 1e-9
 _ZERO_RESIDUAL = 0.05
 
 
-def main_effect(stage2: Step) -> Response:
+def main_effect(stage2: LinearStep) -> Response:
     """m: the mean of a patient's feasible Q-values."""
     features = stage2.sample.features
     if _is_plain_pair(features):
-        return Response.of(Linear(stage2, features.main, slice(features.main.shape[1])))
-    return Response.of(Linear(stage2, features.coded(_mean_code(features))))
+        part = Linear(stage2, features.main, slice(features.main.shape[1]))
+    else:
+        part = Linear(stage2, features.coded(_mean_code(features)))
+    return Response(stage2.offset) + Response.of(part)
 
 
 def contrast(stage2: Step, arm: int) -> Response:
@@ -77,15 +80,23 @@ class VarianceFit(Fit):
 class VarianceStep(Step):
     """log σ²: the regression of log r², shifted so that r / σ has standard deviation 1.
 
-    The first column of the design must be the intercept, which takes the shift.
+    The first column of the design must be the intercept, which takes the shift. In
+    ``exact_arms`` the mean model has no residual: σ is 0 there, and their rows are not used.
     """
 
     mean: Step
     of_contrast: bool
+    exact_arms: tuple[int, ...] = field(default=(), kw_only=True)
 
     @property
     def inputs(self) -> Sequence[Step]:
         return (self.mean,)
+
+    @cached_property
+    def has_residual(self) -> Array:
+        """The rows in use, and those of the exact arms, whose residuals are zero."""
+        is_exact = np.isin(self.sample.arms, self.exact_arms)
+        return np.asarray(self.sample.used | (is_exact & self.mean.sample.used))
 
     def fit(self, fits: Fits) -> VarianceFit:
         weights, source = fits.weights, fits[self.mean]
@@ -129,7 +140,20 @@ class VarianceStep(Step):
     def scale(self, fits: Fits, features: Features) -> Array:
         """(J, B, k): σ under each first treatment."""
         log_scale = self.predict(fits, features) / 2
-        return np.asarray(_bounded_exp(log_scale) * ~self.result(fits).exact[:, None])
+        scale = _bounded_exp(log_scale) * ~self.result(fits).exact[:, None]
+        scale[list(self.exact_arms)] = 0
+        return np.asarray(scale)
+
+
+def exact_arms(mean: Step, fits: Fits) -> tuple[int, ...]:
+    """The arms in which a regression has no residual, unless that is so in all of them."""
+    used, response = mean.sample.used, fits[mean].response[0]
+    size = np.sqrt(np.mean(response**2))
+    has_residual = used & (np.abs(response - mean.fitted(fits)[0]) > _ROUNDING * size)
+    if not has_residual.any():
+        return ()
+    arms = mean.sample.arms
+    return tuple(np.flatnonzero(np.bincount(arms[used], has_residual[used]) == 0).tolist())
 
 
 def _bounded_exp(workspace: Array) -> Array:
@@ -152,8 +176,7 @@ class Choice:
     def among(
         cls, variances: Sequence[VarianceStep], arm: int, fits: Fits, is_smoothed: bool
     ) -> "Choice":
-        sample = variances[0].sample
-        rows = np.flatnonzero(sample.used & (sample.arms == arm))
+        rows = np.flatnonzero(variances[0].has_residual & (variances[0].sample.arms == arm))
         resid = np.array([step.result(fits).standardized[0, rows] for step in variances])
         return cls(
             variances,
@@ -167,12 +190,13 @@ class InteractiveQFunction:
     """The stage-1 Q-function of IQ-learning, among patients who are randomised again.
 
     ``choices`` leaves out first arms with no choice at stage 2. One contrast stands for a pair of
-    treatments, as the other's is its negative.
+    treatments, as the other's is its negative. ``second_arms`` says whose each variance is.
     """
 
-    stage2: Step
+    stage2: LinearStep
     main: Step
     variances: Sequence[VarianceStep]
+    second_arms: Sequence[int]
     choices: Mapping[int, Choice]
     density: str | FamilyStep
     direction: int
@@ -182,7 +206,10 @@ class InteractiveQFunction:
         return self.main, *(step.mean for step in self.variances), *self.variances
 
     def q_values(self, fits: Fits, terms: Terms) -> Array:
-        values = self.main.predict(fits, terms[self.main])
+        return self.add_gains(self.main.predict(fits, terms[self.main]), fits, terms)
+
+    def add_gains(self, values: Array, fits: Fits, terms: Terms) -> Array:
+        """Add to (J, B, k) values what choosing the best second treatment is expected to gain."""
         centres = {step: step.mean.predict(fits, terms[step.mean]) for step in self.variances}
         scales = {step: step.scale(fits, terms[step]) for step in self.variances}
         for arm, choice in self.choices.items():
@@ -242,7 +269,8 @@ class InteractiveQFunction:
         resid = (fits[step.mean].response[0] - step.mean.as_treated(fits)[0]) * np.exp(-log_scale)
         for arm in () if step.result(fits).exact[0] else self.choices:
             own = rows & step.sample.used & (step.sample.arms == arm)
-            scores[own] = self.log_pdf(fits, arm, resid[own]) - log_scale[own]
+            if own.any():
+                scores[own] = self.log_pdf(fits, arm, resid[own]) - log_scale[own]
         return scores
 
 

@@ -40,7 +40,7 @@ def backward_steps(
         steps.insert(0, step)
         later = Response.of(Best(step, direction)) if rule is None else step.prediction(rule[stage])
         if regret:
-            later += step.residual()
+            later += step.carried_residual([e.sample for e in plans[:stage] if e.sample])
         if plan.skipped.any():
             later += carried.only(plan.skipped)
     return steps

@@ -5,7 +5,7 @@ Weights are (B, n): one row is a fit, and other rows are resamples, folds or sam
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -69,7 +69,8 @@ class Step(ABC):
 
     def fitted(self, fits: Fits) -> Array:
         """(B, n) fitted values, zero outside the rows in use."""
-        return self.sample.solver.fitted(fits[self].coef)
+        fitted, offset = self.sample.solver.fitted(fits[self].coef), self.sample.features.offset
+        return fitted if offset is None else fitted + offset * self.sample.used
 
     def predict(self, fits: Fits, features: Features) -> Array:
         """(J, B, k): the prediction under each treatment."""
@@ -187,16 +188,39 @@ class LinearStep(Step):
             rows, noise = fits.noise[self]
             response = np.broadcast_to(response, fits.weights.shape).copy()
             response[:, rows] += noise
-        return Fit(response, *self.sample.solver.solve(fits.weights, response))
+        offset = self.sample.features.offset
+        explained = response if offset is None else response - offset
+        return Fit(response, *self.sample.solver.solve(fits.weights, explained))
+
+    @property
+    def offset(self) -> Array | float:
+        offset = self.sample.features.offset
+        return 0.0 if offset is None else offset
 
     def prediction(self, arms: Array) -> Response:
         """Its prediction for every row, under the treatments ``arms``."""
-        return Response.of(Linear(self, self.sample.features.matrix(arms)))
+        return Response(self.offset) + Response.of(Linear(self, self.sample.features.matrix(arms)))
 
     def residual(self) -> Response:
         """Zero outside the rows in use."""
         less_fitted = Linear(self, -self.sample.features.matrix(self.sample.arms))
-        return (self.response + Response.of(less_fitted)).only(self.sample.used)
+        resid = self.response + Response(-self.offset) + Response.of(less_fitted)
+        return resid.only(self.sample.used)
+
+    def carried_residual(self, earlier: Sequence[Sample]) -> Response:
+        """The residual, which holds the effects of any ``earlier`` terms that this step omits.
+
+        A patient who has a prediction but no response would dilute those effects with a zero, and
+        so takes the regression of the residuals on this step's main terms and the earlier ones.
+        """
+        sample, features = self.sample, self.sample.features
+        lost = features.covered & ~sample.used
+        if not lost.any():
+            return self.residual()
+        history = np.hstack([features.main, *(each.as_treated() for each in earlier)])
+        terms = replace(features, main=history, contrast=history[:, :0], offset=None)
+        expected = LinearStep(sample.on(terms, sample.used), self.residual())
+        return self.residual() + expected.prediction(sample.arms).only(lost)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,11 +7,13 @@ import numpy as np
 from scipy import special
 
 from iqlearn.common import Array
-from iqlearn.estimators.iq_learning import VarianceStep
-from iqlearn.estimators.steps import Fits, LinearStep, Step
+from iqlearn.design.history import patterns
+from iqlearn.estimators.iq_learning import InteractiveQFunction, VarianceStep, main_effect
+from iqlearn.estimators.steps import Best, Fits, LinearStep, Step, training_terms
 from iqlearn.inference import sandwich
 from iqlearn.inference.resampling import Units, resample
 from iqlearn.inference.targets import Target
+from iqlearn.numerics.association import association_pvalue, chi_square, indicators
 from iqlearn.numerics.least_squares import LeastSquares, weighted_sd
 
 _REPS = 400
@@ -29,7 +31,9 @@ class Test:
     worst: int = 0
 
 
-def omitted_terms(step: LinearStep, fits: Fits, added: Array, rows: Array) -> Test | None:
+def omitted_terms(
+    step: LinearStep, fits: Fits, added: Array, rows: Array, *, by_cluster: bool = True
+) -> Test | None:
     """The robust score test that the residuals are unrelated to ``added``, known in ``rows``.
 
     Its variance carries the error of the later stages. ``None`` if the model has the terms already.
@@ -43,29 +47,24 @@ def omitted_terms(step: LinearStep, fits: Fits, added: Array, rows: Array) -> Te
         int(joint.kept[: solver.rank].sum()),
     )
     # The statistic cannot exceed the number of clusters, so few of them can show nothing.
-    is_blind = sandwich.degrees_of_freedom(step) < 2 * len(positions) + 4
+    df = sandwich.degrees_of_freedom(step) if by_cluster else sandwich.residual_df(step)
+    is_blind = df < 2 * len(positions) + 4
     if not len(positions) or is_blind or 2 * joint.rank > rows.sum():
         return None
     new = joint.basis[:, known:]
     moments = (sandwich.residuals(step, fits) * solver.weights) @ new
-    scores = sandwich.Scores([step], fits, "HC0")
+    scores = sandwich.Scores([step], fits, "HC0", by_cluster=by_cluster)
     mixing = scores.moment(step, new)
     covariance = mixing.T @ scores.meat() @ mixing
     # Each added term on its own, beyond the model's, is this combination of the moments.
     alone = joint.to_basis[known:, solver.rank + positions].T
     ratios = (alone @ moments) ** 2 / np.maximum(sandwich.quadratic_form(alone, covariance), 1e-300)
-    statistic, df = _chi_square(moments, covariance)
+    statistic, df = chi_square(moments, covariance)
     return (
         Test(statistic, float(special.chdtrc(df, statistic)), int(positions[ratios.argmax()]))
         if df
         else None
     )
-
-
-def _chi_square(moments: Array, covariance: Array) -> tuple[float, int]:
-    values, vectors = np.linalg.eigh(covariance)
-    kept = values > 1e-10 * values.max()
-    return float(np.sum((moments @ vectors[:, kept]) ** 2 / values[kept])), int(kept.sum())
 
 
 def spread_and_shape(
@@ -141,13 +140,41 @@ def _calibrate(
         if not 0 < len(values) < freedom:
             tests.append(None)
             continue
-        statistic, df = _chi_square(values, np.atleast_2d(np.cov(spread.T)))
+        statistic, df = chi_square(values, np.atleast_2d(np.cov(spread.T)))
         # Hotelling's law, as the covariance is itself estimated.
         ratio = statistic * (freedom - df + 1) / (max(df, 1) * freedom)
         tests.append(
             Test(statistic, float(special.fdtrc(df, freedom - df + 1, ratio))) if df else None
         )
     return tests
+
+
+def gain_calibration(q_function: InteractiveQFunction, fits: Fits) -> Test | None:
+    """Whether the expected gain from the best second treatment matches patients' fitted gains.
+
+    It is for feasible sets that vary within a first arm, whose contrasts are a mixture. The
+    statistic is the root mean square of the misfit; one within the sampling error is not tested.
+    """
+    stage2, main = q_function.stage2, q_function.main.sample
+    terms = training_terms(q_function)
+    rows = np.logical_and.reduce([main.used, *(each.covered for each in terms.values())])
+    arms, weights = main.arms[rows], fits.weights[0, rows]
+    sets = stage2.sample.features.options[rows]
+    if len(np.unique(patterns(arms, sets))) == len(np.unique(arms)):
+        return None
+    direction = q_function.direction
+    gains = (Best(stage2, direction).value(fits) - main_effect(stage2).value(fits))[0, rows]
+    patients = {step: each[rows] for step, each in terms.items()}
+    nothing = np.zeros((len(main.features.coding), 1, rows.sum()))
+    expected = q_function.add_gains(nothing, fits, patients)[arms, 0, np.arange(rows.sum())]
+    predictors = np.column_stack([main.solver.basis[rows], expected])
+    solver = LeastSquares(predictors.copy(), weights > 0, weights)
+    misfit = solver.fitted(solver.solve(weights[None], gains - expected)[0])[0]
+    size = float(np.sqrt(np.average(misfit**2, weights=weights)))
+    if size <= sandwich.pooled_sd(stage2, fits) * np.sqrt(solver.rank / rows.sum()):
+        return None
+    errors = (gains - expected)[:, None]
+    return Test(size, association_pvalue(errors, predictors, indicators(arms), weights))
 
 
 def cooks_distance(step: Step, fits: Fits) -> Array:

@@ -99,7 +99,7 @@ class _EmpiricalErrors:
         self, step: VarianceStep, fits: Fits, scores: Scores, root: Array, whiten: Array
     ) -> None:
         resid = step.result(fits).standardized[0]
-        used, arms = step.sample.used, np.maximum(step.sample.arms, 0)
+        used, arms = step.has_residual, np.maximum(step.sample.arms, 0)
         self._arms = len(step.sample.features.coding)
         sizes = np.maximum(np.bincount(arms, used, self._arms), 1)
         self._share = used / sizes[arms]

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
 
-from iqlearn.common import Array, Seed, check_alpha, check_choice, fixed_seed
+from iqlearn.common import Array, Seed, check_alpha, check_choice, check_reps, fixed_seed
 from iqlearn.inference import delta
 from iqlearn.inference.adaptive import AdaptiveBounds
 from iqlearn.inference.nonregular import no_effect_share, resample_size
@@ -38,8 +38,9 @@ class Options:
         check_choice("method", self.method, METHODS)
         if self.xi != "auto" and not (isinstance(self.xi, Real) and 0 <= float(self.xi) <= 1):
             raise ValueError(f"xi must be 'auto' or a number from 0 to 1, not {self.xi!r}.")
-        if not isinstance(self.reps, Integral):
-            raise TypeError(f"reps must be a whole number, not {self.reps!r}.")
+        if self.xi != Options.xi and self.method != "m_out_of_n":
+            raise ValueError(f"xi= is for method='m_out_of_n', but the method is {self.method!r}.")
+        check_reps(self.reps)
         if self.method != "wald" and self.reps * self.alpha < 1:
             raise ValueError(
                 f"reps={self.reps} is too few for alpha={self.alpha:g}: the limits would lie "

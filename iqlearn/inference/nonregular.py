@@ -68,10 +68,10 @@ def _share_tied(best: Best, cutoff: float, target: Target, fits: Fits) -> float:
 
 def _share_without_spread(step: VarianceStep, stage2: Step, target: Target, fits: Fits) -> float:
     """IQ-learning averages over the contrast, so what must be clear is its mean square."""
-    spread = np.exp(step.fitted(fits)[0]) * ~step.result(fits).exact[0]
+    spread = np.exp(step.fitted(fits)[0]) * (step.sample.used & ~step.result(fits).exact[0])
     bound = _IQ_PRETEST * gap_variance(target, stage2, 1, 0) / 4
     return _share(
-        step.mean.fitted(fits)[0] ** 2 + spread, bound, fits.weights[0] * step.sample.used
+        step.mean.fitted(fits)[0] ** 2 + spread, bound, fits.weights[0] * step.has_residual
     )
 
 

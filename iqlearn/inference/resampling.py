@@ -9,9 +9,8 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array, count, progress_bar
-from iqlearn.design.formula import columns_of
+from iqlearn.design.column import Column
 from iqlearn.design.regression import Regression
-from iqlearn.design.table import Column
 from iqlearn.design.trial import Trial
 from iqlearn.estimators.steps import Fits, LinearStep, Noise, Step, closure, is_batched
 from iqlearn.inference.sandwich import pooled_sd
@@ -87,7 +86,7 @@ def resampling_units(regressions: Sequence[Regression], rows: Array | None = Non
     covariates = {
         (each.stage, name): each.history.table[name]
         for each in regressions
-        for name in columns_of(each.formula.terms)
+        for name in each.formula.columns
         if name not in treatments
     }
     # The outcome's size comes first and the treatments last, so that signs and labels matter least.

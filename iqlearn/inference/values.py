@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import special
 
-from iqlearn.common import Array, steps_of
+from iqlearn.common import Array, NotEstimableError, steps_of
 from iqlearn.design.arrays import Features
 from iqlearn.design.trial import Trial
 from iqlearn.inference.resampling import Units
@@ -58,33 +58,44 @@ def trace_courses(
             received = chances[stage][np.flatnonzero(treated), arms[treated]]
             if gaps := np.count_nonzero(np.isnan(received)):
                 name = trial.treatments[stage].name
-                raise ValueError(f"The propensity of {name!r} is missing for {gaps:,} patients.")
+                raise NotEstimableError(
+                    f"The propensity of {name!r} is missing for {gaps:,} patients."
+                )
             covariates = np.hstack([np.ones((size, 1)), terms.main, terms.contrast])
-            factor = _stay([covariates], ready, treated, weights)
+            # Dropout may depend on any model's terms, so those of the earlier stages come too.
+            earlier = [
+                each.matrix(treatment.arms)
+                for each, treatment in zip(features[:stage], trial.treatments, strict=False)
+                if each is not None
+            ]
+            factor = _stay([[covariates, *earlier], [covariates]], ready, treated, weights)
             by_arm = replace(terms, main=covariates, contrast=covariates)
             arms_alone = replace(terms, main=covariates[:, :1], contrast=covariates[:, :1])
             known = observed.copy()
             for members in (treated & each for each in (*trial.later_groups(stage + 1), treated)):
                 if (members & ~known).any() and (members & known).any():
-                    models = [each.matrix(arms) for each in (by_arm, terms, arms_alone)]
+                    own = [[each.matrix(arms)] for each in (by_arm, terms, arms_alone)]
+                    models = [[*own[0], *earlier], [*own[1], *earlier], *own[1:]]
                     factor[members] *= _stay(models, members, known, weights)[members]
                     known |= members
             if stranded := np.count_nonzero(treated & ~known):
-                raise ValueError(f"All {stranded:,} patients of stage {stage + 1} were lost.")
+                raise NotEstimableError(
+                    f"All {stranded:,} patients of stage {stage + 1} were lost."
+                )
             factor[treated] /= received
         courses.insert(0, Course(arms, reward, ready, factor))
         observed = ready | (history.skipped & observed)
     return courses
 
 
-def _stay(models: Sequence[Array], among: Array, stays: Array, weights: Array) -> Array:
+def _stay(models: Sequence[Sequence[Array]], among: Array, stays: Array, weights: Array) -> Array:
     """One over the chance of staying observed, for the rows ``among`` that did; else zero.
 
     It takes the richest of the designs in ``models`` that the losses can support, or a constant.
     """
     stays, lost = among & stays, np.count_nonzero(among & ~stays)
-    for design in models if lost else ():
-        solver = LeastSquares(np.column_stack([np.ones(len(design)), design]), among, weights)
+    for blocks in models if lost else ():
+        solver = LeastSquares(np.column_stack([np.ones(len(among)), *blocks]), among, weights)
         if min(lost, stays.sum()) >= 2 * solver.rank:
             coef, _ = fit_logistic(solver, weights[None], stays)
             return np.asarray(stays / special.expit(solver.fitted(coef)[0]))

@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array, count
-from iqlearn.design.arrays import Sample
 from iqlearn.estimators.iq_learning import VarianceStep
 from iqlearn.estimators.steps import LinearStep, LogisticStep, is_batched
 from iqlearn.inference import checks
 from iqlearn.inference.checks import Test
 from iqlearn.inference.resampling import refit_rescued
+from iqlearn.models.omission import OmittedColumns
 from iqlearn.models.regression import RegressionResults
 from iqlearn.models.stage import Stage
 
@@ -45,8 +45,8 @@ def _run(stages: Sequence[Stage], resamples: bool) -> Iterator[Row]:
             step = regression._step
             if isinstance(step, LinearStep) and not regression._residuals().is_exact:
                 yield _non_linearity(regression, step)
-                if position:
-                    yield _earlier_terms(regression, step, stages[position - 1])
+                for earlier in reversed(stages[:position]):
+                    yield _earlier_terms(regression, step, earlier)
                 if regression is stages[-1].regressions[0]:
                     yield _influence(regression, stages)
             elif isinstance(step, VarianceStep) and resamples and is_batched([step]):
@@ -80,22 +80,15 @@ def _earlier_terms(regression: RegressionResults, step: LinearStep, earlier: Sta
         for each in earlier.regressions
         if isinstance(each._step, LinearStep) or not each._step.is_batched
     ]
-    names = [name for design in designs for name in design.names]
-    rows = np.logical_and.reduce(
-        [d.sample.features.covered & (d.sample.arms >= 0) for d in designs]
-    )
-    test = checks.omitted_terms(
-        step, regression._fits, np.hstack([_received(d.sample) for d in designs]), rows
-    )
-    advice = f"Add the stage-{earlier.number} terms to it, first {names[test.worst if test else 0]}"
-    advice += '; or pass pseudo_outcome="regret".'
-    if regression._design.trial.settings.pseudo_outcome == "regret":
-        advice = "Nothing is lost under regret, but the stage-1 terms would add precision."
+    omitted = OmittedColumns.of(regression._design, designs)
+    test = omitted.test(step, regression._fits)
+    first = omitted.terms[test.worst] if test else ""
+    advice = f"Add the stage-{earlier.number} terms to it, first {first}"
+    if earlier.carries_residuals:
+        advice += ". Its residuals are carried back, so nothing is lost but precision."
+    else:
+        advice += '; or pass pseudo_outcome="regret".'
     return regression._design.title, f"stage-{earlier.number} terms", test, advice
-
-
-def _received(sample: Sample) -> Array:
-    return sample.features.matrix(sample.arms)
 
 
 def _influence(regression: RegressionResults, stages: Sequence[Stage]) -> Row:
@@ -111,7 +104,7 @@ def _density(regression: RegressionResults, step: VarianceStep, density: Any) ->
     if step.result(regression._fits).exact[0]:
         return
     terms = np.hstack(
-        [_received(step.mean.sample), _squares(step.sample.features.main, step.sample.used)]
+        [step.mean.sample.as_treated(), _squares(step.sample.features.main, step.sample.used)]
     )
     spread, shape, arms = checks.spread_and_shape(
         step, regression._target, regression._units, terms

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array, Seed, check_alpha, fixed_seed
+from iqlearn.design.outcome import TotalOutcome
 from iqlearn.estimators.iq_learning import InteractiveQFunction, VarianceStep, among_eligible
 from iqlearn.estimators.steps import Fits
 from iqlearn.inference.resampling import resampling_units
@@ -98,8 +99,10 @@ def compare(
     named = _named(fits)
     first, seed = next(iter(named.values())), fixed_seed(rng)
     for name, fit in named.items():
-        is_same = np.array_equal(fit._trial.outcome.values, first._trial.outcome.values)
-        if not (is_same and are_paired(fit._trial, first._trial)) or _aim(fit) != _aim(first):
+        is_same = are_paired(fit._trial, first._trial) and not _outcome(fit).differs_from(
+            _outcome(first)
+        )
+        if not is_same or _aim(fit) != _aim(first):
             raise ValueError(f"Fit {name!r} differs from the first in its rows, outcome or target.")
     valuations = {name: Valuation(fit, "aipw", propensity) for name, fit in named.items()}
     rows = np.logical_or.reduce([each.units.unit < len(each.units) for each in valuations.values()])
@@ -130,13 +133,17 @@ def compare(
     return Comparison(table, _agreement(named), values, _caveats(list(named.values())))
 
 
+def _outcome(fit: RegimeResults) -> TotalOutcome:
+    return TotalOutcome.of([stage.reward for stage in fit._stages])
+
+
 def _aim(fit: RegimeResults) -> object:
     return fit._goal, fit._trial.direction
 
 
 def _caveats(fits: Sequence[RegimeResults]) -> list[str]:
     sources = {
-        (frozenset(f._regressions[0].params.index), f._trial.settings.pseudo_outcome) for f in fits
+        (frozenset(f._regressions[0].params.index), f._stages[0].carries_residuals) for f in fits
     }
     if len(sources) > 1:
         return ["The last stages differ, so the other losses are for different responses."]

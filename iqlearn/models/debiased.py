@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array, Seed, check_choice, count, naming, quote
+from iqlearn.common import Array, Seed, check_choice, check_reps, count, naming, quote
 from iqlearn.design.collection import Collection, read_collection
 from iqlearn.design.rows import check_enough_rows, prepare_solver
 from iqlearn.estimators import debiasing
@@ -62,7 +62,8 @@ class DebiasedOLS(_DebiasedModel):
     formula : str
         A dot means every column but the outcome, ``order`` and ``batch``.
     data : DataFrame
-        Rows must be in the order of collection, unless ``order`` is given.
+        Rows must be in the order of collection, unless ``order`` is given. Dates or numbered
+        batches that say otherwise are an error.
     order : str, optional
         A numeric or datetime column that gives that order. Tied rows keep the frame's order.
     batch : str, optional
@@ -106,7 +107,9 @@ class DebiasedOLS(_DebiasedModel):
         for name, value in (("c", self.c), ("nu", 1 if self.nu is None else self.nu)):
             if not 0 < value < np.inf:
                 raise ValueError(f"{name} must be a positive number, not {value!r}.")
-        names, y, used = data.names, data.outcome, np.ones(len(data.rows), dtype=bool)
+        if self.nu is not None and self.c != DebiasedOLS.c:
+            raise ValueError("c= tunes the default weights, which nu= replaces. Pass only one.")
+        names, y, used = data.names, data.response, np.ones(len(data.rows), dtype=bool)
         check_enough_rows(names, used, data.left_out, data.encoder, "DebiasedLasso or fewer terms")
         design = data.matrix()
         solver = prepare_solver(design, used, names)
@@ -194,7 +197,7 @@ class DebiasedLasso(_DebiasedModel):
             )
         wanted = self._wanted(data)
         found = fit_debiased_lasso(
-            data.matrix(), data.outcome, data.ends, wanted, data.has_intercept
+            data.matrix(), data.response, data.ends, wanted, data.has_intercept, data.margins
         )
         estimate, names = found.debiased, np.array(data.names)[wanted]
         gaps = {
@@ -269,6 +272,7 @@ def calibrate_nu(
     True
     """
     rng = np.random.default_rng(rng)
+    check_reps(reps)
     if reps * quantile < 1:
         raise ValueError(f"{reps=} is too few for {quantile=}.")
     sizes, values = [], []

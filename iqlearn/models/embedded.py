@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array, check_alpha, quote
+from iqlearn.common import Array, NotEstimableError, check_alpha, naming
 from iqlearn.design.history import patterns
-from iqlearn.design.rule import NOBODY
+from iqlearn.design.rule import NOBODY, not_yet_known
 from iqlearn.inference.values import error_roots
 from iqlearn.models.valuation import Valuation
 from iqlearn.models.value import Value, describe_method, make_value
@@ -78,7 +78,7 @@ class EmbeddedRegimes:
         adjusted = f"The {level} intervals hold for all pairs at once, and p-values are adjusted."
         sections = [
             Section(self._scale, values, self._notes, [f"Each interval is {level}."]),
-            Section("Differences", pairs, below=[adjusted]),
+            Section("Differences", pairs, below=[adjusted], formats={"p-value": "pvalue"}),
         ]
         return Summary("Embedded regimes", sections)
 
@@ -100,21 +100,25 @@ def compare_embedded(
 ) -> EmbeddedRegimes:
     check_alpha(alpha)
     names = [each.name for each in valuation.trial.treatments]
-    if unknown := [name for name in by if name not in names]:
-        raise ValueError(f"by's keys must be among {quote(names)}, not {quote(unknown)}.")
+    by = valuation.trial.by_treatment("by", by)
+    for name, column in by.items():
+        column, future = (
+            valuation.trial.table.spelling(column),
+            valuation.future(names.index(name) + 1),
+        )
+        if column in future:
+            raise not_yet_known(column, future[column], name)
     values: dict[Any, Value] = {}
     for labels, rule in _regimes(valuation, by, valuation.patients, 0):
         if len(values) == _MOST_REGIMES:
-            raise ValueError(
+            raise NotEstimableError(
                 f"There are over {_MOST_REGIMES} embedded regimes. Use value() for some."
             )
         key = labels if len(labels) > 1 else labels[0]
-        try:
+        with naming(f"Regime {_name(key)}"):
             values[key] = make_value(
                 valuation, valuation.of(valuation.fixed(rule)), _name(key), propensity, seed
             )
-        except ValueError as error:
-            raise ValueError(f"Regime {_name(key)}: {error}") from None
     keys, rng = list(values), np.random.default_rng(seed)
     rows = [(each.estimate, each.se, *each.conf_int(alpha)) for each in values.values()]
     index = (

@@ -7,8 +7,8 @@ from typing import Any, cast
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import check_choice
-from iqlearn.design.formula import update_formula
+from iqlearn.common import CLEAR, check_choice, warn
+from iqlearn.design.formula import terms_alone, update_formula
 from iqlearn.design.regression import design_regression
 from iqlearn.design.trial import Trial
 from iqlearn.estimators.distribution import ChanceQFunction, QuantileStep
@@ -22,6 +22,7 @@ from iqlearn.estimators.steps import (
     QFunction,
     Response,
 )
+from iqlearn.inference import checks
 from iqlearn.models.iq_results import IQLearningResults
 from iqlearn.models.iq_steps import Stage2Results
 from iqlearn.models.learner import Learner
@@ -78,9 +79,11 @@ class IQLearning(Learner[str]):
         For each restricted label, who could receive it: ``{"A2": {"switch": "A1 == 'drug'"}}``.
     weights, cluster : str, optional
         Columns of sampling weights, and of the unit that is resampled and summed in the sandwich.
-    pseudo_outcome : {"fitted", "regret"}
-        ``"regret"`` carries back the observed outcome plus the fitted loss from the treatment
-        received. In a randomised trial that survives a wrong stage-2 main effect.
+    pseudo_outcome : {"auto", "fitted", "regret"}
+        What stage 1 regresses. ``"fitted"``, the published estimator, takes the stage-2 model's
+        predictions. ``"regret"`` adds its residuals, which in a randomised trial survives a wrong
+        stage-2 main effect. The default is ``"regret"``, with a warning, when the stage-2 model
+        omits stage-1 terms that the data call for (p < 0.001), and otherwise ``"fitted"``.
     maximize : bool
         ``False`` when smaller outcomes are better.
     missing : {"drop", "raise"}
@@ -104,9 +107,8 @@ class IQLearning(Learner[str]):
     .. math:: Q_1(h, a) = L(h, a) + E|\\mu(h, a) + \\sigma(h, a) e|.
 
     It assumes that treatments are randomised, or unconfounded given the terms of the models, and
-    that the models are right. An effect of the first treatment that the stage-2 model cannot
-    express is lost. See Laber, Linn and Stefanski, *Interactive model building for Q-learning*,
-    Biometrika 101 (2014).
+    that the models are right. See Laber, Linn and Stefanski, *Interactive model building for
+    Q-learning*, Biometrika 101 (2014).
 
     Examples
     --------
@@ -139,14 +141,23 @@ class IQLearning(Learner[str]):
         names = [each.name for each in fields(self) if each.name not in vars(trial.settings)]
         given = {name: getattr(self, name) for name in names if name != "data"}
         terms, regressor = split_model(self.main, None)
+        for option in ("eligibility_model", "ineligible_model"):
+            if given[option] is not None and trial.treatment(2).eligible is None:
+                raise ValueError(
+                    f"{option}= has no use without eligible=, as all are randomised again."
+                )
         if not trial.histories[1].eligible.any() and self.target is None and regressor is None:
             return IQLearningResults(learn_backwards(trial, [terms, self.formula])[0], given)
         stage2 = _fit_stage2(trial, self.formula)
-        main = stage2.fit_main(self.main)
+        main = stage2._fit_main(self.main)
+        if main._omission and self.target is None:
+            warn(main._omission.note)
         mean = stage2.fit_contrast_mean(split_model(self.contrast_mean, terms))
         others: dict[str, Any] = {"density": self.density, "target": self.target}
         if self.eligibility_model and len(stage2._certain) < len(trial.treatment(1).labels):
-            others["eligibility"] = stage2.fit_eligibility(self.eligibility_model)
+            others["eligibility"] = stage2.fit_eligibility(
+                update_formula(terms_alone(terms), self.eligibility_model)
+            )
         if self.ineligible_model and trial.histories[1].skipped.any():
             others["ineligible"] = stage2.fit_ineligible(
                 update_formula(terms, self.ineligible_model)
@@ -248,7 +259,8 @@ def combine(
             "These regressions come from different stage-2 fits. Fit them all from the result of "
             "one call of fit_stage2."
         )
-    first: QFunction = _interactive(stage2, mean, variances, density)
+    interactive = _interactive(stage2, mean, variances, density)
+    first: QFunction = interactive
     regressions: list[RegressionResults] = [
         mean,
         *(each._sources[0] for each in variances),
@@ -259,12 +271,22 @@ def combine(
         if ineligible._design.formula.outcome != mean._design.formula.outcome:
             raise ValueError("The main model and that of the ineligible need the same reward.")
         if len(stage2._certain) < len(trial.treatment(1).labels):
-            eligibility = eligibility or stage2.fit_eligibility(split_model(None, mean.formula)[0])
+            eligibility = eligibility or stage2.fit_eligibility(terms_alone(mean.formula))
         chance = cast(LogisticStep, eligibility._step) if eligibility else None
         first = MixedQFunction(first, cast(LinearStep, ineligible._step), chance, stage2._certain)
         regressions += [ineligible, *filter(None, [eligibility])]
+    omissions = [mean._omission] if mean._omission else []
+    regret = bool(omissions) or trial.settings.pseudo_outcome == "regret"
     stages = (
-        Stage(trial, 1, mean._design.reward, first, regressions),
+        Stage(
+            trial,
+            1,
+            mean._design.reward,
+            first,
+            regressions,
+            carries_residuals=regret,
+            omissions=omissions,
+        ),
         Stage(trial, 2, trial.outcome, LinearQFunction(stage2._step), (stage2,)),
     )
     models: dict[str, RegressionResults] = {
@@ -279,6 +301,7 @@ def combine(
         "eligibility_model": eligibility and eligibility.formula,
         "ineligible_model": ineligible and ineligible.formula,
     }
+    _check_gains(interactive, stages[0])
     fit = IQLearningResults(stages, given, _spread=spread)
     return fit if target is None else _aimed_at(fit, target)
 
@@ -320,13 +343,32 @@ def _interactive(
         for arm, row in enumerate(offered)
         if row.any()
     }
-    return InteractiveQFunction(stage2._step, main._step, steps, choices, density, trial.direction)
+    second_arms = [1] if is_pair else np.flatnonzero(stage2._choices.any(axis=0)).tolist()
+    return InteractiveQFunction(
+        stage2._step, main._step, steps, second_arms, choices, density, trial.direction
+    )
+
+
+def _check_gains(q_function: InteractiveQFunction, stage: Stage) -> None:
+    """Refuse feasible sets that vary within a first arm, where the data reject their model."""
+    if not stage.trial.treatment(2).feasible:
+        return
+    test = checks.gain_calibration(q_function, stage.fits)
+    if test is not None and test.pvalue < CLEAR:
+        raise ValueError(
+            "The feasible sets vary among patients with the same first treatment, and one "
+            "distribution of the contrast does not fit them all: the expected gain from the second "
+            f"treatment is off by about {test.statistic:.2g} (p = {test.pvalue:.1g}). Use "
+            "QLearning, or declare patients without a choice with eligible=."
+        )
 
 
 def _aimed_at(fit: IQLearningResults, target: Threshold | Quantile) -> IQLearningResults:
     if not isinstance(target, Threshold | Quantile):
         raise TypeError(f"target must be iq.Threshold(y) or iq.Quantile(tau), not {target!r}.")
-    trial, (first, second), spread = fit._trial, fit._stages, fit.main_variance
+    trial, (first, second) = fit._trial, fit._stages
+    fit._check_distribution_is_modelled()
+    spread = fit.main_variance
     before, after = fit._distributions(None)
     assert before is not None
     assert after is not None
@@ -339,12 +381,14 @@ def _aimed_at(fit: IQLearningResults, target: Threshold | Quantile) -> IQLearnin
         )
     # Both stages share one set of fits, so that the best quantile is found once.
     fits = first.fits.branch(spread._fits)
-    chances = [ChanceQFunction(each, level, trial.direction) for each in (before, after)]
+    chances = [ChanceQFunction(each, level, trial.direction, aim=level) for each in (before, after)]
     chances[0].level(fits)
     stages = (
         replace(
             first, regressions=[*first.regressions, spread], chance=chances[0], shared_fits=fits
         ),
-        replace(second, chance=chances[1], shared_fits=fits),
+        replace(
+            second, chance=chances[1], shared_fits=fits, needs_first_treatment=fit._noise.by_first
+        ),
     )
     return replace(fit, _stages=stages, _spread=spread)

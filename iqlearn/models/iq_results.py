@@ -10,7 +10,7 @@ import pandas as pd
 
 from iqlearn.common import Array, Seed, fixed_seed, steps_of
 from iqlearn.design.arrays import Features, Sample
-from iqlearn.design.formula import update_formula
+from iqlearn.design.formula import has_dot, split_sides, update_formula
 from iqlearn.estimators.distribution import (
     Distribution,
     MixedDistribution,
@@ -24,6 +24,7 @@ from iqlearn.estimators.iq_learning import (
     VarianceStep,
     among_eligible,
 )
+from iqlearn.estimators.noise import NoiseModel
 from iqlearn.estimators.steps import LinearQFunction, LinearStep, QFunction, Response
 from iqlearn.models.iq_steps import Stage2Results
 from iqlearn.models.regime import RegimeResults
@@ -33,6 +34,7 @@ from iqlearn.models.stage1 import (
     EligibilityResults,
     IneligibleResults,
     MainEffectResults,
+    Model,
     PerTreatment,
     VarianceResults,
     split_model,
@@ -203,8 +205,10 @@ class IQLearningResults(RegimeResults):
             ``estimate``, with pointwise ``lower`` and ``upper``, indexed by the outcome.
         """
         outcome, seed = self._trial.outcome, fixed_seed(rng)
+        if method == "plugin" or self._stages[0].reward:
+            self._check_distribution_is_modelled()
         valuation = Valuation(self, method, propensity)
-        policy = valuation.policy(regime, folds if cross_fit else None, seed)
+        policy = valuation.policy(regime, cross_fit, folds, seed)
         ends = np.quantile(outcome.values[outcome.present], [0.01, 0.99])
         grid = np.unique(
             np.linspace(ends[0], ends[1], 31) if at is None else np.asarray(at, dtype=float)
@@ -234,11 +238,8 @@ class IQLearningResults(RegimeResults):
 
         terms = split_model(self._given["main"], None)[0]
         for name, new in changes.items():
-            if isinstance(new, str) and name in _MODELS:
-                old, regressor = split_model(self._given.get(name), terms)
-                changes[name] = update_formula(old, new)
-                if regressor is not None and "." in new.split():
-                    changes[name] = changes[name], regressor
+            if name in _MODELS:
+                changes[name] = _updated(self._given.get(name), new, terms, name)
         return IQLearning(**self._options() | self._given | changes).fit()
 
     @property
@@ -283,20 +284,31 @@ class IQLearningResults(RegimeResults):
         """With the second treatment fixed there is no maximum, so one regression serves."""
         stage2, reward = self.stage2._step, self._stages[0].reward
         response = stage2.prediction(arms) + Response(reward.values if reward else 0.0)
-        if self._trial.settings.pseudo_outcome == "regret":
-            response += stage2.residual()
         interactive = self._interactive
+        if self._stages[0].carries_residuals:
+            response += stage2.carried_residual([interactive.main.sample])
         return LinearStep(
             _joined(interactive.main.sample, interactive.variances[0].mean.sample), response
         )
 
-    def _distributions(self, rule: Sequence[Array] | None) -> list[Distribution | None]:
-        outcome, stage, gains = self._trial.outcome, self._stages[0], self._interactive
-        if stage.reward or self._trial.settings.pseudo_outcome == "regret":
+    def _check_distribution_is_modelled(self) -> None:
+        stage = self._stages[0]
+        if stage.omissions:
+            raise stage.omissions[0].refusal(
+                "The outcome's distribution has no way to carry their effects back"
+            )
+        if stage.reward or stage.carries_residuals:
             raise ValueError(
                 "The outcome's distribution is modelled without rewards or regret. Add any reward "
                 "to the outcome and to the stage-2 terms."
             )
+
+    @cached_property
+    def _noise(self) -> NoiseModel:
+        return NoiseModel.of(self.stage2._step, self.stage2._fits)
+
+    def _distributions(self, rule: Sequence[Array] | None) -> list[Distribution | None]:
+        outcome, stage, gains = self._trial.outcome, self._stages[0], self._interactive
         if len(np.unique(outcome.values[outcome.present])) <= 2:
             raise ValueError("An outcome of two values has no distribution beyond its mean.")
         if self._goal is not None and self.density not in ("empirical", "normal"):
@@ -304,17 +316,18 @@ class IQLearningResults(RegimeResults):
         spread, fits = self.main_variance._step, stage.fits.branch(self.main_variance._fits)
         first: Distribution
         if rule is None:
-            first = PairedDistribution(gains.stage2, spread, gains, fits)
+            first = PairedDistribution(self._noise, spread, fits, gains=gains)
         else:
             mean = self._regress_following(rule[1])
             terms = _joined(spread.sample, gains.variances[0].sample).features
             step = VarianceStep(
                 mean.sample.on(terms, mean.sample.used & terms.covered), mean, False
             )
-            first = PairedDistribution(gains.stage2, step, None, fits)
+            first = PairedDistribution(self._noise, step, fits, rule=rule[1])
         if isinstance(stage.mean, MixedQFunction):
-            first = MixedDistribution(first, stage.mean)
-        return [first, ShiftedNoise(gains.stage2)]
+            others = ShiftedNoise(NoiseModel.of(stage.mean.others, fits, by_arm=True))
+            first = MixedDistribution(first, others, stage.mean)
+        return [first, ShiftedNoise(self._noise)]
 
     def _about(self) -> list[str]:
         goal, side = self._goal, "above" if self._trial.direction > 0 else "below"
@@ -328,7 +341,15 @@ class IQLearningResults(RegimeResults):
         return [
             *super()._about(),
             f"Target: {best}the chance of an outcome {side} {self.threshold:.4g}",
+            self._describe_noise(),
         ]
+
+    def _describe_noise(self) -> str:
+        noise, (first, second) = self._noise, self._trial.settings.treatments
+        groups = [name for name, by in ((first, noise.by_first), (second, noise.by_arm)) if by]
+        text = f"taken within each {' and '.join(groups)}" if groups else "pooled over treatments"
+        spread = "" if noise.log_variance is None else ", with log variance linear in its terms"
+        return f"Stage-2 noise, as the data suggest: {text}{spread}"
 
     def _settings(self) -> list[str]:
         params = self.density_params
@@ -338,10 +359,25 @@ class IQLearningResults(RegimeResults):
         return [f"Density of the standardised contrast: {self._density_name}{fitted}"]
 
 
+def _updated(old: Model, new: Model, main: str, name: str) -> Model:
+    """A formula with a dot changes the old model's terms, and keeps its regressor."""
+    default = main if name == "ineligible_model" and old is None else None
+    formula, regressor = split_model(default or old, main)
+    if isinstance(new, tuple | list) and isinstance(new[0], str):
+        return update_formula(formula, new[0]), new[1]
+    if not isinstance(new, str):
+        return new
+    updated = update_formula(formula, new)
+    return (
+        (updated, regressor) if regressor is not None and has_dot(split_sides(new)[1]) else updated
+    )
+
+
 def _joined(one: Sample, other: Sample) -> Sample:
     """The rows of the first, with the terms of both."""
     left, right = one.features, other.features
     terms = np.hstack([left.main, right.main]), np.hstack([left.contrast, right.contrast])
     return one.on(
-        Features(*terms, left.coding, left.covered & right.covered), one.used & right.covered
+        Features(*terms, left.coding, left.covered & right.covered, offset=left.offset),
+        one.used & right.covered,
     )

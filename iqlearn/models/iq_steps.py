@@ -4,15 +4,15 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from iqlearn.common import Array
+from iqlearn.common import OVERWHELMING, Array, warn
 from iqlearn.design.history import patterns
 from iqlearn.design.regression import Regression
 from iqlearn.estimators.flexible import FlexibleStep
 from iqlearn.estimators.iq_learning import contrast, main_effect
 from iqlearn.estimators.steps import Fits, LinearStep, LogisticStep, Response, Step
 from iqlearn.models.last_stage import LastStageResults
+from iqlearn.models.omission import find_omission
 from iqlearn.models.stage1 import (
     ContrastMeanResults,
     EligibilityResults,
@@ -37,6 +37,12 @@ class Stage2Results(LastStageResults):
         A stage-1 reward on the left of the formula is added to it. For a flexible fit, pass a pair
         of the formula and a scikit-learn regressor.
         """
+        main = self._fit_main(model)
+        if main._omission:
+            warn(main._omission.note)
+        return main
+
+    def _fit_main(self, model: Model) -> MainEffectResults:
         formula, regressor = split_model(model, None)
         self._check_losses()
         group = self._eligible if self._design.history.skipped.any() else None
@@ -44,10 +50,11 @@ class Stage2Results(LastStageResults):
         response = main_effect(self._step) + Response(
             design.reward.values if design.reward else 0.0
         )
-        if self._design.trial.settings.pseudo_outcome == "regret":
-            response += self._step.residual()
+        omission = find_omission(self._design, self._step, self._fits, design)
+        if omission or self._design.trial.settings.pseudo_outcome == "regret":
+            response += self._step.carried_residual([design.sample])
         step = _mean_step(design, response, regressor)
-        return MainEffectResults(design, step, self._fits.branch(), (self,), group)
+        return MainEffectResults(design, step, self._fits.branch(), (self,), group, omission)
 
     def fit_contrast_mean(self, model: Model) -> Any:
         """Regress the fitted contrast on a formula, or a pair of one and a scikit-learn regressor.
@@ -76,6 +83,7 @@ class Stage2Results(LastStageResults):
 
     def fit_ineligible(self, formula: str) -> IneligibleResults:
         """Regress the outcome of the patients who were not randomised again on ``formula``."""
+        self._check_eligibility_declared("a model for the ineligible")
         trial, group = (self._design.trial, {"eligible or unknown": self._design.history.skipped})
         needs = {f"{trial.outcome.variable.label} missing": trial.outcome.present}
         design = design_stage1("Model for the ineligible", self._design, formula, group, needs)
@@ -89,6 +97,7 @@ class Stage2Results(LastStageResults):
 
         First treatments after which nobody or everybody was eligible need no model.
         """
+        self._check_eligibility_declared("an eligibility model")
         history, first = self._design.history, self._design.trial.treatment(1).arms
         group = {
             "eligibility unknown": history.eligible | history.skipped,
@@ -98,17 +107,25 @@ class Stage2Results(LastStageResults):
         step = LogisticStep(design.sample, history.eligible)
         return EligibilityResults(design, step, Fits(self._fits.weights))
 
+    def _check_eligibility_declared(self, model: str) -> None:
+        if self._design.treatment.eligible is None:
+            raise ValueError(
+                f"Without eligible=, everyone is randomised again: {model} has no use."
+            )
+
     def _check_losses(self) -> None:
         """Stage 1 pools the feasible sets, so unequal losses among them would tilt their mix."""
         history, first = self._design.history, self._design.trial.treatment(1).arms
         if not self._design.treatment.feasible or history.feasible is None:
             return
-        from scipy.stats import chi2_contingency
+        from scipy.stats import fisher_exact
 
         pattern, covered = patterns(history.feasible), self._design.sample.features.covered
-        for rows in (history.can_choose & (first == arm) for arm in np.unique(first[first >= 0])):
-            table = pd.crosstab(pattern[rows], covered[rows]).to_numpy()
-            if min(table.shape) > 1 and chi2_contingency(table).pvalue < 0.01:
+        arms = [history.can_choose & (first == arm) for arm in np.unique(first[first >= 0])]
+        groups = [(rows, pattern == each) for rows in arms for each in np.unique(pattern[rows])]
+        for rows, members in groups:
+            table = np.bincount(2 * members[rows] + covered[rows], minlength=4).reshape(2, 2)
+            if fisher_exact(table).pvalue < OVERWHELMING / len(groups):
                 raise ValueError(
                     "The share of patients who lack a stage-2 covariate differs between feasible "
                     "sets, which would bias IQ-learning's stage 1. QLearning allows for it."
@@ -146,4 +163,6 @@ class Stage2Results(LastStageResults):
 def _mean_step(design: Regression, response: Response, regressor: Any) -> Step:
     if regressor is None:
         return LinearStep(design.sample, response)
+    if design.formula.offsets:
+        raise ValueError(f"{design.title}: a regressor takes no offset. Make it a term.")
     return FlexibleStep(design.sample, response, prepare_regressor(regressor, design))

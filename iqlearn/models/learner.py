@@ -1,6 +1,7 @@
 """The arguments that IQ-learning and Q-learning share."""
 
 import copy
+from collections.abc import Set
 from dataclasses import dataclass, field, fields
 from typing import Generic, TypeVar
 
@@ -21,6 +22,8 @@ class Learner(Settings, Generic[Formulas]):
 
     @property
     def _names(self) -> tuple[str, ...]:
+        if isinstance(self.treatments, Set):
+            raise TypeError("treatments must be in the order of the stages, which a set has not.")
         return (self.treatments,) if isinstance(self.treatments, str) else tuple(self.treatments)
 
     def _read(self, last_formula: str, cov_type: str | None, *, keep_unused: bool = False) -> Trial:

@@ -10,11 +10,12 @@ import pandas as pd
 from iqlearn.common import Array, count, quote
 from iqlearn.design.collection import Collection, linear_combinations
 from iqlearn.design.rows import describe_rows
+from iqlearn.design.table import as_pandas
 from iqlearn.inference.linear import Variances
 from iqlearn.numerics.decorrelation import information_path
 from iqlearn.numerics.laws import t_critical, t_pvalue
 from iqlearn.reporting import debiasing, diagnostics
-from iqlearn.reporting.summary import Section, Summary
+from iqlearn.reporting.summary import Formats, Section, Summary
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 
 _FEW_DF = 10
+_FORMATS: Formats = {"P>|t|": "pvalue", "p-value (Holm)": "pvalue", "width ratio": "ratio"}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -133,13 +135,12 @@ class LinearResults:
 
         Debiasing buys valid intervals with variance, so for prediction alone use ``naive``.
         """
-        matrix, covered, index = self._profiles(new)
-        return pd.Series(np.where(covered, matrix @ self._coef, np.nan), index)
+        _, estimate, index = self._profiles(new)
+        return pd.Series(estimate, index)
 
     def mean_conf_int(self, new: pd.DataFrame | None = None, alpha: float = 0.05) -> pd.DataFrame:
         """``estimate``, ``lower`` and ``upper`` for the mean outcome of each patient profile."""
-        matrix, covered, index = self._profiles(new)
-        estimate = np.where(covered, matrix @ self._coef, np.nan)
+        matrix, estimate, index = self._profiles(new)
         margin = self._quantile(alpha, matrix) * self._errors(matrix)
         limits = {"estimate": estimate, "lower": estimate - margin, "upper": estimate + margin}
         return pd.DataFrame(limits, index=index)
@@ -148,7 +149,9 @@ class LinearResults:
         """The coefficient table."""
         note = "These estimates are not corrected for how the data were collected."
         return Summary(
-            self._title, [Section("Coefficients", self._table(alpha), self._about())], [note]
+            self._title,
+            [Section("Coefficients", self._table(alpha), self._about(), formats=_FORMATS)],
+            [note],
         )
 
     def plot_diagnostics(self) -> "Figure":
@@ -180,8 +183,11 @@ class LinearResults:
     def _profiles(self, new: pd.DataFrame | None) -> "tuple[Array, Array, pd.Index[Any]]":
         if self._names != self._data.names:
             raise ValueError("A prediction needs every coefficient. Fit without coefficients=.")
-        matrix, covered = self._data.encode(new)
-        return matrix, covered, (self._data.table.frame if new is None else new).index
+        new = None if new is None else as_pandas(new)
+        found = self._data.encode(new)
+        (matrix,), offset = found.matrices, 0 if found.offset is None else found.offset
+        estimate = np.where(found.covered, matrix @ self._coef + offset, np.nan)
+        return matrix, estimate, (self._data.table.frame if new is None else new).index
 
     def _table(self, alpha: float) -> pd.DataFrame:
         columns = {"coef": self.params, "std err": self.bse, "P>|t|": self.pvalues}
@@ -246,7 +252,7 @@ class DebiasedResults(LinearResults):
                 f"{quote(few.index)}: few rows carry these, so t has only {few.min():.0f} to "
                 f"{few.max():.0f} degrees of freedom."
             )
-        section = Section("Coefficients", table, [*self._about(), *self._method], below)
+        section = Section("Coefficients", table, [*self._about(), *self._method], below, _FORMATS)
         note = "Debiasing corrects for adaptive collection. It does not repair a wrong model."
         return Summary(self._title, [section], [note])
 

@@ -20,7 +20,9 @@ def describe_trial(stages: Sequence[Stage]) -> list[str]:
     ]
     named = {"Sampling weights": settings.weights, "Clusters": settings.cluster}
     lines += [f"{role}: {name}" for role, name in named.items() if name is not None]
-    return lines + ["Pseudo-outcome: regret"] * (settings.pseudo_outcome == "regret")
+    if settings.pseudo_outcome == "regret":
+        lines.append("Pseudo-outcome: regret")
+    return lines + [omission.note for each in stages for omission in each.omissions]
 
 
 def treatment_table(stages: Sequence[Stage]) -> pd.DataFrame:
@@ -44,4 +46,10 @@ def checks_section(checks: pd.DataFrame, is_partial: bool) -> Section:
     advice = [f"{model}, {check}: {text}" for model, check, text in rows if text]
     table = checks[["statistic", "pvalue"]].rename(columns={"pvalue": "p-value"})
     skipped = ["The checks that resample are left out: see checks()."] * is_partial
-    return Section("Model checks", table, skipped, advice or ["None of these is flagged."])
+    return Section(
+        "Model checks",
+        table,
+        skipped,
+        advice or ["None of these is flagged."],
+        {"p-value": "pvalue"},
+    )

@@ -1,21 +1,23 @@
 """Q-learning, and its results."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from iqlearn.common import Array, count, naming
+from iqlearn.common import Array, count, naming, warn
 from iqlearn.design.arrays import Sample
 from iqlearn.design.formula import Variable, update_formula
 from iqlearn.design.outcome import Outcome
 from iqlearn.design.regression import Regression, design_regression, read_reward
 from iqlearn.design.trial import Trial
 from iqlearn.estimators.q_learning import Plan, backward_steps, gap_sample
-from iqlearn.estimators.steps import Fits, LinearQFunction, QFunction
+from iqlearn.estimators.steps import Fits, LinearQFunction, LinearStep, QFunction
 from iqlearn.models.last_stage import LastStageResults
 from iqlearn.models.learner import Learner
+from iqlearn.models.omission import Omission, find_omission
 from iqlearn.models.regime import RegimeResults
 from iqlearn.models.regression import RegressionResults, ResampledResults
 from iqlearn.models.stage import Stage
@@ -61,6 +63,10 @@ class QLearning(Learner[Sequence[str]]):
                 "Q-learning needs one formula for each treatment, first stage first, but has "
                 f"{len(formulas)} for {count(len(self._names), 'treatment')}."
             )
+        if self.n_jobs is not None:
+            raise ValueError(
+                "n_jobs= is for IQ-learning's regressors. Q-learning has no use for it."
+            )
         trial = self._read(formulas[-1], cov_type)
         return QLearningResults(*learn_backwards(trial, formulas), tuple(formulas))
 
@@ -69,8 +75,17 @@ def learn_backwards(
     trial: Trial, formulas: Sequence[str]
 ) -> tuple[tuple[Stage, ...], tuple[Plan, ...]]:
     designs, rewards, plans = _design_stages(trial, formulas)
-    steps = backward_steps(plans, trial.direction, trial.settings.pseudo_outcome == "regret")
-    fits = Fits(trial.base_weights[None])
+    regret = trial.settings.pseudo_outcome == "regret"
+    steps, fits = backward_steps(plans, trial.direction, regret), Fits(trial.base_weights[None])
+    omissions = _omissions(designs, steps, fits)
+    if omissions:
+        regret, fits = True, Fits(fits.weights)
+        steps = backward_steps(plans, trial.direction, regret)
+        if len(steps) > 2:
+            # The effects now reach the middle stages, whose models may leave them out too.
+            omissions = list(dict.fromkeys([*omissions, *_omissions(designs, steps, fits)]))
+    for omission in omissions:
+        warn(omission.note)
     stages: list[Stage] = []
     later: tuple[RegressionResults, ...] = ()
     for number in range(len(formulas), 0, -1):
@@ -80,8 +95,23 @@ def learn_backwards(
             continue
         kind = ResampledResults if step.inputs else LastStageResults
         later = (kind(design, step, fits, later),)
-        stages.insert(0, Stage(trial, number, reward, LinearQFunction(step), later))
+        own = [each for each in omissions if each.earlier_stage == number]
+        stage = Stage(trial, number, reward, LinearQFunction(step), later)
+        stages.insert(0, replace(stage, carries_residuals=regret, omissions=own))
     return tuple(stages), tuple(plans)
+
+
+def _omissions(
+    designs: Mapping[int, Regression | None], steps: Sequence[LinearStep | None], fits: Fits
+) -> list[Omission]:
+    """Of each stage's terms, from every later model."""
+    fitted = [(designs[number], step) for number, step in enumerate(steps, start=1)]
+    found = [
+        find_omission(later, step, fits, earlier)
+        for (earlier, _), (later, step) in itertools.combinations(fitted, 2)
+        if earlier and later and step
+    ]
+    return [each for each in found if each]
 
 
 def _design_stages(
@@ -171,7 +201,7 @@ class QLearningResults(RegimeResults):
         return QLearning(new, **self._options() | changes).fit()
 
     def _following(self, rule: Sequence[Array]) -> list[QFunction | None]:
-        regret = self._trial.settings.pseudo_outcome == "regret"
+        regret = self._stages[0].carries_residuals
         steps = backward_steps(self._plans, self._trial.direction, regret, rule)
         return [LinearQFunction(step) if step else None for step in steps]
 

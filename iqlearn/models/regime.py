@@ -11,7 +11,9 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array, Seed, check_alpha, check_choice, fixed_seed
-from iqlearn.design.rule import name_rule
+from iqlearn.design.labels import position
+from iqlearn.design.rule import by_stage, name_rule
+from iqlearn.design.table import as_pandas
 from iqlearn.design.trial import Trial
 from iqlearn.estimators.distribution import Distribution
 from iqlearn.estimators.steps import LogisticStep, QFunction
@@ -122,8 +124,9 @@ class RegimeResults(ABC):
         fitted, index = self._stage(stage), self._index(new)
         options = fitted.options(alpha, method, reps, rng, xi)
         labels = fitted.labels.tolist()
-        check_choice("against", labels[0] if against is None else against, labels)
-        arm = 0 if against is None else labels.index(against)
+        arm = 0 if against is None else position(against, labels)
+        if arm < 0:
+            check_choice("against", against, labels)
         intervals = fitted.intervals(new, fitted.against(arm), options)
         if len(labels) > 2:
             index = _by_treatment(index, fitted.labels.delete(arm))
@@ -180,8 +183,9 @@ class RegimeResults(ABC):
         Parameters
         ----------
         regime : sequence, optional
-            For each stage, a label or a function that takes the data and returns labels. It must
-            have been chosen without looking at the outcomes. ``None`` is the learned regime.
+            For each stage, a label or a function that takes the data known by then and returns
+            labels. It must have been chosen without looking at the outcomes. ``None`` is the
+            learned regime.
         method : {"aipw", "ipw", "plugin"}
             The augmented estimate is consistent if either the propensities or the Q-functions are
             right. ``"ipw"`` needs the first, and ``"plugin"`` the second.
@@ -194,9 +198,11 @@ class RegimeResults(ABC):
             Judging a regime on its own training rows is optimistic.
         """
         valuation, seed = Valuation(self, method, propensity), fixed_seed(rng)
-        valued = valuation.of(valuation.policy(regime, folds if cross_fit else None, seed))
+        valued = valuation.of(valuation.policy(regime, cross_fit, folds, seed))
         if regime is not None:
-            return make_value(valuation, valued, name_rule(regime), propensity, seed)
+            return make_value(
+                valuation, valued, name_rule(by_stage(self._trial, regime)), propensity, seed
+            )
         note = f"Cross-fitted in {folds} folds" if cross_fit else "Not cross-fitted: optimistic"
         return make_value(
             valuation, valued, f"the {self._learner} regime", propensity, seed, [note]
@@ -241,16 +247,11 @@ class RegimeResults(ABC):
         The options are for the regressions that resample; ``method="wald"`` spares them that.
         """
         options = summary_options(alpha, method, reps, rng)
-        sections = [
-            Section(
-                "Treatments", treatment_table(self._stages), [*self._about(), *self._settings()]
-            )
-        ]
-        sections += [each._section(options) for each in self._regressions]
-        checks = check_table(self._stages, alpha, resamples=method != "wald")
-        sections.append(checks_section(checks, method == "wald" and bool(self._stages[0].density)))
-        note = "Estimates and intervals refer to the working models, and cannot repair a wrong one."
-        return Summary(self._title(), sections, [note])
+        sections = [each._section(options) for each in self._regressions]
+        resamples = method != "wald"
+        return self._summary(
+            sections, check_table(self._stages, alpha, resamples=resamples), resamples
+        )
 
     def plot_diagnostics(self) -> "Figure":
         """The four residual panels of every regression, one row each."""
@@ -321,7 +322,8 @@ class RegimeResults(ABC):
         """Write one self-contained HTML page for a clinical collaborator.
 
         It has the patient flow, the rules in words, intervals, values, tables and plots. Patients
-        appear as unnamed points in the plots, and in no table.
+        appear as unnamed points in the plots, and in no table. Coefficients that would describe a
+        group of under ten patients are withheld.
         """
         Path(path).write_text(build_report(self, title, propensity, alpha, rng), encoding="utf-8")
 
@@ -339,6 +341,23 @@ class RegimeResults(ABC):
     @property
     def _goal(self) -> Threshold | Quantile | None:
         return None
+
+    def _summary(
+        self, regressions: Sequence[Section], checks: pd.DataFrame, is_whole: bool
+    ) -> Summary:
+        about = [*self._about(), *self._settings()]
+        sections = [
+            Section(
+                "Treatments",
+                treatment_table(self._stages),
+                about,
+                formats={"share recommended": "percent"},
+            ),
+            *regressions,
+            checks_section(checks, not is_whole and bool(self._stages[0].density)),
+        ]
+        note = "Estimates and intervals refer to the working models, and cannot repair a wrong one."
+        return Summary(self._title(), sections, [note])
 
     def _title(self) -> str:
         return f"{self._learner} results"
@@ -367,7 +386,7 @@ class RegimeResults(ABC):
         return {"data": self._trial.table.frame, **vars(self._trial.settings)}
 
     def _index(self, new: pd.DataFrame | None) -> "pd.Index[Any]":
-        return (self._trial.table.frame if new is None else new).index
+        return (self._trial.table.frame if new is None else as_pandas(new)).index
 
 
 def _by_treatment(rows: "pd.Index[Any]", labels: "pd.Index[Any]") -> pd.MultiIndex:

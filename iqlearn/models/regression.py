@@ -24,12 +24,13 @@ from iqlearn.inference.resampling import Units, describe_singular, resampling_un
 from iqlearn.inference.targets import Target
 from iqlearn.numerics.laws import t_pvalue
 from iqlearn.reporting import diagnostics
-from iqlearn.reporting.summary import Section, Summary
+from iqlearn.reporting.summary import Formats, Section, Summary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Results = TypeVar("Results", bound="RegressionResults")
+_FORMATS: Formats = {"t": "ratio", "P>|t|": "pvalue", "p-value": "pvalue"}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -235,7 +236,7 @@ class RegressionResults:
         above = [self.formula, describe_rows(self.nobs, self._design.left_out)]
         if aliased := [self._design.names[each] for each in self._design.sample.solver.aliased]:
             above.append(f"Redundant in these rows by design, and left out: {', '.join(aliased)}")
-        return Section(self._design.title, table, above, [note])
+        return Section(self._design.title, table, above, [note], _FORMATS)
 
     def _coding_note(self, stage: int | None = None) -> str:
         treatments = self._design.trial.treatments[: stage or self._design.stage]

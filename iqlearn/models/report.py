@@ -1,12 +1,15 @@
 """The contents of the one-page report."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Seed
+from iqlearn.common import NotEstimableError, Seed
+from iqlearn.inference.intervals import Options
 from iqlearn.models.covariates import describe
+from iqlearn.models.small_groups import LEAST_PATIENTS, has_small_level, small_group_names
 from iqlearn.models.stage import Stage
 from iqlearn.models.words import exact_rule, simple_rule
 from iqlearn.reporting.page import Page
@@ -32,7 +35,7 @@ def build_report(
     try:
         learned = regime.value(propensity=propensity, rng=rng)
         embedded = regime.embedded_regimes(propensity=propensity, alpha=alpha, rng=rng)
-    except ValueError as error:
+    except NotEstimableError as error:
         if propensity is not None:
             raise
         page.text(f"These data cannot give the values. {error}")
@@ -42,9 +45,34 @@ def build_report(
         page.summary(embedded.summary())
 
     page.heading("For the statistician")
-    page.summary(regime.summary(alpha, rng=rng))
+    page.summary(_statistical_summary(regime, alpha, rng))
     page.figure(regime.plot_diagnostics(), "The residuals of each regression.")
     return page.render()
+
+
+def _statistical_summary(regime: "RegimeResults", alpha: float, rng: Seed) -> Summary:
+    """The fit's summary, less whatever describes or names a small group."""
+    options, checks = Options(alpha, "m_out_of_n", rng=rng), regime.checks(alpha)
+    sections = []
+    for regression in regime._regressions:
+        section, hidden = regression._section(options), small_group_names(regression._design)
+        if hidden:
+            note = f"Coefficients that describe under {LEAST_PATIENTS} patients are withheld."
+            section = replace(
+                section,
+                table=section.table.drop(hidden, errors="ignore"),
+                above=[line for line in section.above if not _names_level(line, hidden)],
+                below=[*section.below, note],
+            )
+            checks["try"] = [
+                "See checks()." if _names_level(e, hidden) else e for e in checks["try"]
+            ]
+        sections.append(section)
+    return regime._summary(sections, checks, is_whole=True)
+
+
+def _names_level(text: str, coefficients: list[str]) -> bool:
+    return any(name.endswith("]") and name in text for name in coefficients)
 
 
 def _describe_stage(
@@ -52,7 +80,9 @@ def _describe_stage(
 ) -> None:
     page.heading(f"Stage {stage.number}: choosing {stage.labels.name}")
     groups, typical, used = simple_rule(stage)
-    exact = exact_rule(stage)
+    contrast_names = stage.designs[0].names[stage.designs[0].sample.features.main.shape[1] :]
+    is_private = set(contrast_names) & set(small_group_names(stage.designs[0]))
+    exact = None if is_private else exact_rule(stage)
     agreement = np.average(groups["share given it"], weights=groups["number"])
     page.text(*([exact] if exact else []))
     page.text(
@@ -82,11 +112,13 @@ def _describe_stage(
             for name, row in typical.astype(object).iterrows()
             if len(row)
         ]
-    page.summary(Summary("", [Section("", groups, below=below)]))
-    for name in used[:2]:
+    page.summary(
+        Summary("", [Section("", groups, below=below, formats={"share given it": "percent"})])
+    )
+    for name in [each for each in used if not has_small_level(stage, each)][:2]:
         try:
             figure = regime.plot_rule(str(name), stage=stage.number, alpha=alpha, rng=rng)
-        except ValueError:
+        except NotEstimableError:
             # The typical patient may have no choice to draw; the table above still stands.
             continue
         page.figure(

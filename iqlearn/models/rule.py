@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array
+from iqlearn.common import Array, NotEstimableError
 from iqlearn.inference.intervals import Options, bands
 from iqlearn.models.covariates import axis_for, describe, reference_patient
 from iqlearn.models.stage import Stage, with_gaps
@@ -24,6 +24,7 @@ def plot_rule(
     values, best = stage.q_values(None), stage.best(None)
     trial, design = stage.trial, stage.designs[0]
     table, treatment = design.history.table, design.treatment
+    x, at = table.spelling(x), {table.spelling(name): each for name, each in at.items()}
     if x in [each.name for each in trial.treatments[stage.number - 1 :]]:
         raise ValueError(f"{x!r} is not known when the stage-{stage.number} treatment is chosen.")
     rows = (best >= 0) & table.complete([x])
@@ -37,7 +38,7 @@ def plot_rule(
     profile = pd.DataFrame({x: grid if axis.levels is None else axis.levels, **patient})
     is_open = ~np.isnan(stage.q_values(profile)).all(axis=0)
     if is_open.sum() < 2:
-        raise ValueError(
+        raise NotEstimableError(
             f"A patient with {describe(patient)} has no choice. Choose another with at=."
         )
 

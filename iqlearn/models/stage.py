@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array, Seed
+from iqlearn.common import Array, Seed, naming
 from iqlearn.design.arrays import Features
 from iqlearn.design.encoder import Encoder
+from iqlearn.design.labels import match_levels
 from iqlearn.design.outcome import Outcome
 from iqlearn.design.regression import Regression
 from iqlearn.design.trial import Trial
@@ -28,6 +29,7 @@ from iqlearn.estimators.steps import (
 from iqlearn.inference.intervals import XI, Intervals, Options, confidence_intervals
 from iqlearn.inference.resampling import Units, resampling_units
 from iqlearn.inference.targets import QTarget
+from iqlearn.models.omission import Omission
 from iqlearn.models.regression import RegressionResults
 
 _TIE = 1e-10
@@ -41,6 +43,7 @@ class Stage:
 
     A stage at which nobody was eligible has neither. With a threshold or quantile target,
     ``chance`` is reported in place of the ``mean``, which still breaks its ties.
+    ``omissions`` are this stage's terms that a later model should not have left out.
     """
 
     trial: Trial
@@ -50,6 +53,9 @@ class Stage:
     regressions: Sequence[RegressionResults] = ()
     chance: ChanceQFunction | None = None
     shared_fits: Fits | None = None
+    carries_residuals: bool = False
+    omissions: Sequence[Omission] = ()
+    needs_first_treatment: bool = False
 
     @property
     def q_function(self) -> QFunction | None:
@@ -190,6 +196,15 @@ class Stage:
             arms = range(len(self.labels))
             known = [step.sample.solver.can_predict(features.matrix(arm)) for arm in arms]
             terms[step] = replace(features, feasible=features.options & np.column_stack(known))
+        if self.needs_first_treatment:
+            first = self.trial.treatment(1)
+            with naming(f"The noise differs by {first.name!r}"):
+                labels = history.table[first.name].labels
+                codes = match_levels(first.name, labels, pd.CategoricalDtype([*first.labels])).codes
+            terms = {
+                step: replace(each, first_arms=codes, covered=each.covered & (codes >= 0))
+                for step, each in terms.items()
+            }
         return terms
 
 

@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array
-from iqlearn.design.formula import split_sides
+from iqlearn.design.formula import terms_alone
 from iqlearn.design.regression import Regression, design_regression
 from iqlearn.estimators.flexible import FlexibleVarianceStep, Regressor, seeded_clone, takes_weights
-from iqlearn.estimators.iq_learning import VarianceFit, VarianceStep
+from iqlearn.estimators.iq_learning import VarianceFit, VarianceStep, exact_arms
 from iqlearn.inference.intervals import Options
 from iqlearn.inference.resampling import resampling_units
+from iqlearn.models.omission import Omission
 from iqlearn.models.regression import RegressionResults, ResampledResults, Results
 from iqlearn.reporting import diagnostics
 from iqlearn.reporting.summary import Summary
@@ -32,7 +33,7 @@ def split_model(model: Model, default_formula: str | None) -> tuple[str, Any]:
         return model, None
     formula, regressor = model if isinstance(model, tuple | list) else (None, model)
     if formula is None and default_formula is not None:
-        formula = f"~ {split_sides(default_formula)[1]}"
+        formula = terms_alone(default_formula)
     if not isinstance(formula, str) or not (regressor is None or hasattr(regressor, "predict")):
         raise TypeError(
             f"A model is a formula, or a pair of a formula and a regressor, not {model!r}."
@@ -124,18 +125,29 @@ class MeanResults(RegressionResults):
         formula, regressor = split_model(model, self.formula)
         title = self._design.title.replace("-mean", "-variance").replace("-effect", "-variance")
         needs = {"no residual": self._design.sample.used}
-        design = design_stage1(title, self._design, formula, self._group, needs, is_main=False)
+        group, exact = self._group, exact_arms(self._step, self._fits)
+        if exact:
+            group = {
+                **(group or {}),
+                "no spread in their arm": ~np.isin(self._design.sample.arms, exact),
+            }
+        design = design_stage1(title, self._design, formula, group, needs, is_main=False)
         if () not in design.formula.terms:
             raise ValueError(f"{title}: {formula!r} needs an intercept, which sets the scale.")
         common = design.sample, self._step, isinstance(self, ContrastMeanResults)
-        step = VarianceStep(*common)
+        step = VarianceStep(*common, exact_arms=exact)
         if regressor is not None:
-            step = FlexibleVarianceStep(*common, prepare_regressor(regressor, design))
+            step = FlexibleVarianceStep(
+                *common, prepare_regressor(regressor, design), exact_arms=exact
+            )
         return self._then(VarianceResults, design, step)
 
 
+@dataclass(frozen=True, repr=False, eq=False)
 class MainEffectResults(MeanResults):
     """The regression of the fitted stage-2 main effect on the stage-1 terms."""
+
+    _omission: Omission | None = None
 
 
 class ContrastMeanResults(MeanResults):
@@ -196,6 +208,13 @@ def design_stage1(
     """For a group, the terms are learned from every patient, as the fit must predict for all."""
     own = None if group else needs
     design = design_regression(
-        title, source.trial, 1, formula, own, needs_treatment=is_main, takes_reward=is_main
+        title,
+        source.trial,
+        1,
+        formula,
+        own,
+        needs_treatment=is_main,
+        takes_reward=is_main,
+        takes_offset=is_main,
     )
     return design.within(title, group, needs) if group else design

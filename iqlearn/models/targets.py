@@ -9,8 +9,8 @@ import numpy as np
 class Threshold:
     """Make an outcome better than ``y`` as likely as possible.
 
-    Better is above ``y``, or below it with ``maximize=False``. It assumes that the stage-2 noise
-    has the same distribution for every patient.
+    Better is above ``y``, or below it with ``maximize=False``. The stage-2 noise may differ by
+    treatment, and its spread with the stage-2 terms.
 
     Examples
     --------
@@ -41,7 +41,7 @@ class Quantile:
     """Make the ``tau``-quantile of the outcome as good as possible.
 
     ``tau`` refers to the outcome as it is, so ``Quantile(0.9)`` with ``maximize=False`` makes the
-    90th percentile small. The assumption is that of :class:`Threshold`.
+    90th percentile small. The noise is that of :class:`Threshold`.
 
     Examples
     --------

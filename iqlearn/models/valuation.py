@@ -1,14 +1,15 @@
 """From a fitted regime and a rule to an estimate of the rule's value."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from iqlearn.common import Array, Seed, check_choice, count, quote
+from iqlearn.common import Array, NotEstimableError, Seed, check_choice, count, quote
 from iqlearn.design.history import patterns
+from iqlearn.design.outcome import TotalOutcome
 from iqlearn.design.propensity import read_propensities
 from iqlearn.design.rule import read_rule
 from iqlearn.estimators.distribution import ChanceQFunction, Distribution
@@ -16,6 +17,7 @@ from iqlearn.estimators.steps import Fits, QFunction
 from iqlearn.inference import values
 from iqlearn.inference.resampling import refit_rescued, resampling_units
 from iqlearn.inference.values import Course, Estimate
+from iqlearn.models.future import future_columns
 from iqlearn.models.targets import Quantile, Threshold
 from iqlearn.numerics.distributions import solve_increasing
 from iqlearn.numerics.least_squares import weighted_quantile
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from iqlearn.models.regime import RegimeResults
 
 METHODS = ("aipw", "ipw", "plugin")
+FOLDS = 5
 _NO_CHANCE = 1e-6
 
 
@@ -61,8 +64,9 @@ class Valuation:
         check_choice("method", method, METHODS)
         self.regime, self.trial, self.method = regime, regime._trial, method
         self.features = [stage.shared_features for stage in regime._stages]
-        self.chances = read_propensities(self.trial, propensity)
         given = [stage.reward for stage in regime._stages]
+        self.outcome = TotalOutcome.of(given)
+        self.chances = read_propensities(self.trial, propensity, given)
         rewards = [(each.values, each.present) if each else (0.0, True) for each in given]
         self.courses = values.trace_courses(self.trial, self.features, rewards, self.chances)
         self.patients = self.courses[0].ready
@@ -84,18 +88,30 @@ class Valuation:
         """+1 if larger values are better."""
         return 1 if isinstance(self.regime._goal, Threshold) else self.trial.direction
 
-    def policy(self, regime: Any, folds: int | None, rng: Seed) -> Policy:
+    def policy(self, regime: Any, cross_fit: bool, folds: int, rng: Seed) -> Policy:
         """For a regime as the user gives it; ``None`` is the learned one."""
-        return (
-            self.learned(folds, rng)
-            if regime is None
-            else self.fixed(read_rule(self.trial, regime))
-        )
+        if regime is None and cross_fit:
+            return self.learned(folds, rng)
+        if folds != FOLDS:
+            raise ValueError("folds= is only for the learned regime, when it is cross-fitted.")
+        if regime is None:
+            return self.learned(None, rng)
+        return self.fixed(read_rule(self.trial, regime, self.future))
+
+    def future(self, stage: int) -> dict[Hashable, str]:
+        """The columns that a rule may not read at a stage."""
+        return future_columns(self.regime._stages, stage)
 
     def fixed(self, rule: Sequence[Array]) -> Policy:
         """A regime that was not learned from these data."""
         self._check(rule)
-        return Policy(rule, [self._whole()], is_learned=False)
+        # Off the regime's path, a rule may give nothing or the impossible. Those patients still
+        # inform the outcome models, so they keep their own treatment.
+        whole = []
+        for arms, course, features in zip(rule, self.courses, self.features, strict=True):
+            is_open = features is not None and features.options[np.arange(len(arms)), arms]
+            whole.append(np.where((arms >= 0) & is_open, arms, course.arms))
+        return Policy(whole, [self._whole()], is_learned=False)
 
     def learned(self, folds: int | None, rng: Seed) -> Policy:
         """With ``folds``, each is scored by a regime and Q-functions learned without it."""
@@ -137,8 +153,9 @@ class Valuation:
         if policy not in self._distributions:
             rule = None if policy.is_learned else policy.rule
             self._distributions[policy] = self.regime._distributions(rule)
+        target = self.regime._stages[0].chance
         chances = [
-            ChanceQFunction(each, y, direction) if each else None
+            ChanceQFunction(each, y, direction, target.aim if target else None) if each else None
             for each in self._distributions[policy]
         ]
         courses = [*self.courses[:-1], replace(self.courses[-1], reward=1.0 * events)]
@@ -194,7 +211,9 @@ class Valuation:
     def _followers(self, policy: Policy) -> Array:
         _, weights = values.pseudo_outcomes(self.courses, policy.rule, [0.0] * len(self.courses))
         if not weights.any():
-            raise ValueError("No patient followed this regime to the end, so its value is unknown.")
+            raise NotEstimableError(
+                "No patient followed this regime to the end, so its value is unknown."
+            )
         return weights
 
     def _estimate(
@@ -224,8 +243,8 @@ class Valuation:
             )
         effective = values.effective_size(base * self._followers(policy), self.units)
         if self.method == "ipw":
-            outcome = np.divide(phi, final, out=np.zeros_like(phi), where=final > 0)
-            return Valued(values.weighted_mean(outcome, base * final, effective), final)
+            total = np.sum(np.broadcast_arrays(*(course.reward for course in courses)), axis=0)
+            return Valued(values.weighted_mean(total, base * final, effective), final)
         # Residuals of the rows that a model was fitted to understate their noise.
         fitted = sum(each.size for each in self.features if each)
         spent = 0 if policy.in_sample else fitted / self.patients.sum()
@@ -254,7 +273,7 @@ class Valuation:
             for cause, is_faulty in faults.items():
                 if is_faulty.any():
                     labels = quote(treatment.labels[arm] for arm in np.unique(wanted[is_faulty]))
-                    raise ValueError(
+                    raise NotEstimableError(
                         f"The regime gives {count(is_faulty.sum(), 'patient')} a treatment "
                         f"{cause}: {name!r} = {labels}. No patient like them followed it, so its "
                         "value is unknown."
@@ -262,7 +281,7 @@ class Valuation:
 
     def _folds(self, folds: int, rng: Seed) -> Array:
         if not isinstance(folds, int) or not 2 <= folds <= len(self.units):
-            raise ValueError(
+            raise NotEstimableError(
                 f"folds must be a whole number from 2 to {len(self.units):,}, not {folds!r}."
             )
         rows = self.units.rows
@@ -271,7 +290,7 @@ class Valuation:
                 size = len(np.unique(self.units.unit[rows[treatment.arms[rows] == arm]]))
                 if size < folds:
                     noun = "patient" if self.trial.clusters is None else "cluster"
-                    raise ValueError(
+                    raise NotEstimableError(
                         f"Only {count(size, noun)} had {treatment.name!r} = {label!r}: too few for "
                         f"{folds} folds. Pass fewer folds=, or cross_fit=False, which is "
                         "optimistic."

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array, count
+from iqlearn.design.outcome import TotalOutcome
 from iqlearn.design.propensity import describe_propensity
 from iqlearn.design.trial import Trial
 from iqlearn.inference.resampling import Units
@@ -56,6 +57,7 @@ class Value:
     _notes: Sequence[str]
     _seed: int
     _scale: str
+    _outcome: TotalOutcome
     _events: Array | None = None
     _inverse: Callable[[float], Array] | None = None
 
@@ -130,7 +132,9 @@ class Value:
             )
         table = pd.DataFrame(row, index=[self._name])
         title = "Difference in value" if self._weights is None else "Value of a regime"
-        return Summary(title, [Section(self._scale, table, self._notes, below)])
+        return Summary(
+            title, [Section(self._scale, table, self._notes, below, {"p-value": "pvalue"})]
+        )
 
     def __sub__(self, other: "Value") -> "Value":
         if not isinstance(other, Value):
@@ -142,6 +146,11 @@ class Value:
             raise ValueError(
                 "A paired difference needs two values on the same patients: the same rows in the "
                 "same order, with the same clusters and weights."
+            )
+        if self._outcome.differs_from(other._outcome):
+            raise ValueError(
+                f"These are values of different outcomes: {self._outcome.label!r} and "
+                f"{other._outcome.label!r} differ for some patients."
             )
         patients = self._patients | other._patients
         units = (
@@ -163,6 +172,7 @@ class Value:
             notes,
             self._seed,
             self._scale,
+            self._outcome,
         )
 
     def __repr__(self) -> str:
@@ -197,7 +207,15 @@ def make_value(
     about = [*describe_method(valuation.method, propensity), *notes]
     common = valuation.trial, valuation.units, valued.weights, valuation.patients
     return Value(
-        name, valued.estimate, *common, about, seed, valuation.scale, valued.events, valued.inverse
+        name,
+        valued.estimate,
+        *common,
+        about,
+        seed,
+        valuation.scale,
+        valuation.outcome,
+        valued.events,
+        valued.inverse,
     )
 
 

@@ -8,22 +8,20 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array
-from iqlearn.design.formula import columns_of
 from iqlearn.design.table import Table
 from iqlearn.models.covariates import reference_patient
+from iqlearn.models.small_groups import LEAST_PATIENTS
 from iqlearn.models.stage import Stage
 
 _MOST_GROUPS = 6
 _CLOSE_ENOUGH = 0.9
-# Smaller groups would be noise, and could point to individuals.
-_LEAST_PATIENTS = 10
 
 
 def exact_rule(stage: Stage) -> str | None:
     """The inequality that decides between two treatments, if one linear regression does."""
     regression, *others = stage.regressions
     features = regression._design.sample.features
-    if others or len(stage.labels) != 2 or features.feasible is not None:
+    if others or stage.chance or len(stage.labels) != 2 or features.feasible is not None:
         return None
     name, (first, second) = str(stage.labels.name), stage.labels
     params = regression.params
@@ -56,8 +54,10 @@ def exact_rule(stage: Stage) -> str | None:
 
 
 def covariates(stage: Stage) -> list[Hashable]:
-    names = columns_of(term for each in stage.designs for term in each.formula.terms)
+    names = [name for each in stage.designs for name in each.formula.columns]
     names = [name for name in names if name != stage.labels.name]
+    if stage.needs_first_treatment:
+        names.append(stage.trial.treatment(1).name)
     needed = (
         name for each in stage.trial.treatments[: stage.number] for name in each.condition_columns
     )
@@ -73,7 +73,7 @@ def simple_rule(stage: Stage) -> tuple[pd.DataFrame, pd.DataFrame, list[Hashable
     splits = [(None, None, np.zeros(len(rows))), *_splits(table, names)]
     matrix = np.nan_to_num(np.column_stack([values for *_, values in splits]))
     options = {
-        "min_samples_leaf": _LEAST_PATIENTS,
+        "min_samples_leaf": LEAST_PATIENTS,
         "min_impurity_decrease": 0.01,
         "random_state": 0,
     }

@@ -3,11 +3,18 @@
 import html
 import re
 import textwrap
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, get_args
 
 import numpy as np
 import pandas as pd
+
+from iqlearn.common import check_choice
+
+# Columns that are not in the units of their row.
+Format = Literal["pvalue", "ratio", "percent"]
+Formats = Mapping[Hashable, Format]
 
 _WIDTH = 78
 _LATEX = {
@@ -34,6 +41,7 @@ class Section:
     table: pd.DataFrame
     above: Sequence[str] = ()
     below: Sequence[str] = ()
+    formats: Formats = field(default_factory=dict)
 
 
 class Summary:
@@ -54,9 +62,18 @@ class Summary:
         self._notes = tuple(notes)
 
     @classmethod
-    def of(cls, table: pd.DataFrame, title: str = "") -> "Summary":
-        """Any table, such as ``fit.patient_flow()``, ready to show or export the same way."""
-        return cls("", [Section(title, table.copy())])
+    def of(
+        cls, table: pd.DataFrame, title: str = "", *, formats: Formats | None = None
+    ) -> "Summary":
+        """Any table, such as ``fit.patient_flow()``, ready to show or export the same way.
+
+        ``formats`` may mark columns as ``"pvalue"``, ``"ratio"`` or ``"percent"``. The others are
+        printed as plain numbers, whatever their names.
+        """
+        for column, kind in (formats or {}).items():
+            check_choice("A key of formats", column, table.columns)
+            check_choice(f"The format of {column!r}", kind, get_args(Format))
+        return cls("", [Section(title, table.copy(), formats=dict(formats or {}))])
 
     @property
     def tables(self) -> list[pd.DataFrame]:
@@ -70,7 +87,7 @@ class Summary:
 
     def as_text(self, digits: int = 4) -> str:
         """The summary as plain text, with ``digits`` decimals."""
-        grids = [_text_grid(_cells(section.table, digits)) for section in self._sections]
+        grids = [_text_grid(_cells(section, digits)) for section in self._sections]
         width = max(_WIDTH, *(len(grid[0]) for grid in grids))
 
         def wrap(lines: Sequence[str]) -> list[str]:
@@ -93,7 +110,7 @@ class Summary:
         for section in self._sections:
             parts += [f"<h4>{html.escape(section.title)}</h4>"] if section.title else []
             parts += paragraphs(section.above)
-            parts += [_html_table(_cells(section.table, digits)), *paragraphs(section.below)]
+            parts += [_html_table(_cells(section, digits)), *paragraphs(section.below)]
         # These classes keep a notebook's MathJax from typesetting labels with dollar signs.
         opening = '<div class="iqlearn-summary tex2jax_ignore mathjax_ignore">'
         return "\n".join([opening, *parts, *paragraphs(self._notes), "</div>"])
@@ -111,7 +128,7 @@ class Summary:
             parts += paragraphs([section.title], r"\bfseries") + paragraphs(
                 section.above, r"\small"
             )
-            parts += [_latex_table(_cells(section.table, digits))]
+            parts += [_latex_table(_cells(section, digits))]
             parts += [*paragraphs(section.below, r"\small"), r"\end{minipage}"]
         return "\n".join([*parts, r"\par\bigskip", *paragraphs(self._notes, r"\small")])
 
@@ -130,7 +147,8 @@ class _Cells:
     stubs: int
 
 
-def _cells(table: pd.DataFrame, digits: int) -> _Cells:
+def _cells(section: Section, digits: int) -> _Cells:
+    table, formats = section.table, section.formats
     stubs = table.index.nlevels
     columns = [
         ["" if name is None else str(name), *map(str, table.index.get_level_values(level))]
@@ -138,28 +156,24 @@ def _cells(table: pd.DataFrame, digits: int) -> _Cells:
     ]
     # A row's numbers share its units, so they share a notation.
     measures = table.select_dtypes(float).abs()
-    sizes = measures.loc[:, [not _is_ratio(str(name)) for name in measures]].max(axis=1)
+    sizes = measures.loc[:, [name not in formats for name in measures]].max(axis=1)
     for name, values in table.items():
         pairs = zip(values, sizes, strict=True)
         columns.append(
-            [str(name), *(_format(value, str(name), size, digits) for value, size in pairs)]
+            [str(name), *(_format(value, formats.get(name), size, digits) for value, size in pairs)]
         )
     return _Cells([list(row) for row in zip(*columns, strict=True)], stubs)
 
 
-def _is_ratio(column: str) -> bool:
-    return column in ("t", "width ratio") or column.startswith(("P>", "p-value", "share"))
-
-
-def _format(value: object, column: str, size: float, digits: int) -> str:
+def _format(value: object, kind: Format | None, size: float, digits: int) -> str:
     if not isinstance(value, float):
         return f"{value:,}" if type(value) is int else str(value)
     if np.isnan(value):
         return ""
-    if column.startswith(("P>", "p-value")):
+    if kind == "pvalue":
         return "<0.001" if value < 0.001 else f"{value:.3f}"
-    if _is_ratio(column):
-        return f"{value:.1%}" if column.startswith("share") else f"{value:.2f}"
+    if kind is not None:
+        return f"{value:.1%}" if kind == "percent" else f"{value:.2f}"
     is_plain = not size > 0 or 10.0 ** (1 - digits) <= size < 1e6
     return f"{value:.{digits}f}" if is_plain else f"{value:.{max(digits - 1, 1)}e}"
 

@@ -57,18 +57,22 @@ class TopSampling:
         outcomes: str = "resampled",
     ) -> None:
         check_choice("outcomes", outcomes, ("resampled", "observed"))
-        data = read_collection(formula, population)
+        data = read_collection(formula, population, has_order=False)
         assert data.formula.outcome is not None
-        if data.formula.outcome.code is not None or "batch" in data.formula.mentioned:
+        if (
+            not data.formula.outcome.is_column
+            or data.formula.offsets
+            or "batch" in data.formula.mentioned
+        ):
             raise ValueError(
-                "The outcome must be a plain column, and no term may be called 'batch'."
+                "The outcome must be a plain column, and no term may be an offset or 'batch'."
             )
         _check_share("top", top)
         first, second = sizes
         if second > top * (len(data.rows) - first):
             raise ValueError(f"{len(data.rows):,} patients are too few for {sizes=} and {top=}.")
         self._population, self._outcome = (
-            population.iloc[data.rows],
+            data.table.frame.iloc[data.rows],
             data.formula.outcome.columns[0],
         )
         self._sizes, self._top, self._resamples = sizes, top, outcomes == "resampled"

@@ -1,0 +1,88 @@
+"""The noise of a regression, as thresholds and quantiles need it: Y − Q(h, a) = σ(h, a)·e.
+
+The residuals are pooled only as far as the data allow. The distribution of e may differ by this
+stage's treatment and by the first, and log σ² may be linear in the regression's terms.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from iqlearn.common import SUGGESTIVE, Array
+from iqlearn.design.arrays import Features
+from iqlearn.estimators.iq_learning import VarianceStep
+from iqlearn.estimators.steps import Fits, Step
+from iqlearn.numerics.association import association_pvalue, indicators
+from iqlearn.numerics.distributions import TabulatedCdf
+
+# Fewer residuals than this cannot stand for a distribution, so they join a larger group.
+_LEAST_RESIDUALS = 10
+
+
+@dataclass(frozen=True)
+class NoiseModel:
+    step: Step
+    by_arm: bool
+    by_first: bool
+    log_variance: VarianceStep | None = None
+
+    @classmethod
+    def of(cls, step: Step, fits: Fits, *, by_arm: bool = False) -> "NoiseModel":
+        """Test each way in which the noise may differ, and allow for those that the data show."""
+        sample, used = step.sample, step.sample.used
+        response, weights = fits[step].response[0, used], fits.weights[0, used]
+        resid = response - step.fitted(fits)[0, used]
+        if resid.std() <= 1e-9 * response.std():
+            return cls(step, by_arm, by_first=False)
+        arms, earlier = sample.arms[used], sample.features.first_arms
+        first = np.zeros_like(arms) if earlier is None else earlier[used]
+        # The size of a residual shows spread. Its sine shows skewness, and no outlier can sway it.
+        size = np.abs(resid)[:, None]
+        shape = np.column_stack([size, np.sin(1.5 * resid / resid.std())])
+        paths = indicators(first * len(sample.features.coding) + arms)
+
+        def differs(what: Array, by: Array, given: Array) -> bool:
+            return association_pvalue(what, by, given, weights) < SUGGESTIVE
+
+        model = cls(
+            step,
+            by_arm=by_arm or differs(shape, paths, indicators(first)),
+            by_first=differs(shape, paths, indicators(arms)),
+        )
+        if not differs(size, sample.solver.basis[used], paths):
+            return model
+        terms = model.variance_terms(sample.features)
+        return replace(model, log_variance=VarianceStep(sample.on(terms, used), step, False))
+
+    @property
+    def favours_no_arm(self) -> bool:
+        """If so, the treatment with the best mean is best for every target."""
+        return not self.by_arm and self.log_variance is None
+
+    def variance_terms(self, features: Features) -> Features:
+        """The regression's own terms, with a level for each path of treatments."""
+        levels = np.ones((len(features.covered), 1))
+        if self.by_first:
+            assert features.first_arms is not None
+            levels = np.hstack([levels, features.first_arms[:, None] == self.first_arms])
+        main, contrast = (np.hstack([levels, each]) for each in (features.main, features.contrast))
+        return replace(features, main=main, contrast=contrast, offset=None)
+
+    @property
+    def first_arms(self) -> Array:
+        return np.unique(np.asarray(self.step.sample.features.first_arms))
+
+    def distribution(self, fits: Fits, first: int, arm: int) -> TabulatedCdf:
+        """Of e, after these treatments."""
+        sample = self.step.sample
+        groups = [sample.used]
+        if self.by_arm:
+            groups.append(groups[-1] & (sample.arms == arm))
+        if self.by_first:
+            groups.append(groups[-1] & (sample.features.first_arms == first))
+        rows = next((each for each in groups[::-1] if each.sum() >= _LEAST_RESIDUALS), sample.used)
+        if self.log_variance is None:
+            resid = fits[self.step].response - self.step.fitted(fits)
+        else:
+            resid = self.log_variance.result(fits).standardized
+        return TabulatedCdf(resid[:, rows], fits.weights[:, rows])

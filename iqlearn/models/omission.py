@@ -1,0 +1,138 @@
+"""Terms of an earlier stage that a later model leaves out, and whose effects it would lose.
+
+The earlier stage sees only the later model's fitted values. An effect that this model cannot
+express stays in its residuals, unless those are carried back too.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from iqlearn.common import CLEAR, Array, quote
+from iqlearn.design.formula import term_label
+from iqlearn.design.regression import Regression
+from iqlearn.estimators.steps import Fits, LinearStep
+from iqlearn.inference import checks, sandwich
+from iqlearn.numerics.association import association_pvalue, indicators
+from iqlearn.numerics.least_squares import LeastSquares
+
+
+@dataclass(frozen=True)
+class OmittedColumns:
+    """The earlier design's columns that a later formula lacks, and the rows that have them."""
+
+    matrix: Array
+    terms: list[str]
+    rows: Array
+
+    @classmethod
+    def of(cls, later: Regression, earlier: Sequence[Regression]) -> "OmittedColumns":
+        history = earlier[0].history
+        included = {
+            *map(frozenset, later.column_terms),
+            *(frozenset([e]) for e in later.formula.offsets),
+        }
+        columns, terms = [np.empty((len(history.skipped), 0))], []
+        rows = later.sample.used
+        if history.skipped.any():
+            columns.append(1.0 * history.eligible[:, None])
+            terms.append(f"I({getattr(earlier[0].treatment.eligible, 'text', '')})")
+        for design in earlier:
+            sample = design.sample
+            rows = rows & ((sample.features.covered & (sample.arms >= 0)) | history.skipped)
+            is_omitted = [frozenset(term) not in included for term in design.column_terms]
+            if any(is_omitted):
+                columns.append(sample.as_treated()[:, is_omitted])
+                terms += np.array([*map(term_label, design.column_terms)])[is_omitted].tolist()
+            if (
+                sample.features.offset is not None
+                and design.formula.offsets != later.formula.offsets
+            ):
+                columns.append(sample.features.offset[:, None])
+                terms.append(" + ".join(each.label for each in design.formula.offsets))
+        return cls(np.hstack(columns), terms, rows)
+
+    def test(self, step: LinearStep, fits: Fits, *, by_cluster: bool = True) -> checks.Test | None:
+        if not self.terms:
+            return None
+        return checks.omitted_terms(step, fits, self.matrix, self.rows, by_cluster=by_cluster)
+
+
+@dataclass(frozen=True)
+class Omission:
+    """One that the data clearly reject."""
+
+    model: str
+    earlier_stage: int
+    terms: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return (
+            f"The {self.model.lower()} leaves out the stage-{self.earlier_stage} terms "
+            f"{quote(self.terms, most=20)}, and the data reject that (p < {CLEAR:g})."
+        )
+
+    @property
+    def note(self) -> str:
+        return (
+            f"{self} So that their effects are not lost, its residuals are carried back, as by "
+            'pseudo_outcome="regret". Adding the terms to it is more precise; '
+            'pseudo_outcome="fitted" gives the published estimator.'
+        )
+
+    def refusal(self, reason: str) -> ValueError:
+        return ValueError(
+            f"{self} {reason}, so add them to that model; or, for the published estimator, pass "
+            'pseudo_outcome="fitted".'
+        )
+
+
+def find_omission(
+    later: Regression, step: LinearStep, fits: Fits, earlier: Regression
+) -> Omission | None:
+    """Only when ``pseudo_outcome`` is left to the data."""
+    if later.trial.settings.pseudo_outcome != "auto":
+        return None
+    omitted = OmittedColumns.of(later, [earlier])
+    if not omitted.terms:
+        return None
+    resid = sandwich.residuals(step, fits)
+    if np.abs(resid).max() <= 1e-9 * np.abs(fits[step].response).max():
+        return None
+    # The statistic cannot exceed the number of clusters. With too few for it to reach the cut-off,
+    # patients are taken as independent, as carrying back residuals needlessly does little harm.
+    has_power = sandwich.degrees_of_freedom(step) >= 2 * special.chdtri(len(omitted.terms), CLEAR)
+    test = omitted.test(step, fits, by_cluster=bool(has_power))
+    if test is None or test.pvalue >= CLEAR:
+        return None
+
+    rank, weights = step.sample.solver.rank, later.trial.base_weights
+    joint = LeastSquares(
+        np.hstack([step.sample.solver.basis, omitted.matrix]), omitted.rows, weights
+    )
+    terms = dict.fromkeys(np.array(omitted.terms)[joint.kept[rank:]].tolist())
+    omission = Omission(later.title, earlier.stage, tuple(terms))
+    effect = omitted.matrix @ joint.solve(weights[None], resid)[0][0, rank:]
+    if _confounds(effect, step, weights, omitted.rows):
+        raise omission.refusal(
+            f"They also predict {later.treatment.name!r}, whose effect they would confound"
+        )
+    return omission
+
+
+def _confounds(effect: Array, step: LinearStep, weights: Array, rows: Array) -> bool:
+    """Carrying back residuals trusts the contrast, which needs a treatment blind to the effect."""
+    from scipy.sparse.csgraph import connected_components
+
+    features, arms = step.sample.features[rows], step.sample.arms[rows]
+    # Treatments that are never options for the same patient are never compared.
+    _, menu = connected_components(features.options.T @ features.options, directed=False)
+
+    def with_contrast_terms(groups: Array) -> Array:
+        return np.hstack([features.contrast * each[:, None] for each in indicators(groups).T])
+
+    given = np.hstack([features.main, with_contrast_terms(menu[arms])])
+    pvalue = association_pvalue(with_contrast_terms(arms), effect[rows, None], given, weights[rows])
+    return pvalue < CLEAR

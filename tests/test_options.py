@@ -1,0 +1,60 @@
+"""Options that cannot apply, limits, and ``update``."""
+
+import traceback
+
+import pytest
+from helpers import TREATMENTS, learn_iq, learn_q, lettered_trial
+from sklearn.linear_model import Ridge
+from sklearn.neighbors import KNeighborsRegressor
+
+import iqlearn as iq
+
+DATA = lettered_trial(200)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda fit: fit.q_conf_int(stage=2, xi=0.1), "xi= is for method='m_out_of_n'"),
+        (lambda fit: fit.stage(1).conf_int(method="basic", xi="auto"), "xi= is for"),
+        (lambda fit: fit.value(("a", "a"), folds=10), "folds= is only for the learned"),
+        (lambda fit: fit.value(cross_fit=False, folds=10), "folds= is only"),
+        (lambda fit: fit.value(propensity={"A2": "A1 ~ x"}), "is a model of 'A1'"),
+        (lambda fit: fit.value(propensity={"A2": "~ offset(x)"}), "part of a Q-value"),
+        (lambda fit: fit.update(n_jobs=2), "no use for it"),
+        (lambda fit: fit.q_conf_int(reps=10**9), "limit of 100,000"),
+        (lambda fit: fit.summary(reps=10**9), "limit of 100,000"),
+        (lambda fit: fit.plot_rule("s", stage=2, reps=0), "from 2 to"),
+        (lambda _: iq.calibrate_nu("y ~ x", lambda rng: DATA, reps=10**9), "limit of 100,000"),
+        (lambda _: iq.DebiasedOLS("y ~ x", DATA, c=1, nu=5).fit(), "Pass only one"),
+        (lambda _: learn_iq(DATA, ("~ A1 + offset(x)", Ridge())), "takes no offset"),
+        (
+            lambda _: iq.fit_stage2("y ~ A2", DATA, treatments=TREATMENTS).fit_eligibility("~ x"),
+            "Without eligible=",
+        ),
+    ],
+)
+def test_an_option_that_cannot_apply_is_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(learn_q(DATA))
+
+
+@pytest.mark.parametrize("change", ["~.+A1:x", "~ . + A1:x", ".+A1:x", "~A1:x+.", "~(.)+A1:x"])
+def test_update_keeps_a_regressor_however_the_dot_is_spaced(change):
+    fit = learn_iq(DATA, ("~ A1 + x", KNeighborsRegressor(20)), contrast_mean=Ridge())
+    updated = fit.update(main=change, contrast_mean=change)
+    assert isinstance(updated.main.estimator, KNeighborsRegressor)
+    assert isinstance(updated.contrast_mean.estimator, Ridge)
+    assert updated.main.estimator.n_features_in_ == 3
+
+
+def test_update_replaces_a_model_without_a_dot_and_fills_the_dot_of_a_pair():
+    fit = learn_iq(DATA, ("~ A1 + x", KNeighborsRegressor(20)))
+    assert fit.update(main="~ A1 + I(0.5 * x)").main.estimator is None
+    assert fit.update(main=("~ . + A1:x", Ridge())).main.estimator.n_features_in_ == 3
+
+
+def test_an_error_keeps_the_line_that_raised_it():
+    with pytest.raises(ValueError, match=r"Stage-2 model: .*collinear") as caught:
+        learn_q(DATA.assign(s=DATA.x))
+    assert traceback.extract_tb(caught.value.__traceback__)[-1].name == "prepare_solver"

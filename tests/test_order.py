@@ -1,0 +1,89 @@
+"""A log that is not in the order of collection is put right by order=, or refused."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import assert_close
+
+import iqlearn as iq
+
+LOG = iq.simulate.autoregression(1.0, n=200, rng=0)
+DAYS = pd.Series(pd.date_range("2020-01-01", periods=len(LOG)))
+WAVES = LOG.index // 10
+
+
+def params(data, **options):
+    return iq.DebiasedOLS("y ~ lag", data, **options).fit().params
+
+
+DATES = {
+    "datetimes": DAYS,
+    "with a time zone": DAYS.dt.tz_localize("Europe/Paris"),
+    "dates": DAYS.dt.date,
+    "periods": DAYS.dt.to_period("W"),
+    "arrow": DAYS.astype("timestamp[s][pyarrow]"),
+    "ISO text": DAYS.dt.strftime("%Y-%m-%d %H:%M"),
+    "day first": DAYS.dt.strftime("%d/%m/%Y"),
+    "month first": DAYS.dt.strftime("%m/%d/%y"),
+    "month by name": DAYS.dt.strftime("%d-%b-%Y"),
+    "categories": DAYS.dt.strftime("%Y-%m").astype("category"),
+    "with gaps": DAYS.mask(DAYS.index % 7 == 0),
+    "with delays": DAYS + pd.to_timedelta(np.random.default_rng(0).integers(9, size=200), "D"),
+}
+
+
+@pytest.mark.parametrize("kind", DATES)
+def test_dates_that_run_backwards_are_refused(kind):
+    log = LOG.assign(day=DATES[kind], number=LOG.index)
+    assert_close(params(log), params(LOG), 0)
+    with pytest.raises(ValueError, match="dates in 'day' run backwards"):
+        params(log[::-1])
+    assert_close(params(log[::-1], order="number"), params(LOG))
+
+
+def test_dates_in_the_index_and_a_log_sorted_by_group():
+    with pytest.raises(ValueError, match="dates in the index run backwards"):
+        params(LOG.set_index(DAYS)[::-1])
+    grouped = LOG.assign(day=DAYS, arm=LOG.index % 2).sort_values("arm", kind="stable")
+    with pytest.raises(ValueError, match="'day' start again"):
+        params(grouped)
+
+
+def test_dates_in_no_order_say_nothing():
+    born = DAYS.sample(frac=1, random_state=0).to_numpy()
+    assert_close(params(LOG.assign(born=born)), params(LOG), 0)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        WAVES,
+        WAVES / 2 - 3,
+        WAVES.map("wave {}".format),
+        WAVES.map(lambda wave: f"{2010 + wave // 4} Q{1 + wave % 4}"),
+        pd.Categorical.from_codes(WAVES, list("qwertyuiopasdfghjklz"), ordered=True),
+    ],
+    ids=range(5),
+)
+def test_batches_that_run_backwards_are_refused_unless_order_settles_it(labels):
+    log, right = LOG.assign(wave=labels, number=LOG.index), params(LOG.assign(w=WAVES), batch="w")
+    assert_close(params(log, batch="wave"), right)
+    with pytest.raises(ValueError, match="batches in 'wave' do not count up"):
+        params(log[::-1], batch="wave")
+    assert_close(params(log[::-1], batch="wave", order="number"), right)
+    assert_close(
+        params(log.assign(wave=log.wave.to_numpy()[::-1]), batch="wave", order="number"), right
+    )
+
+
+def test_batches_sorted_as_text_are_refused():
+    log = LOG.assign(wave=WAVES.map("wave {}".format)).sort_values("wave")
+    with pytest.raises(ValueError, match="'wave 1', 'wave 10'"):
+        params(log, batch="wave")
+
+
+def test_a_tied_order_column_does_not_settle_a_newest_first_log():
+    log = LOG.assign(day=WAVES)
+    with pytest.raises(ValueError, match="tied rows may run either way"):
+        params(log[::-1], order="day")
+    assert_close(params(log[::-1], order="day", batch="day"), params(log, batch="day"))

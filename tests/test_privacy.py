@@ -1,0 +1,81 @@
+"""What pickles and reports must not give away."""
+
+import pickle
+import re
+
+import pandas as pd
+import pyarrow
+import pytest
+from helpers import TREATMENTS, assert_close, learn_iq, learn_q, lettered_trial
+
+import iqlearn as iq
+from iqlearn.models import valuation
+
+ARROW_CATEGORY = pd.ArrowDtype(pyarrow.dictionary(pyarrow.int32(), pyarrow.string()))
+FRAMES = {
+    "index": lambda d: d.set_index("id"),
+    "two-level index": lambda d: d.set_index(["A1", "id"], drop=False),
+    "categorical index": lambda d: d.astype({"id": "category"}).set_index("id"),
+    "categorical level": lambda d: d.astype({"id": "category"}).set_index(["id", d.index]),
+    "categorical column": lambda d: d.astype({"id": "category"}),
+    "arrow text": lambda d: d.astype({"id": pd.ArrowDtype(pyarrow.string())}),
+    "arrow categories": lambda d: d.astype({"id": ARROW_CATEGORY}),
+}
+
+
+@pytest.mark.parametrize("form", FRAMES)
+def test_a_pickle_holds_no_patient_who_was_filtered_out_and_no_attrs(form):
+    data = FRAMES[form](lettered_trial().assign(id=lambda d: d.index.map("ID{:04}".format)))
+    data.attrs["source"] = "ID0399 withdrew"
+    data = data.iloc[:300]
+    cluster = "id" if "id" in data else None
+    fit = learn_q(data, cluster=cluster)
+    results = (
+        fit,
+        fit.value(),
+        iq.fit_stage2("y ~ x + A2", data, treatments=TREATMENTS),
+        iq.DebiasedOLS("y ~ x", data).fit(),
+    )
+    stored = pickle.dumps(results)
+    assert b"ID0299" in stored
+    assert b"ID0399" not in stored
+    assert data.attrs
+    loaded = pickle.loads(stored)[0]
+    assert_close(loaded.update().predict(), fit.predict())
+    assert loaded.predict().index.tolist() == data.index.tolist()
+
+
+def page_of(fit, tmp_path):
+    fit.report(tmp_path / "report.html")
+    return re.sub(r'src="data:[^"]*"', "", (tmp_path / "report.html").read_text("utf-8"))
+
+
+@pytest.mark.parametrize(("learn", "rare"), [(learn_q, "Zanzibar"), (learn_iq, "Aachen")])
+def test_a_report_shows_nothing_of_a_one_patient_level(learn, rare, tmp_path):
+    data = lettered_trial(150).assign(town=["Leeds", "York"] * 75)
+    data.loc[0, ["town", "y"]] = rare, 4.321
+    fit = learn(data, "~ A1 * x + town", "y ~ A1 * x + A2 * s + town")
+    page, params = page_of(fit, tmp_path), fit.stage(2).params
+    assert rare not in page
+    assert "withheld" in page
+    assert f"{params['A2:s']:.4f}" in page
+    # As the reference level, the patient is in the intercept and in every other level.
+    assert (f"{params['town[T.York]']:.4f}" in page) == (rare == "Zanzibar")
+    assert (f"{params['Intercept']:.4f}" in page) == (rare == "Zanzibar")
+
+
+def test_a_report_shows_no_rule_for_a_rare_dummy(tmp_path):
+    data = lettered_trial(150).assign(pregnant=lambda d: 1 * (d.index < 6))
+    fit = learn_q(data, second="y ~ A1 * x + A2 * (s + pregnant)")
+    page = page_of(fit, tmp_path)
+    assert "× pregnant" not in page
+    assert f"{fit.stage(2).params['A2:pregnant']:.4f}" not in page
+
+
+def test_a_bug_is_not_printed_as_a_limit_of_the_data(tmp_path, monkeypatch):
+    def broken(*_):
+        raise ValueError("shapes do not match")
+
+    monkeypatch.setattr(valuation.Valuation, "fixed", broken)
+    with pytest.raises(ValueError, match="shapes do not match"):
+        page_of(learn_q(lettered_trial(100)), tmp_path)
