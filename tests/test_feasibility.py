@@ -40,6 +40,11 @@ def test_no_fully_randomised_trial_of_many_small_cells_loses_an_option():
         assert infeasible(with_counts(rng.multinomial(60, [1 / 16] * 16).reshape(4, 4))) == []
 
 
+def test_a_doubtful_cell_is_feasible_with_a_warning():
+    with pytest.warns(iq.IQLearnWarning, match="never 2 after 'A1' is 0"):
+        assert infeasible(with_counts([[10, 10, 0], [5, 5, 10]])) == []
+
+
 def test_clusters_treated_whole_count_once():
     data = with_counts([[30, 30, 0], [20, 20, 20]]).assign(site=lambda d: d.index // 10)
     assert infeasible(data, cluster="site") == []

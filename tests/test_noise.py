@@ -25,6 +25,7 @@ NOISE = {
     "second": lambda d: np.where(d.A2 == "a", 3, 0.5) + 0 * d.s,
     "first": lambda d: np.where(d.A1 == "a", 3, 0.5) + 0 * d.s,
     "path": lambda d: np.where(d.A1 == d.A2, 3, 0.5) + 0 * d.s,
+    "curved": lambda d: np.exp(0.25 * d.s**2 * (d.A2 == "a") - 0.5),
     "covariate": lambda d: np.exp(0.6 * d.s * np.where(d.A2 == "a", 1, -1)),
 }
 
@@ -59,6 +60,14 @@ def test_the_best_quantile_takes_the_safe_treatment():
     assert (fit.recommend(stage=2) == "b").all()
     assert_close(fit.threshold, 0.5 * ndtri(0.1), 0.08)
     assert "taken within each A2" in " ".join(str(fit.summary(method="wald")).split())
+
+
+def test_noise_that_depends_on_an_interaction_which_the_mean_does_not_need():
+    data = lettered_trial(4_000).assign(s=lambda d: 1 * (d.s > 0))
+    data["y"] = 0.2 * (data.A2 == "b") + np.where((data.A2 == "b") == data.s, 0.5, 3) * data.e
+    fit = learn_iq(data, "~ A1", "y ~ A1 + s + A2", target=iq.Threshold(-1))
+    truth = ndtr(np.array([[1 / 0.5, 1.2 / 3], [1 / 3, 1.2 / 0.5]]))
+    assert_close(fit.predict(PATHS.assign(s=[0, 1]), stage=2), truth, 0.05)
 
 
 def test_noise_that_differs_only_in_its_skewness():
@@ -98,12 +107,13 @@ def test_new_patients_need_the_first_treatment_only_if_the_noise_does():
 
 @pytest.mark.parametrize("density", ["normal", "empirical", "kernel"])
 @pytest.mark.parametrize("variance", ["~ 1", "~ A1", "~ A1 + x"])
-def test_a_contrast_that_is_exact_in_one_arm(density, variance):
+@pytest.mark.parametrize("first", ["~ A1 * x", "~ A1 + x"])
+def test_a_contrast_that_is_exact_in_one_arm(first, density, variance):
     data = lettered_trial(20_000)
     spread = np.exp(0.4 * data.x) if "x" in variance else 1
     data["s"] = data.s * spread * (data.A1 == "b")
     data["y"] = np.where(data.A2 == "b", 1, -1) * (0.3 + data.s) + data.e
-    fit = learn_iq(data, density=density, contrast_variance=variance)
+    fit = learn_iq(data, first, density=density, contrast_variance=variance)
     new = pd.DataFrame({"x": [1.0]})
     truth = [0.3, mean_abs(0.3, np.exp(0.4) if "x" in variance else 1)]
     assert_close(fit.predict(new).iloc[0], truth, 0.05)

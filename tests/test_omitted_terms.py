@@ -81,6 +81,17 @@ def test_few_clusters_do_not_hide_the_omission(learn, clusters):
         assert_effect_is_two(learn(data, "~ A1 + x", SHORT, cluster="site"), 0.5)
 
 
+def test_sites_randomised_whole_are_neither_confounded_nor_omitted_by_chance():
+    for seed in range(15):
+        data = lettered_trial(480, seed).assign(site=lambda d: d.index // 20)
+        data[["A1", "A2", "s"]] = data.groupby("site")[["A1", "A2", "s"]].transform("first")
+        data["y"] = data.x + 0.5 * data.s + data.e
+        models = {"first": "~ A1 + x", "second": "y ~ x + A2", "cluster": "site"}
+        assert learn_iq(data, target=iq.Threshold(0), **models).threshold == 0
+        with warns():
+            learn_q(data.assign(y=data.y + 3 * (data.A1 == "b")), **models)
+
+
 def test_a_term_that_two_later_stages_leave_out():
     data = with_effect().assign(A3=np.resize(["u", "v"], 2_000))
     formulas = ["~ A1 + x", "~ x + A2 * s", "y ~ x + A2 * s + A3"]

@@ -26,6 +26,11 @@ DATES = {
     "day first": DAYS.dt.strftime("%d/%m/%Y"),
     "month first": DAYS.dt.strftime("%m/%d/%y"),
     "month by name": DAYS.dt.strftime("%d-%b-%Y"),
+    "as SAS prints them": DAYS.dt.strftime("%d%b%Y"),
+    "months": DAYS.dt.strftime("%b %Y"),
+    "digits": DAYS.dt.strftime("%Y%m%d"),
+    "whole numbers": DAYS.dt.strftime("%Y%m%d").astype(int),
+    "with a blank": DAYS.dt.strftime("%Y-%m-%d").mask(DAYS.index == 5, ""),
     "categories": DAYS.dt.strftime("%Y-%m").astype("category"),
     "with gaps": DAYS.mask(DAYS.index % 7 == 0),
     "with delays": DAYS + pd.to_timedelta(np.random.default_rng(0).integers(9, size=200), "D"),
@@ -49,9 +54,9 @@ def test_dates_in_the_index_and_a_log_sorted_by_group():
         params(grouped)
 
 
-def test_dates_in_no_order_say_nothing():
+def test_dates_in_no_order_and_durations_say_nothing():
     born = DAYS.sample(frac=1, random_state=0).to_numpy()
-    assert_close(params(LOG.assign(born=born)), params(LOG), 0)
+    assert_close(params(LOG.assign(born=born, followed=DAYS.max() - DAYS)), params(LOG), 0)
 
 
 @pytest.mark.parametrize(
@@ -61,14 +66,17 @@ def test_dates_in_no_order_say_nothing():
         WAVES / 2 - 3,
         WAVES.map("wave {}".format),
         WAVES.map(lambda wave: f"{2010 + wave // 4} Q{1 + wave % 4}"),
+        WAVES.map(lambda wave: f"Q{1 + wave % 4} {2010 + wave // 4}"),
+        WAVES.map(lambda wave: f"{1 + wave % 12:02}/{2020 + wave // 12}"),
+        WAVES.map(lambda wave: f"wave {wave}" if wave else "pilot"),
         pd.Categorical.from_codes(WAVES, list("qwertyuiopasdfghjklz"), ordered=True),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_batches_that_run_backwards_are_refused_unless_order_settles_it(labels):
     log, right = LOG.assign(wave=labels, number=LOG.index), params(LOG.assign(w=WAVES), batch="w")
     assert_close(params(log, batch="wave"), right)
-    with pytest.raises(ValueError, match="batches in 'wave' do not count up"):
+    with pytest.raises(ValueError, match=r"in 'wave' (do not count up|run backwards)"):
         params(log[::-1], batch="wave")
     assert_close(params(log[::-1], batch="wave", order="number"), right)
     assert_close(

@@ -60,6 +60,20 @@ def test_a_rule_may_read_all_of_the_past():
         fit.value(("a", lambda d: d.absent))
 
 
+def test_a_later_covariate_that_follows_the_treatment_only_in_an_interaction():
+    data = lettered_trial().assign(s=lambda d: np.where(d.A1 == "b", d.x, -d.x) + 0.3 * d.s)
+    with pytest.raises(ValueError, match="reads 's'"):
+        learn_q(data).value((lambda d: by_sign(d.s), "a"))
+
+
+def test_a_trait_of_sites_that_were_randomised_whole_may_be_read():
+    for seed in range(10):
+        data = lettered_trial(600, seed).assign(site=lambda d: d.index // 30)
+        data[["A1", "s"]] = data.groupby("site")[["A1", "s"]].transform("first")
+        fit = learn_q(data, "~ A1", "y ~ A1 + A2 * s", cluster="site")
+        assert fit.value((lambda d: by_sign(d.s), lambda d: by_sign(np.float64(1)))).se > 0
+
+
 def test_embedded_regimes_cannot_depend_on_the_future():
     fit = learn_q(lettered_trial())
     for by in ({"A1": "A2"}, {"A2": "A2"}, {"A2": "y"}):
@@ -115,6 +129,7 @@ def allocation(kind, size):
     if kind == "three arms":
         return np.where(x[:, None] > 0, [0.6, 0.3, 0.1], [0.2, 0.2, 0.6])
     p = {"constant": 0.7 + 0 * x, "strata": np.where(x > 0, 0.25, 0.75), "extreme": expit(3 * x)}
+    p["mild"] = np.where(x > 0, 0.4, 0.6)
     return np.column_stack([1 - p[kind], p[kind]])
 
 
@@ -126,6 +141,13 @@ def test_a_column_for_one_label_is_refused_and_the_right_one_never(kind):
         for column in ("first", "last"):
             with pytest.raises(ValueError, match=f"'{column}' does not fit.*not that of one label"):
                 fit.value(0, propensity=column)
+
+
+def test_a_mild_imbalance_shows_in_a_large_trial():
+    fit = iq.QLearning("y ~ A", assigned(allocation("mild", 5_000)), treatments="A").fit()
+    assert abs(fit.value(0, propensity="right").estimate) < 0.1
+    with pytest.raises(ValueError, match="'last' does not fit"):
+        fit.value(0, propensity="last")
 
 
 @pytest.mark.parametrize("given", [0.5, {"A": {0: 0.7, 1: 0.3}}])

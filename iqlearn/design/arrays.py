@@ -98,6 +98,14 @@ class Sample:
     solver: LeastSquares
     clusters: Array | None = None
 
+    def treated_together(self, rows: Array) -> Array | None:
+        """The clusters of these rows, if each had its treatment whole."""
+        if self.clusters is None:
+            return None
+        clusters = self.clusters[rows]
+        pairs = np.unique(np.column_stack([clusters, self.arms[rows]]), axis=0)
+        return clusters if len(pairs) == len(np.unique(clusters)) else None
+
     def as_treated(self) -> Array:
         """The (n, size) design under the treatments received; zero for a row without one."""
         return np.asarray(self.features.matrix(self.arms) * (self.arms >= 0)[:, None])

@@ -10,7 +10,8 @@ from iqlearn.design.history import Treatment
 from iqlearn.design.trial import Trial
 
 # Probabilities that were rounded or estimated are a little off, which a large trial would show.
-_TOLERATED = 0.1
+_TOLERATED_WEIGHT = 0.1
+_TOLERATED_SHARE = 0.04
 
 
 def check_propensities(
@@ -38,26 +39,30 @@ def check_propensities(
     # shows a fault sooner than the weights do.
     is_uneven_pair = (is_open.sum(axis=1) == 2) & (received != 0.5)
     likelier = np.maximum(received, 1 - received)
-    by_pairs = pvalue(
-        is_uneven_pair * ((received > 0.5) - likelier), is_uneven_pair * likelier * (1 - likelier)
-    )
+    surplus = is_uneven_pair * ((received > 0.5) - likelier)
+    by_pairs = pvalue(surplus, is_uneven_pair * likelier * (1 - likelier))
+    is_share_off = abs(weights @ surplus) > _TOLERATED_SHARE * (weights @ is_uneven_pair)
+    level = OVERWHELMING / (len(treatment.labels) + 1)
+    means, is_contradicted = {}, is_share_off and by_pairs < level
     for arm, members in enumerate(is_open.T):
         if not members.any():
             continue
         errors = members * ((arms == arm) / received - 1)
-        mean = 1 + weights @ errors / (weights @ members)
+        means[treatment.labels[arm]] = mean = 1 + weights @ errors / (weights @ members)
         # Where a column does not give this treatment's probability, it may be the least of any.
         least = min(received.min(), 1 - received.max())
         own = np.where(members, np.nan_to_num(chances[:, arm], nan=least), 1)
-        evidence = min(pvalue(errors, (1 - own) / own), by_pairs)
-        if abs(mean - 1) > _TOLERATED and evidence < OVERWHELMING / (len(treatment.labels) + 1):
-            advice = "Check the allocation, or leave propensity= out to use the observed shares."
-            if isinstance(given, str):
-                advice = (
-                    "The column must hold the probability of the treatment that each patient "
-                    "received, not that of one label."
-                )
-            raise ValueError(
-                f"{given!r} does not fit the treatments received: the weights of "
-                f"{treatment.labels[arm]!r} average {mean:.2f}, where 1 is right. {advice}"
+        if abs(mean - 1) > _TOLERATED_WEIGHT and pvalue(errors, (1 - own) / own) < level:
+            is_contradicted = True
+    if is_contradicted:
+        worst = max(means, key=lambda label: abs(means[label] - 1))
+        advice = "Check the allocation, or leave propensity= out to use the observed shares."
+        if isinstance(given, str):
+            advice = (
+                "The column must hold the probability of the treatment that each patient "
+                "received, not that of one label."
             )
+        raise ValueError(
+            f"{given!r} does not fit the treatments received: the weights of {worst!r} average "
+            f"{means[worst]:.2f}, where 1 is right. {advice}"
+        )

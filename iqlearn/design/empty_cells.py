@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 from scipy import special
 
-from iqlearn.common import OVERWHELMING, Array
+from iqlearn.common import OVERWHELMING, SUGGESTIVE, Array, warn
 from iqlearn.design.history import Treatment
 
 Cells = dict[tuple[str, Hashable], list[int]]
@@ -19,7 +19,7 @@ def never_after(
     Arms with a declared condition are left to it.
     """
     tables = [_cross_table(each, treatment, clusters) for each in earlier]
-    level = OVERWHELMING / sum(table.size for table in tables)
+    cell_count = sum(table.size for table in tables)
     by_design: Cells = {}
     by_chance: Cells = {}
     for each, counts in zip(earlier, tables, strict=True):
@@ -27,7 +27,15 @@ def never_after(
         is_empty[:, list(treatment.feasible)] = False
         if not is_empty.any():
             continue
-        is_ruled_out = _ruled_out(counts, level)
+        is_ruled_out = _ruled_out(counts, OVERWHELMING / cell_count)
+        doubtful = is_empty & ~is_ruled_out & _ruled_out(counts, SUGGESTIVE / cell_count)
+        if doubtful.any():
+            first, second = np.argwhere(doubtful)[0]
+            warn(
+                f"{treatment.name!r} is never {treatment.labels[second]!r} after {each.name!r} is "
+                f"{each.labels[first]!r}. Chance could just explain that, so it is taken as "
+                "feasible, and may be recommended. If it was not offered, say so with feasible=."
+            )
         for found, cells in (
             (by_design, is_empty & is_ruled_out),
             (by_chance, is_empty & ~is_ruled_out),

@@ -1,6 +1,7 @@
 """The order in which rows were collected, and the signs that a frame is in another."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,10 +12,11 @@ from iqlearn.common import Array, count, quote
 from iqlearn.design.column import check_identifiers, is_nested, without_arrow_dictionary
 from iqlearn.design.table import Table
 
-_TIMES = {"datetime64", "datetime", "date", "timedelta64", "timedelta", "period"}
+_DATES = {"datetime64", "datetime", "date", "period"}
+_TIMES = {*_DATES, "timedelta64", "timedelta"}
+# Text is tried as a date if it has a year beside something else, or three parts.
 _DATE = re.compile(
-    r"\s*(\d{1,4}[-/. ](\d{1,2}|[A-Za-z]{3,9})[-/. ]\d{1,4}"
-    r"|\d{4}-\d\d\s*$|[A-Za-z]{3,9} \d{1,2}, \d{4})"
+    r"(?:19|20)\d\d\W?\w|\w\W?(?:19|20)\d\d$|^\d+[-/. ]?(?:\d+[-/.]|[A-Za-z]{3}\W?)\d+"
 )
 _SCANNED_ROWS = 500
 # A column keeps time when this share of its steps goes one way, or it ranks the rows this well.
@@ -91,15 +93,15 @@ def _batch_ends(table: Table, name: str, rows: Array, *, is_ordered: bool) -> Ar
 
 def _counts_up(labels: "pd.Index[Any]") -> bool:
     """False for dated or numbered batches out of order, as in a frame sorted as text."""
-    if readings := list(_as_times(labels.to_series())):
+    if readings := list(_as_dates(labels.to_series())):
         return any(each.is_monotonic_increasing for each in readings)
-    if pd.api.types.is_numeric_dtype(labels):
+    if pd.api.types.is_numeric_dtype(labels) or labels.inferred_type in _TIMES:
         return labels.is_monotonic_increasing
-    parts = [re.split(r"(\d+)", str(label)) for label in labels]
-    if len({tuple(each[::2]) for each in parts}) > 1:
-        return True
-    numbers = [[int(number) for number in each[1::2]] for each in parts]
-    return numbers == sorted(numbers)
+    # Labels that differ only in their numbers, such as "wave 2" and "wave 10", are compared.
+    numbered = defaultdict(list)
+    for parts in (re.split(r"(\d+)", str(label)) for label in labels):
+        numbered[tuple(parts[::2])].append([int(number) for number in parts[1::2]])
+    return all(numbers == sorted(numbers) for numbers in numbered.values())
 
 
 def _check_dates(table: Table, rows: Array) -> None:
@@ -107,9 +109,13 @@ def _check_dates(table: Table, rows: Array) -> None:
     frame = table.frame.iloc[rows[:: 1 + len(rows) // _SCANNED_ROWS]]
     index = frame.index
     levels = [index.get_level_values(each).to_series() for each in range(index.nlevels)]
-    others = frame.loc[:, [not pd.api.types.is_numeric_dtype(each) for each in frame.dtypes]]
+    # Of numbers, only such as 20240131 are dates, which one row rules out for most columns.
+    is_number = np.array([pd.api.types.is_numeric_dtype(each) for each in frame.dtypes])
+    is_small = is_number.copy()
+    is_small[is_number] = frame.iloc[:1, is_number].to_numpy(float, na_value=np.nan)[0] < 19000101
+    others = frame.iloc[:, ~is_small]
     for series in [*(each for _, each in others.items()), *levels]:
-        faults = [_fault(each) for each in _as_times(series)]
+        faults = [_fault(each) for each in _as_dates(series)]
         if faults and all(faults):
             name = "the index" if series.name is None else repr(series.name)
             raise ValueError(
@@ -118,21 +124,28 @@ def _check_dates(table: Table, rows: Array) -> None:
             )
 
 
-def _as_times(series: "pd.Series[Any]") -> Iterator["pd.Series[Any]"]:
-    """Each way to read a column as times. Text such as 01/02/2024 has two."""
+def _as_dates(series: "pd.Series[Any]") -> Iterator["pd.Series[Any]"]:
+    """Each way to read a column as dates. Text such as 01/02/2024 has two."""
     if is_nested(series):
         return
     values: pd.Series[Any] = pd.Series(without_arrow_dictionary(series).dropna().to_numpy())
     inferred = pd.api.types.infer_dtype(values)
-    if inferred in _TIMES:
+    if inferred in _DATES:
         yield values
-    elif inferred == "string" and len(values) and values.str.match(_DATE).all():
-        for day_first in (False, True):
-            times = pd.to_datetime(
-                values, format="mixed", dayfirst=day_first, utc=True, errors="coerce"
-            )
-            if times.notna().all():
-                yield times
+    if inferred in ("integer", "floating") and values.between(19000101, 20991231).all():
+        values, inferred = values.astype(int).astype(str), "string"
+    if inferred != "string" or not len(values):
+        return
+    text = values.astype(object).str.strip().str.upper()
+    if text.str.contains(_DATE).mean() < _MOSTLY:
+        return
+    # A quarter sorts as the month of its number.
+    text = text.str.replace(r"^(?:Q(\d)|(\d)Q)\W*(\d{4})$", r"\3-0\1\2", regex=True)
+    text = text.str.replace(r"^(\d{4})\W*Q(\d)$", r"\1-0\2", regex=True)
+    for day_first in (False, True):
+        dates = pd.to_datetime(text, format="mixed", dayfirst=day_first, utc=True, errors="coerce")
+        if dates.notna().mean() >= _MOSTLY:
+            yield dates.dropna()
 
 
 def _fault(times: "pd.Series[Any]") -> str:

@@ -38,6 +38,7 @@ def read_rule(trial: Trial, regime: Any, future: Future) -> list[Array]:
         if isinstance(labels, pd.Series):
             labels = _aligned(labels, frame.index, treatment.name)
         if np.ndim(labels) == 0:
+            labels = labels.item() if isinstance(labels, np.ndarray) else labels
             is_label = not pd.isna(labels) and labels != NOBODY and treatment.labels
             if is_label and position(labels, treatment.labels) < 0:
                 check_choice(f"The regime's {treatment.name}", labels, treatment.labels)

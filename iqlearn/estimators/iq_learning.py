@@ -29,7 +29,7 @@ from iqlearn.estimators.steps import (
     Terms,
 )
 from iqlearn.numerics import densities
-from iqlearn.numerics.least_squares import row_dot, weighted_sd
+from iqlearn.numerics.least_squares import LeastSquares, row_dot, weighted_sd
 
 DENSITIES = ("empirical", "normal", "kernel")
 # A residual below this share of the contrast's size is rounding noise.
@@ -81,7 +81,7 @@ class VarianceStep(Step):
     """log σ²: the regression of log r², shifted so that r / σ has standard deviation 1.
 
     The first column of the design must be the intercept, which takes the shift. In
-    ``exact_arms`` the mean model has no residual: σ is 0 there, and their rows are not used.
+    ``exact_arms`` the mean's terms leave no spread: σ is 0 there, and their rows are not used.
     """
 
     mean: Step
@@ -94,7 +94,7 @@ class VarianceStep(Step):
 
     @cached_property
     def has_residual(self) -> Array:
-        """The rows in use, and those of the exact arms, whose residuals are zero."""
+        """The rows in use, and those of the exact arms, whose residuals count as zero."""
         is_exact = np.isin(self.sample.arms, self.exact_arms)
         return np.asarray(self.sample.used | (is_exact & self.mean.sample.used))
 
@@ -146,14 +146,27 @@ class VarianceStep(Step):
 
 
 def exact_arms(mean: Step, fits: Fits) -> tuple[int, ...]:
-    """The arms in which a regression has no residual, unless that is so in all of them."""
-    used, response = mean.sample.used, fits[mean].response[0]
-    size = np.sqrt(np.mean(response**2))
-    has_residual = used & (np.abs(response - mean.fitted(fits)[0]) > _ROUNDING * size)
-    if not has_residual.any():
-        return ()
-    arms = mean.sample.arms
-    return tuple(np.flatnonzero(np.bincount(arms[used], has_residual[used]) == 0).tolist())
+    """The arms in which a regression's terms determine its response, unless they do in all.
+
+    Each is fitted alone, as slopes shared with another arm would leave it small residuals.
+    """
+    sample, response = mean.sample, fits[mean].response[0]
+    tolerance = _ROUNDING * np.sqrt(np.mean(response**2))
+
+    def is_exact(rows: Array) -> bool:
+        solver = LeastSquares(sample.solver.basis[rows], np.ones(len(rows), dtype=bool))
+        fitted = solver.basis @ (response[rows] @ solver.basis)
+        return len(rows) > solver.rank and bool(np.abs(response[rows] - fitted).max() <= tolerance)
+
+    arms = {
+        arm: np.flatnonzero(sample.used & (sample.arms == arm))
+        for arm in range(len(sample.features.coding))
+    }
+    arms = {arm: rows for arm, rows in arms.items() if len(rows)}
+    # A few rows are enough to show that most arms are not exact.
+    few = 20 * sample.features.size
+    exact = tuple(arm for arm, rows in arms.items() if is_exact(rows[:few]) and is_exact(rows))
+    return exact if len(exact) < len(arms) else ()
 
 
 def _bounded_exp(workspace: Array) -> Array:

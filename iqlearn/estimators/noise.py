@@ -1,7 +1,7 @@
 """The noise of a regression, as thresholds and quantiles need it: Y − Q(h, a) = σ(h, a)·e.
 
 The residuals are pooled only as far as the data allow. The distribution of e may differ by this
-stage's treatment and by the first, and log σ² may be linear in the regression's terms.
+stage's treatment and by the first, and log σ² may depend on the regression's terms.
 """
 
 from dataclasses import dataclass, replace
@@ -21,9 +21,12 @@ _LEAST_RESIDUALS = 10
 
 @dataclass(frozen=True)
 class NoiseModel:
+    """``richness`` says which of ``_spread_terms`` the model of ``log_variance`` takes, from 1."""
+
     step: Step
     by_arm: bool
     by_first: bool
+    richness: int = 0
     log_variance: VarianceStep | None = None
 
     @classmethod
@@ -49,7 +52,12 @@ class NoiseModel:
             by_arm=by_arm or differs(shape, paths, indicators(first)),
             by_first=differs(shape, paths, indicators(arms)),
         )
-        if not differs(size, sample.solver.basis[used], paths):
+        given = paths
+        for richness, terms in enumerate(_spread_terms(sample.features[used]), start=1):
+            if differs(size, terms.matrix(arms), given):
+                model = replace(model, richness=richness)
+            given = np.hstack([paths, terms.matrix(arms)])
+        if not model.richness:
             return model
         terms = model.variance_terms(sample.features)
         return replace(model, log_variance=VarianceStep(sample.on(terms, used), step, False))
@@ -60,7 +68,8 @@ class NoiseModel:
         return not self.by_arm and self.log_variance is None
 
     def variance_terms(self, features: Features) -> Features:
-        """The regression's own terms, with a level for each path of treatments."""
+        """The terms of log σ², with a level for each path of treatments."""
+        features = _spread_terms(features)[self.richness - 1]
         levels = np.ones((len(features.covered), 1))
         if self.by_first:
             assert features.first_arms is not None
@@ -86,3 +95,10 @@ class NoiseModel:
         else:
             resid = self.log_variance.result(fits).standardized
         return TabulatedCdf(resid[:, rows], fits.weights[:, rows])
+
+
+def _spread_terms(features: Features) -> list[Features]:
+    """Ever richer: the regression's own terms; all of them in each arm; and their squares too."""
+    linear = np.hstack([features.main, features.contrast])
+    curved = np.hstack([linear, linear**2])
+    return [features, *(replace(features, main=each, contrast=each) for each in (linear, curved))]

@@ -13,7 +13,7 @@ from iqlearn.estimators.steps import Best, Fits, LinearStep, Step, training_term
 from iqlearn.inference import sandwich
 from iqlearn.inference.resampling import Units, resample
 from iqlearn.inference.targets import Target
-from iqlearn.numerics.association import association_pvalue, chi_square, indicators
+from iqlearn.numerics.association import association_pvalue, chi_square, cluster_sums, indicators
 from iqlearn.numerics.least_squares import LeastSquares, weighted_sd
 
 _REPS = 400
@@ -31,9 +31,7 @@ class Test:
     worst: int = 0
 
 
-def omitted_terms(
-    step: LinearStep, fits: Fits, added: Array, rows: Array, *, by_cluster: bool = True
-) -> Test | None:
+def omitted_terms(step: LinearStep, fits: Fits, added: Array, rows: Array) -> Test | None:
     """The robust score test that the residuals are unrelated to ``added``, known in ``rows``.
 
     Its variance carries the error of the later stages. ``None`` if the model has the terms already.
@@ -47,13 +45,12 @@ def omitted_terms(
         int(joint.kept[: solver.rank].sum()),
     )
     # The statistic cannot exceed the number of clusters, so few of them can show nothing.
-    df = sandwich.degrees_of_freedom(step) if by_cluster else sandwich.residual_df(step)
-    is_blind = df < 2 * len(positions) + 4
+    is_blind = sandwich.degrees_of_freedom(step) < 2 * len(positions) + 4
     if not len(positions) or is_blind or 2 * joint.rank > rows.sum():
         return None
     new = joint.basis[:, known:]
     moments = (sandwich.residuals(step, fits) * solver.weights) @ new
-    scores = sandwich.Scores([step], fits, "HC0", by_cluster=by_cluster)
+    scores = sandwich.Scores([step], fits, "HC0")
     mixing = scores.moment(step, new)
     covariance = mixing.T @ scores.meat() @ mixing
     # Each added term on its own, beyond the model's, is this combination of the moments.
@@ -65,6 +62,30 @@ def omitted_terms(
         if df
         else None
     )
+
+
+def omitted_terms_in_few_clusters(
+    step: LinearStep, fits: Fits, added: Array, rows: Array
+) -> Test | None:
+    """Wald's form of that test, whose statistic is not bounded by the number of clusters G.
+
+    The variance comes from the residuals with the k terms added, and T²·(G − k − 1) / (G·k) is
+    referred to F(k, G − k − 1). If that leaves no degrees of freedom, patients are the units.
+    """
+    solver, weights, resid = step.sample.solver, fits.weights[0], sandwich.residuals(step, fits)
+    joint = LeastSquares(np.hstack([solver.basis, added]), rows, weights)
+    new = joint.basis[rows, joint.kept[: solver.rank].sum() :]
+    if not new.size or 2 * joint.rank > rows.sum():
+        return None
+    remaining = resid - joint.fitted(joint.solve(fits.weights, resid)[0])[0]
+    scores = (weights * remaining)[rows, None] * new
+    by_cluster = cluster_sums(scores, np.asarray(step.sample.clusters)[rows])
+    if len(by_cluster) > new.shape[1] + 2:
+        scores = by_cluster
+    statistic, df = chi_square((weights * resid)[rows] @ new, scores.T @ scores)
+    freedom = len(scores) - df - 1
+    ratio = statistic * freedom / (len(scores) * max(df, 1))
+    return Test(statistic, float(special.fdtrc(df, freedom, ratio))) if df else None
 
 
 def spread_and_shape(

@@ -44,13 +44,10 @@ class Scores:
     Each block of scores is a matrix times a residual, so nothing the size of the data is copied.
     """
 
-    def __init__(
-        self, steps: Sequence[Step], fits: Fits, cov_type: str, *, by_cluster: bool = True
-    ) -> None:
+    def __init__(self, steps: Sequence[Step], fits: Fits, cov_type: str) -> None:
         self._blocks: list[tuple[Array, Array]] = []
         self._mixing: dict[Step, Array] = {}
-        self._fits, self._cov_type = fits, cov_type
-        self._clusters = steps[0].sample.clusters if by_cluster else None
+        self._fits, self._cov_type, self._clusters = fits, cov_type, steps[0].sample.clusters
         for step in closure(steps):
             self._mixing[step] = self._add(step)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from iqlearn.common import OVERWHELMING
 from iqlearn.models.stage import Stage
-from iqlearn.numerics.association import association_pvalue, indicators
+from iqlearn.numerics.association import association_pvalue, crossed, indicators
 
 _IF_KNOWN = "If it was known by then, put it in that stage's formula"
 
@@ -69,5 +69,7 @@ def _follows_treatment(stage: Stage, name: Hashable) -> bool:
         )
     else:
         values = column.values[rows, None]
-    arms, weights = indicators(sample.arms[rows]), stage.trial.base_weights[rows]
-    return association_pvalue(arms, values, sample.features.main[rows], weights) < OVERWHELMING
+    features, weights = sample.features[rows], stage.trial.base_weights[rows]
+    treated, clusters = crossed(features.contrast, sample.arms[rows]), sample.treated_together(rows)
+    given = np.hstack([features.main, features.contrast])
+    return association_pvalue(treated, values, given, weights, clusters) < OVERWHELMING

@@ -348,7 +348,7 @@ class IQLearningResults(RegimeResults):
         noise, (first, second) = self._noise, self._trial.settings.treatments
         groups = [name for name, by in ((first, noise.by_first), (second, noise.by_arm)) if by]
         text = f"taken within each {' and '.join(groups)}" if groups else "pooled over treatments"
-        spread = "" if noise.log_variance is None else ", with log variance linear in its terms"
+        spread = "" if noise.log_variance is None else ", with a spread that depends on its terms"
         return f"Stage-2 noise, as the data suggest: {text}{spread}"
 
     def _settings(self) -> list[str]:

@@ -15,7 +15,7 @@ from iqlearn.design.formula import term_label
 from iqlearn.design.regression import Regression
 from iqlearn.estimators.steps import Fits, LinearStep
 from iqlearn.inference import checks, sandwich
-from iqlearn.numerics.association import association_pvalue, indicators
+from iqlearn.numerics.association import association_pvalue, crossed
 from iqlearn.numerics.least_squares import LeastSquares
 
 
@@ -54,10 +54,10 @@ class OmittedColumns:
                 terms.append(" + ".join(each.label for each in design.formula.offsets))
         return cls(np.hstack(columns), terms, rows)
 
-    def test(self, step: LinearStep, fits: Fits, *, by_cluster: bool = True) -> checks.Test | None:
+    def test(self, step: LinearStep, fits: Fits) -> checks.Test | None:
         if not self.terms:
             return None
-        return checks.omitted_terms(step, fits, self.matrix, self.rows, by_cluster=by_cluster)
+        return checks.omitted_terms(step, fits, self.matrix, self.rows)
 
 
 @dataclass(frozen=True)
@@ -101,10 +101,12 @@ def find_omission(
     resid = sandwich.residuals(step, fits)
     if np.abs(resid).max() <= 1e-9 * np.abs(fits[step].response).max():
         return None
-    # The statistic cannot exceed the number of clusters. With too few for it to reach the cut-off,
-    # patients are taken as independent, as carrying back residuals needlessly does little harm.
-    has_power = sandwich.degrees_of_freedom(step) >= 2 * special.chdtri(len(omitted.terms), CLEAR)
-    test = omitted.test(step, fits, by_cluster=bool(has_power))
+    # The score statistic cannot exceed the number of clusters, so with few it has little power.
+    cutoff = special.chdtri(len(omitted.terms), CLEAR)
+    if step.sample.clusters is not None and sandwich.degrees_of_freedom(step) < 4 * cutoff:
+        test = checks.omitted_terms_in_few_clusters(step, fits, omitted.matrix, omitted.rows)
+    else:
+        test = omitted.test(step, fits)
     if test is None or test.pvalue >= CLEAR:
         return None
 
@@ -129,10 +131,6 @@ def _confounds(effect: Array, step: LinearStep, weights: Array, rows: Array) -> 
     features, arms = step.sample.features[rows], step.sample.arms[rows]
     # Treatments that are never options for the same patient are never compared.
     _, menu = connected_components(features.options.T @ features.options, directed=False)
-
-    def with_contrast_terms(groups: Array) -> Array:
-        return np.hstack([features.contrast * each[:, None] for each in indicators(groups).T])
-
-    given = np.hstack([features.main, with_contrast_terms(menu[arms])])
-    pvalue = association_pvalue(with_contrast_terms(arms), effect[rows, None], given, weights[rows])
-    return pvalue < CLEAR
+    given = np.hstack([features.main, crossed(features.contrast, menu[arms])])
+    treated, clusters = crossed(features.contrast, arms), step.sample.treated_together(rows)
+    return association_pvalue(treated, effect[rows, None], given, weights[rows], clusters) < CLEAR

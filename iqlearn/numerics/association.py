@@ -12,6 +12,17 @@ def indicators(groups: Array) -> Array:
     return np.asarray(groups[:, None] == np.unique(groups), dtype=float)
 
 
+def crossed(columns: Array, groups: Array) -> Array:
+    """A copy of the columns for each group, zero outside it."""
+    return np.hstack([columns * each[:, None] for each in indicators(groups).T])
+
+
+def cluster_sums(values: Array, clusters: Array) -> Array:
+    """(clusters, k), for those that have a row."""
+    numbers = np.unique(clusters, return_inverse=True)[1]
+    return np.column_stack([np.bincount(numbers, column) for column in values.T])
+
+
 def chi_square(moments: Array, covariance: Array) -> tuple[float, int]:
     """mᵀV⁻m, and the rank of V."""
     values, vectors = np.linalg.eigh(covariance)
@@ -19,17 +30,21 @@ def chi_square(moments: Array, covariance: Array) -> tuple[float, int]:
     return float(np.sum((moments @ vectors[:, kept]) ** 2 / values[kept])), int(kept.sum())
 
 
-def association_pvalue(left: Array, right: Array, given: Array, weights: Array) -> float:
-    """For (n, a), (n, b) and (n, c) columns, and (n,) weights. Rows are taken as independent.
+def association_pvalue(
+    left: Array, right: Array, given: Array, weights: Array, clusters: Array | None = None
+) -> float:
+    """For (n, a), (n, b) and (n, c) columns, and (n,) weights.
 
     With u and v the residuals of ``left`` and ``right`` on ``given`` and a constant, each row
-    scores s = w·u⊗v, and the statistic is (Σs)ᵀ(Σssᵀ)⁻(Σs).
+    scores s = w·u⊗v, summed within any clusters, and the statistic is (Σs)ᵀ(Σssᵀ)⁻(Σs).
     """
     controls = np.column_stack([np.ones(len(weights)), given])
     u, v = (_beyond(each, controls, weights) for each in (left, right))
     scores = (weights[:, None, None] * u[:, :, None] * v[:, None, :]).reshape(len(weights), -1)
     if not scores.size:
         return 1.0
+    if clusters is not None:
+        scores = cluster_sums(scores, clusters)
     statistic, df = chi_square(scores.sum(axis=0), scores.T @ scores)
     return float(special.chdtrc(df, statistic)) if df else 1.0
 
