@@ -137,6 +137,8 @@ def test_only_declared_functions_are_used(data):
 @pytest.mark.parametrize(
     ("term", "message"),
     [
+        ("poly(age, mid, degree = 2)", "takes one column"),
+        ("C(k, 5)", "the contrast must be"),
         ("s(age)", "penalised"),
         ("rcs(age, 4)", "Boundary.knots"),
         ("mgcv::s(age)", "package 'mgcv'"),
@@ -211,6 +213,13 @@ def test_terms_expand_in_the_order_of_patsy(right):
     data = pd.DataFrame(np.random.default_rng(0).normal(size=(50, 5)), columns=list("abcdy"))
     names = iq.DebiasedOLS(f"y ~ {right}", data).fit().params.index.tolist()
     assert names == patsy.dmatrix(right, data).design_info.column_names
+
+
+def test_a_dot_on_the_left_stands_for_the_whole_old_outcome(data):
+    updated = fit_q(data, "y - score ~ A2 * mid").update(formula=["~ .", "I(. / age) ~ ."])
+    assert_close(
+        all_q_values(updated), all_q_values(fit_q(data, "I((y - score) / age) ~ A2 * mid"))
+    )
 
 
 def test_summaries_are_learned_from_the_rows_used(data):

@@ -130,7 +130,10 @@ BAD_DATA = {
     "'female' is 9 in 2 rows": lambda d: with_cells(d, "female", [9, 9]),
     "'y' is 99.9 in 2 rows": lambda d: with_cells(d, "y", [99.9, 99.9]),
     "'mid' is -999, -99 in 4 rows": lambda d: with_cells(d, "mid", [-99, -999] * 2),
-    "'score' is 999 in 2 rows": lambda d: with_cells(d, "score", [999, 998, 997, 999]),
+    "'age' is 777, 888, 999 in 4 rows": lambda d: with_cells(d, "age", [999, 777, 888, 999]),
+    "'age' is -9, -1 in 3 rows": lambda d: with_cells(d, "age", [-9, -1, -9]),
+    "'age' holds numbers as categories": lambda d: d.assign(age=d.age.astype("category")),
+    "'score' is 997, 998, 999 in 4 rows": lambda d: with_cells(d, "score", [999, 998, 997, 999]),
     "'A1' is -99 in 4 rows": lambda d: with_cells(d, "A1", [-99] * 4),
     "'age' looks like numbers.*'Refused'.*Stata": lambda d: with_cells(
         d, "age", ["Refused"]
@@ -269,6 +272,8 @@ def test_labels_are_matched_in_any_spelling_wherever_they_are_given():
     pd.testing.assert_frame_equal(fit.predict(messy), clean.predict())
     rule = ("b ", lambda d: np.where(d.g == "é", "a", "b"))
     assert fit.value(rule).estimate == clean.value(rule).estimate
+    with pytest.raises(ValueError, match="names 'a  ', which it sees as 'a'"):
+        fit.value(("a", lambda d: np.where(d.A1.isin(["a  ", "c"]), "a", "b")))
 
 
 @pytest.mark.parametrize("cut", ["k >= 0.7", "k <= 0.3", "k == 0.9 | k < 0.5", "10 * k >= 7"])
@@ -304,7 +309,17 @@ def test_identifiers_that_floats_have_run_together_are_refused():
 def test_nines_that_are_data_or_are_dealt_with_are_taken():
     data = lettered_trial().assign(age=lambda d: 60 + d.index % 40, dose=np.resize([1, 3, 9], 400))
     assert learn_q(data, second="y ~ A1 * x + A2 * s + age + dose").stage(2).nobs == 400
+    saturation = data.assign(spo2=95 + data.index % 5)
+    assert learn_q(saturation, second="y ~ A1 * x + A2 * s + spo2").stage(2).nobs == 400
+    blanks = data.assign(g=np.resize(["u", "v", "v", ""], 400))
+    assert learn_q(blanks, second="y ~ A1 * x + A2 + ifelse(g == '', NA, g)").stage(2).nobs == 300
     coded = data.assign(k=data.e.round().mask(data.index < 5, 999))
     terms = {"ifelse(k == 999, NA, k)": 395, "as.numeric(k)": 400, "I(k > 0 & k != 999)": 400}
     for term, rows in terms.items():
         assert learn_q(coded, second=f"y ~ A1 * x + A2 * s + {term}").stage(2).nobs == rows
+    for term in ("ifelse(k == 99, NA, k)", "ifelse(k < 0, NA, k)"):
+        with pytest.raises(ValueError, match="'k' is 999 in 5 rows"):
+            learn_q(coded, second=f"y ~ A1 * x + A2 * s + {term}")
+    labelled = data.assign(k=pd.Categorical(np.resize(np.array([1, 5, "Refused"], object), 400)))
+    with pytest.raises(ValueError, match="their values or their positions"):
+        learn_q(labelled, second="y ~ A1 * x + A2 * s + as.numeric(k)")

@@ -45,6 +45,15 @@ def test_a_pickle_holds_no_patient_who_was_filtered_out_and_no_attrs(form):
     assert loaded.predict().index.tolist() == data.index.tolist()
 
 
+@pytest.mark.parametrize("term", ["relevel(site, 'c')", "as.numeric(site)", "C(site, Sum)"])
+def test_a_pickled_term_holds_no_level_that_was_filtered_out(term):
+    data = lettered_trial().assign(site=pd.Categorical(["a", "b SECRET", "c", "d"] * 100))
+    fit = learn_q(data[data.site != "b SECRET"], second=f"y ~ A1 * x + A2 * s + {term}")
+    stored = pickle.dumps(fit)
+    assert b"SECRET" not in stored
+    assert_close(pickle.loads(stored).update().stage(2).params, fit.stage(2).params)
+
+
 def page_of(fit, tmp_path):
     fit.report(tmp_path / "report.html")
     return re.sub(r'src="data:[^"]*"', "", (tmp_path / "report.html").read_text("utf-8"))
@@ -64,8 +73,9 @@ def test_a_report_shows_nothing_of_a_one_patient_level(learn, rare, tmp_path):
     assert (f"{params['Intercept']:.4f}" in page) == (rare == "Zanzibar")
 
 
-def test_a_report_shows_no_rule_for_a_rare_dummy(tmp_path):
-    data = lettered_trial(150).assign(pregnant=lambda d: 1 * (d.index < 6))
+@pytest.mark.parametrize("is_dummy", [True, False])
+def test_a_report_shows_no_rule_for_a_term_that_few_have(is_dummy, tmp_path):
+    data = lettered_trial(150).assign(pregnant=lambda d: (d.index < 9) * (1 if is_dummy else d.e))
     fit = learn_q(data, second="y ~ A1 * x + A2 * (s + pregnant)")
     page = page_of(fit, tmp_path)
     assert "× pregnant" not in page

@@ -307,6 +307,8 @@ def test_the_published_adhd_analysis(outside):
         (lambda d: d, {"eligible": {"A2": "R == 1"}}, "'A2' is empty"),
         (lambda d: d.assign(R=d.R + 1), {}, "'R == 0', which is true of nobody"),
         (lambda d: d, {"eligible": {"A2": "R == 0 & x > 99"}}, "true of nobody, but 1.. patients"),
+        (lambda d: d, {"eligible": {"A2": "R == 0 & y < 1"}}, "uses 'y', which is not known"),
+        (lambda d: d, {"feasible": {"A2": {1: "A2 == 1"}}}, "uses 'A2', which is not known"),
         (lambda d: d, {"eligible": {"A2": "x"}}, "must be true or false"),
         (lambda d: d, {"eligible": {"A3": "R == 0"}}, "keys among 'A1', 'A2'"),
         (lambda d: d, {"eligible": {"A1": "R == 0"}}, "for later stages"),

@@ -72,8 +72,6 @@ class Polynomial(_Basis):
 def poly(x: Vector, degree: Any = 1, raw: bool = False, simple: bool = False) -> Polynomial:
     """R's: orthonormal over the rows used, unless ``raw``."""
     values = _known(x)
-    if isinstance(degree, Vector):
-        raise ValueError("it takes one column. For two, write poly(a, 2) + poly(b, 2) + a:b")
     degree = whole_number(degree, "the degree", 1, _MAX_DEGREE)
     if raw:
         return Polynomial(0, 1, np.eye(degree + 1)[:, 1:])
@@ -126,7 +124,7 @@ def bs(
     upper_bound: Any = None,
 ) -> Spline:
     """R's B-splines. The last three arguments are patsy's names for the two before them."""
-    values, degree = _known(x), whole_number(degree, "the degree", 1, _MAX_DEGREE)
+    values, degree = _known(x), whole_number(degree, "the degree", 0, _MAX_DEGREE)
     has_intercept = bool(intercept or include_intercept)
     boundary = _boundary(values, boundary_knots, lower_bound, upper_bound)
     inner = _inner_knots(values, boundary, knots, df, degree + has_intercept)
@@ -188,6 +186,8 @@ def _inner_knots(values: Array, boundary: Array, knots: Any, df: Any, least_df: 
     low, high = boundary
     if knots is not None:
         inner = np.sort(np.array(as_list(knots, "knots"), dtype=float))
+        if len(inner) > _MAX_DF:
+            raise ValueError(f"the limit is {_MAX_DF} knots")
         if not ((low < inner) & (inner < high)).all():
             raise ValueError(f"the knots must lie between {low:g} and {high:g}")
         return inner

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array, count, quote
+from iqlearn.design import missing_codes
 from iqlearn.design.labels import as_categorical, key, match_levels, merge_spellings
 
 GAP_MARKERS = {"", ".", "?", "na", "n/a", "nan", "null", "#n/a", "#value!", "#div/0!"}
@@ -20,10 +21,6 @@ _NUMERIC = {"integer", "floating", "mixed-integer-float", "decimal", "empty"}
 _NUMBER = re.compile(r"[<>≤≥~$€£'(]?=?\s*[-+−]?[\d.,'’\s]*\d\.?(e[-+]?\d+)?\s*[%)]?")
 # Past this many labels, text such as "31.5 kg" or "2024-01-03" is a measurement, not a group.
 _MANY_LABELS = 20
-_WHOLE_NINES = 10.0 ** np.arange(1, 11) - 1
-_NINES = np.add.outer(_WHOLE_NINES, [0, 0.9, 0.99, 0.999]).round(3).ravel()
-# Codebooks put "refused" and "does not know" at 97 and 98, beside the 99.
-_BESIDE_NINES = np.subtract.outer(_WHOLE_NINES[1:], [1, 2]).ravel()
 
 
 @dataclass(frozen=True)
@@ -35,7 +32,7 @@ class Column:
     doubt
         Why the values may not mean what they seem to. ``factor()`` overrules it.
     missing_codes
-        The numbers, such as 999, that raised the doubt.
+        The values, such as 999 or ".", that raised the doubt, if they look like gaps.
     exact
         The values as labels, for whole numbers that are too long for floats to tell apart.
     declared
@@ -45,7 +42,7 @@ class Column:
     kind: Literal["number", "boolean", "label"]
     values: Any
     doubt: str | None = None
-    missing_codes: tuple[float, ...] = ()
+    missing_codes: tuple[Any, ...] = ()
     exact: Any = None
     declared: tuple[Hashable, ...] | None = None
 
@@ -63,7 +60,9 @@ class Column:
 
 def read_column(name: Hashable, series: "pd.Series[Any]") -> Column:
     if is_nested(series):
-        raise ValueError(f"{name!r} holds lists or records. Make a column of each part you need.")
+        raise ValueError(
+            f"{name!r} holds lists, records or other objects. Convert it to numbers or labels."
+        )
     series = without_arrow_dictionary(series)
     if isinstance(series.dtype, pd.CategoricalDtype):
         return _read_categorical(name, series)
@@ -77,7 +76,10 @@ def read_column(name: Hashable, series: "pd.Series[Any]") -> Column:
     labels = merge_spellings(pd.Categorical(cells).take(codes, allow_fill=True), sort=True)
     _check_spellings(name, labels.categories)
     if inferred == "string" or inferred.startswith("mixed"):
-        return Column("label", labels, _partly_labelled(name, uniques) or _text_doubt(name, labels))
+        markers = tuple(each for each in labels.categories if each.casefold() in GAP_MARKERS)
+        doubt = _partly_labelled(name, uniques) or _text_doubt(name, labels)
+        has_numbers = any(_NUMBER.fullmatch(each) for each in labels.categories[:_MANY_LABELS])
+        return Column("label", labels, doubt, () if has_numbers else markers)
     doubt = f"{name!r} holds {inferred} values. Convert them to numbers, such as days from entry"
     return Column("label", labels, doubt)
 
@@ -121,7 +123,14 @@ def without_arrow_dictionary(series: "pd.Series[Any]") -> "pd.Series[Any]":
     if not hasattr(arrow_type, "index_type"):
         return series
     arrow: Any = series.array
-    return pd.Series(arrow.__arrow_array__().to_pandas().array, series.index)
+    return sort_categories(pd.Series(arrow.__arrow_array__().to_pandas().array, series.index))
+
+
+def sort_categories(series: "pd.Series[Any]") -> "pd.Series[Any]":
+    """Arrow lists unordered categories as they first appear, which must not set the coding."""
+    if series.cat.ordered:
+        return series
+    return series.cat.reorder_categories(series.cat.categories.sort_values())
 
 
 def conform(name: Hashable, column: Column, training: Column) -> Column:
@@ -140,11 +149,7 @@ def conform(name: Hashable, column: Column, training: Column) -> Column:
     known = column.values[column.present]
     if training.kind == "boolean" and not np.isin(known, (0, 1)).all():
         raise ValueError(f"{name!r} held True and False in the fit, but now holds other numbers.")
-    codes = []
-    if len(nines := _nines_at_the_ends(known)):
-        in_fit = training.values[training.present]
-        codes = _far_outside(nines, np.append(in_fit, known[~_is_code(known)]))
-        codes = [each for each in codes if each not in in_fit]
+    codes = missing_codes.among_new(known, training.values)
     doubt = _code_doubt(name, known, codes)
     return Column(training.kind, column.values, doubt, tuple(codes), column.exact)
 
@@ -166,8 +171,7 @@ def _read_numbers(
     if inferred in ("integer", "decimal") and np.abs(known).max(initial=0) >= 2**53:
         positions, uniques = pd.factorize(series, sort=True)
         exact = pd.Categorical.from_codes(positions, pd.Index(uniques.tolist(), dtype=object))
-    repeated = np.array([each for each in _nines_at_the_ends(known) if np.sum(known == each) > 1])
-    codes = _far_outside(repeated, known) if len(repeated) else []
+    codes = missing_codes.among(known)
     return Column("number", values, _code_doubt(name, known, codes), tuple(codes), exact)
 
 
@@ -190,30 +194,6 @@ def _as_recorded(values: Array) -> Array:
         return np.where(~is_whole & (decimals.astype(np.float32) == values), decimals, values)
 
 
-def _is_code(values: Array) -> Array:
-    return np.isin(np.abs(values), np.append(_NINES, _BESIDE_NINES))
-
-
-def _nines_at_the_ends(values: Array) -> Array:
-    """The all-nines numbers among ``values``, if the least or greatest is one."""
-    if not len(values) or not np.isin(np.abs([values.min(), values.max()]), _NINES).any():
-        return np.empty(0)
-    return np.unique(values[np.isin(np.abs(values), _NINES)])
-
-
-def _far_outside(nines: Array, values: Array) -> list[float]:
-    """Those of ``nines`` that lie further from the ordinary values than these range."""
-    ordinary = values[~_is_code(values)]
-    if not len(ordinary) or np.ptp(ordinary) == 0:
-        return []
-    low, high = ordinary.min(), ordinary.max()
-    distance = np.maximum(low - nines, nines - high)
-    # A plain 9 is often data, as in doses of 1, 3 and 9, so it must lie further out.
-    is_far = distance > np.where(np.abs(nines) < 10, 3, 1) * (high - low)
-    is_only_negative = (nines < 0) & (low >= 0)
-    return [float(each) for each in nines[is_far | is_only_negative]]
-
-
 def _code_doubt(name: Hashable, values: Array, codes: list[float]) -> str | None:
     if not codes:
         return None
@@ -226,6 +206,10 @@ def _code_doubt(name: Hashable, values: Array, codes: list[float]) -> str | None
 
 def _read_categorical(name: Hashable, series: "pd.Series[Any]") -> Column:
     whole = merge_spellings(pd.Categorical(series.array), sort=False)
+    is_float = whole.categories.dtype.kind == "f"
+    if is_float:
+        recorded = _as_recorded(whole.categories.to_numpy(dtype=float))
+        whole = pd.Categorical.from_codes(whole.codes, pd.Index(recorded), whole.ordered)
     labels = as_categorical(whole)
     levels = labels.categories
     _check_spellings(name, levels)
@@ -236,6 +220,11 @@ def _read_categorical(name: Hashable, series: "pd.Series[Any]") -> Column:
         is_odd = len(levels) > _MANY_LABELS or levels.inferred_type != "string"
         if is_odd or text & {"", ".", *_GAP_LABELS}:
             doubt = _text_doubt(name, labels)
+    elif doubt is None and all(map(pd.api.types.is_number, levels)):
+        # Those readers make categories of a column with value labels, even if no row has one.
+        had_labels = whole.categories.inferred_type.startswith("mixed")
+        if had_labels or (is_float and len(levels) > _MANY_LABELS):
+            doubt = f"{name!r} holds numbers as categories. Convert it with .astype(float)"
     return Column("label", labels, doubt, declared=tuple(whole.categories.tolist()))
 
 

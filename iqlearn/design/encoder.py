@@ -102,13 +102,13 @@ class Encoder:
         found = [any(n in columns for each in term for n in each.columns) for term in self.terms()]
         return np.array(found, dtype=bool)
 
-    def groupings(self, table: Table, rows: Array) -> list[list[list[Array]]]:
-        """For each matrix and term: the levels in ``rows`` of its factors and binary numbers."""
+    def groupings(self, table: Table, rows: Array, most_values: int) -> list[list[list[Array]]]:
+        """For each matrix and term: the levels in ``rows`` of its factors and coarse numbers."""
         values, _ = self._values(table, rows)
         levels = {
             label: each.ravel()
             for label, each in values.items()
-            if each.ndim == 1 or (each.shape[1] == 1 and len(np.unique(each)) == 2)
+            if each.ndim == 1 or (each.shape[1] == 1 and len(np.unique(each)) <= most_values)
         }
         return [
             [[levels[e.label] for e in block.term if e.label in levels] for block in blocks]
@@ -192,7 +192,7 @@ class Encoder:
             else:
                 levels = variable.levels.categories.tolist()
                 contrast = variable.evaluate(table, row).contrast
-                example[label] = patsy.builtins.C(levels[:1], contrast, levels)
+                example[label] = patsy.builtins.C(levels[:1], contrast and contrast.build(), levels)
         lookups = [
             {patsy.Term([patsy.LookupFactor(each.label) for each in term]): term for term in terms}
             for terms in term_lists

@@ -12,7 +12,7 @@ import patsy
 
 from iqlearn.common import Array, quote
 from iqlearn.design.column import GAP_MARKERS
-from iqlearn.design.labels import as_categorical, recode
+from iqlearn.design.labels import as_categorical, recode, tidy
 from iqlearn.design.vectors import (
     Vector,
     aligned,
@@ -29,6 +29,24 @@ MAX_LEVELS = 2_000
 
 
 @dataclass(frozen=True)
+class Contrast:
+    """One of patsy's codings by name, since its own objects do not all pickle."""
+
+    name: str
+    argument: Any = None
+
+    def build(self) -> Any:
+        coding = getattr(patsy, self.name)
+        return coding() if self.argument is None else coding(tidy(self.argument))
+
+
+CONTRASTS = {
+    **{name: Contrast(name) for name in ("Treatment", "Sum", "Helmert", "Poly", "Diff")},
+    **{f"contr.{name.lower()}": Contrast(name) for name in ("Treatment", "Sum", "Helmert", "Poly")},
+}
+
+
+@dataclass(frozen=True)
 class Factor:
     """A factor's ``levels``, and the ``labels`` that they are given.
 
@@ -40,6 +58,8 @@ class Factor:
     labels: tuple[Hashable, ...]
     is_listed: bool
     is_ordered: bool
+    contrast: Contrast | None = None
+    has_level_for_gaps: bool = False
 
     def __call__(self, x: Vector) -> Vector:
         names = {
@@ -59,16 +79,15 @@ class Factor:
         positions = {level: position for position, level in enumerate(levels)}
         codes = np.take([*(positions.get(each, -1) for each in renamed), -1], given.codes)
         gap = x.gap | ((codes < 0) & (given.codes >= 0))
-        contrast = patsy.Poly if self.is_ordered else None
+        contrast = self.contrast or (CONTRASTS["Poly"] if self.is_ordered else None)
         values = from_codes(codes, levels, ordered=self.is_ordered)
-        return Vector(values, gap, "factor", contrast=contrast)
+        result = Vector(values, gap, "factor", contrast=contrast)
+        return add_missing_level(result) if self.has_level_for_gaps else result
 
 
 def factor(
     x: Vector, levels: Any = None, labels: Any = None, exclude: Any = np.nan, ordered: Any = False
 ) -> Factor:
-    if exclude is None:
-        raise ValueError("for a level of the missing values, write addNA(x)")
     seen = as_categorical(x.labels).categories.tolist()
     listed = seen if levels is None else as_list(levels, "levels")
     unlisted, unseen = _not_among(seen, listed), _not_among(listed, seen)
@@ -81,7 +100,13 @@ def factor(
         names = [f"{names[0]}{number}" for number in range(1, len(listed) + 1)]
     if len(names) != len(listed):
         raise ValueError(f"there are {len(names)} labels for the levels {quote(listed)}")
-    return Factor(tuple(listed), tuple(names), levels is not None or bool(excluded), bool(ordered))
+    return Factor(
+        tuple(listed),
+        tuple(names),
+        levels is not None or bool(excluded),
+        bool(ordered),
+        has_level_for_gaps=exclude is None,
+    )
 
 
 def ordered(x: Vector, levels: Any = None, labels: Any = None) -> Factor:
@@ -90,7 +115,7 @@ def ordered(x: Vector, levels: Any = None, labels: Any = None) -> Factor:
 
 def relevel(x: Vector, ref: Any) -> Factor:
     """As in R, a number is a position among the levels, and text is a level."""
-    levels = x.labels.categories.tolist()
+    levels = as_categorical(x.labels).categories.tolist()
     if isinstance(ref, str):
         others = _not_among(levels, [ref])
         if len(others) == len(levels):
@@ -107,16 +132,22 @@ def _not_among(labels: list[Any], others: list[Any]) -> list[Any]:
     return [each for each in labels if not spellings(each) & known]
 
 
-def with_contrast(x: Any, contrast: Any = None, levels: Any = None, base: Any = None) -> Vector:
+def with_contrast(x: Vector, contrast: Any = None, levels: Any = None, base: Any = None) -> Factor:
     """``C()``, with patsy's contrasts or R's."""
-    x = Vector.of(x)
-    if base is not None and contrast in (None, patsy.Treatment):
-        contrast = patsy.Treatment(whole_number(base, "base", 1, MAX_LEVELS) - 1)
-    elif base is not None:
+    contrast = CONTRASTS.get(contrast, contrast) if isinstance(contrast, str) else contrast
+    if not isinstance(contrast, Contrast | None):
+        raise ValueError(f"the contrast must be one of {quote(CONTRASTS, most=9)}")
+    if pd.api.types.is_number(levels):
+        raise ValueError("R's how.many is not supported, and levels must be a list")
+    if base is not None and contrast not in (None, CONTRASTS["Treatment"]):
         raise ValueError("base= goes with contr.treatment")
-    if levels is not None:
-        x = factor(x, levels)(x)
-    return Vector(x.labels, x.gap, "factor", contrast=x.contrast if contrast is None else contrast)
+    if base is not None:
+        contrast = contr_treatment(base=base)
+    return replace(factor(x, levels), contrast=contrast or x.contrast)
+
+
+def contr_treatment(n: Any = None, base: int = 1) -> Contrast:
+    return Contrast("Treatment", whole_number(base, "base", 1, MAX_LEVELS) - 1)
 
 
 def add_missing_level(x: Vector) -> Vector:
@@ -213,22 +244,25 @@ def _bin_names(edges: Array, right: bool, include_lowest: bool, least_digits: in
 
 @dataclass(frozen=True)
 class AsNumeric:
-    """As in R, text gives the number that it spells, and a factor its ``levels``' positions."""
+    """As in R, text gives the number that it spells, and a factor its levels' ``positions``."""
 
-    levels: tuple[Hashable, ...] | None
+    positions: dict[Hashable, int] | None
     is_integer: bool = False
 
     def __call__(self, x: Vector) -> Vector:
-        if self.levels is not None:
-            codes = recode(x.labels, self.levels)
-            return Vector(np.where(codes < 0, np.nan, codes + 1.0), x.gap)
+        if self.positions is not None:
+            codes = recode(x.labels, self.positions)
+            return Vector(np.take([*self.positions.values(), np.nan], codes), x.gap)
         if x.is_labels:
             x = Vector.of(map_labels(x, _spelled_number, np.nan))
         return Vector(np.trunc(x.values) if self.is_integer else x.values, x.gap)
 
 
 def as_numeric(x: Vector) -> AsNumeric:
-    return AsNumeric(tuple(x.values.categories.tolist()) if x.kind == "factor" else None)
+    if x.kind != "factor":
+        return AsNumeric(None)
+    levels, codes = x.values.categories.tolist(), x.values.codes
+    return AsNumeric({levels[code]: code + 1 for code in np.unique(codes[codes >= 0]).tolist()})
 
 
 def as_integer(x: Vector) -> AsNumeric:

@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +22,6 @@ from iqlearn.design.syntax import COMPARISONS, TOKEN, Call, Chain, ColumnName, L
 
 MAX_TERMS = 30_000
 _ALGEBRA = {"+", "-", "*", "/", ":", "**", "%in%"}
-_NA = {name for name, value in CONSTANTS.items() if value is np.nan}
 
 
 @dataclass(frozen=True)
@@ -40,16 +41,16 @@ class Variable:
     def is_offset(self) -> bool:
         return isinstance(self.tree, Call) and self.tree.function == "offset"
 
-    @property
+    @cached_property
     def declared_factors(self) -> frozenset[Hashable]:
         """The columns that stand only in ``factor()`` and its like."""
         return self._only_under(MAKE_LEVELS)
 
-    @property
+    @cached_property
     def declared_numbers(self) -> frozenset[Hashable]:
         return self._only_under(("as.numeric", "as.double", "as.integer"))
 
-    @property
+    @cached_property
     def only_compared(self) -> frozenset[Hashable]:
         return self._only_under((*COMPARISONS, "%in%", "np.isin"))
 
@@ -58,20 +59,20 @@ class Variable:
         """Whether it can be known where a column is missing, or missing where none is."""
         return any(MOVE_GAPS.intersection(_operations(node)) for node, _ in syntax.walk(self.tree))
 
-    def deals_with(self, codes: Collection[float]) -> bool:
-        """Whether it names these codes for missing, or makes gaps of its own."""
-        nodes = [node for node, _ in syntax.walk(self.tree)]
-        numbers = [node.value for node in nodes if isinstance(node, Literal)]
-        has_na = any(isinstance(node, Symbol) and node.name in _NA for node in nodes)
-        return has_na or all(abs(code) in numbers for code in codes)
+    def names_all(self, codes: Collection[Any]) -> bool:
+        """Whether these values stand in it, signs aside."""
+        written = [node.value for node, _ in syntax.walk(self.tree) if isinstance(node, Literal)]
+        return all((code if isinstance(code, str) else abs(code)) in written for code in codes)
 
     def _only_under(self, operations: Collection[str]) -> frozenset[Hashable]:
         elsewhere = {
-            node.name
-            for node, parent in syntax.walk(self.tree)
-            if isinstance(node, ColumnName) and not set(operations) & set(_operations(parent))
+            child.name
+            for node, _ in syntax.walk(self.tree)
+            if set(operations).isdisjoint(_operations(node))
+            for child in syntax.children(node)
+            if isinstance(child, ColumnName)
         }
-        return frozenset(self.columns) - elsewhere
+        return frozenset() if self.is_column else frozenset(self.columns) - elsewhere
 
 
 Term = tuple[Variable, ...]
@@ -181,7 +182,9 @@ def update_formula(old: str, new: str) -> str:
     def fill(side: str, previous: str) -> str:
         return TOKEN.sub(lambda token: previous if token.group() == "." else token.group(), side)
 
-    return f"{fill(new_left, old_left) or old_left} ~ {fill(new_right, f'({old_right})')}".strip()
+    is_compound = len(TOKEN.findall(old_left)) > 1 and new_left != "."
+    left = fill(new_left, f"({old_left})" if is_compound else old_left)
+    return f"{left or old_left} ~ {fill(new_right, f'({old_right})')}".strip()
 
 
 def terms_alone(text: str) -> str:
@@ -205,7 +208,7 @@ def _parse(text: str, columns: Collection[Hashable], functions: Collection[str])
     )
 
 
-def _operations(node: Node | None) -> Sequence[str]:
+def _operations(node: Node) -> Sequence[str]:
     if isinstance(node, Call):
         return (node.function,)
     return node.operators if isinstance(node, Chain) else ()

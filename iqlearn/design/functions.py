@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import patsy
 from scipy import special
 
 from iqlearn.common import Array
@@ -152,8 +151,16 @@ def _of_all(function: Callable[[Array], Any]) -> Callable[..., Any]:
     return summary
 
 
-def _contr_treatment(n: Any = None, base: int = 1) -> Any:
-    return patsy.Treatment(whole_number(base, "base", 1, factors.MAX_LEVELS) - 1)
+def _np_isin(element: Any, test_elements: Any, *, invert: bool = False) -> Vector:
+    return logical_not(is_in(element, test_elements)) if invert else is_in(element, test_elements)
+
+
+def _np_clip(
+    a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Vector:
+    lower = next((each for each in (a_min, min) if each is not None), -np.inf)
+    upper = next((each for each in (a_max, max) if each is not None), np.inf)
+    return elementwise(np.clip, a, lower, upper)
 
 
 def _ufunc(function: np.ufunc) -> Callable[..., Vector]:
@@ -176,8 +183,6 @@ _OF_ONE: dict[str, Any] = {
     "ceiling": np.ceil,
     "plogis": special.expit,
     "qlogis": special.logit,
-    "pnorm": special.ndtr,
-    "qnorm": special.ndtri,
     "as.logical": lambda x: x != 0,
     "-": np.negative,
     "+": np.positive,
@@ -189,10 +194,8 @@ _NUMPY: dict[str, Callable[..., Any]] = {
         if isinstance(each, np.ufunc) and each.nout == 1 and each.signature is None
     },
     "where": ifelse,
-    "isin": lambda element, test_elements: is_in(element, test_elements),
-    "clip": lambda a, a_min, a_max: elementwise(
-        np.clip, a, -np.inf if a_min is None else a_min, np.inf if a_max is None else a_max
-    ),
+    "isin": _np_isin,
+    "clip": _np_clip,
     **dict.fromkeys(
         ("round", "around"), lambda a, decimals=0: elementwise(lambda x: np.round(x, decimals), a)
     ),
@@ -216,6 +219,12 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "seq": _seq,
     "cbind": _cbind,
     "log": _log,
+    "pnorm": lambda q, mean=0, sd=1: elementwise(
+        lambda x, m, s: special.ndtr((x - m) / s), q, mean, sd
+    ),
+    "qnorm": lambda p, mean=0, sd=1: elementwise(
+        lambda x, m, s: m + s * special.ndtri(x), p, mean, sd
+    ),
     "atan2": lambda y, x: elementwise(np.arctan2, y, x),
     "round": lambda x, digits=0: elementwise(_rounded, x, digits),
     "signif": _signif,
@@ -226,19 +235,18 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "is.finite": _ufunc(np.isfinite),
     "is.element": lambda el, table: is_in(el, table),
     "findInterval": _find_interval,
-    "C": factors.with_contrast,
     "addNA": factors.add_missing_level,
     "interaction": factors.interaction,
     "as.character": factors.as_character,
-    "Treatment": lambda reference=None: patsy.Treatment(reference),
-    "Sum": lambda omit=None: patsy.Sum(omit),
-    "Poly": lambda scores=None: patsy.Poly(scores),
-    "Helmert": patsy.Helmert,
-    "Diff": patsy.Diff,
-    "contr.treatment": _contr_treatment,
-    "contr.sum": lambda n=None: patsy.Sum(),
-    "contr.poly": lambda n=None: patsy.Poly(),
-    "contr.helmert": lambda n=None: patsy.Helmert(),
+    "Treatment": lambda reference=None: factors.Contrast("Treatment", reference),
+    "Sum": lambda omit=None: factors.Contrast("Sum", omit),
+    "Poly": lambda scores=None: factors.Contrast("Poly", scores),
+    "Helmert": lambda: factors.Contrast("Helmert"),
+    "Diff": lambda: factors.Contrast("Diff"),
+    "contr.treatment": factors.contr_treatment,
+    "contr.sum": lambda n=None: factors.Contrast("Sum"),
+    "contr.poly": lambda n=None: factors.Contrast("Poly"),
+    "contr.helmert": lambda n=None: factors.Contrast("Helmert"),
 }
 BINARY = {**OPERATORS, ":": _colon}
 
@@ -264,6 +272,7 @@ TRANSFORMS: dict[str, Callable[..., Callable[[Vector], Vector]]] = {
     **dict.fromkeys(("ordered", "as.ordered"), factors.ordered),
     **dict.fromkeys(("as.numeric", "as.double"), factors.as_numeric),
     "as.integer": factors.as_integer,
+    "C": factors.with_contrast,
     "relevel": factors.relevel,
     "cut": factors.cut,
     "center": bases.center,
@@ -283,11 +292,7 @@ CONSTANTS: dict[str, Any] = {
     **dict.fromkeys(("pi", "np.pi"), np.pi),
     **dict.fromkeys(("Inf", "np.inf"), np.inf),
     **dict.fromkeys(("NA", "NA_real_", "NA_integer_", "NA_character_", "NaN", "np.nan"), np.nan),
-    **dict.fromkeys(("Treatment", "contr.treatment"), patsy.Treatment),
-    **dict.fromkeys(("Sum", "contr.sum"), patsy.Sum),
-    **dict.fromkeys(("Poly", "contr.poly"), patsy.Poly),
-    **dict.fromkeys(("Helmert", "contr.helmert"), patsy.Helmert),
-    "Diff": patsy.Diff,
+    **factors.CONTRASTS,
 }
 
 # These say that their argument holds levels.

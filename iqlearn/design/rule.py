@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array, check_choice, quote
-from iqlearn.design.column import as_recorded_series
-from iqlearn.design.labels import as_categorical, position, recode
+from iqlearn.design.column import as_recorded_series, is_nested
+from iqlearn.design.labels import as_categorical, position, recode, tidy
 from iqlearn.design.trial import Trial
 
 # The label of a stage at which nobody on the regime's path is randomised.
@@ -68,8 +68,16 @@ def _call(
 ) -> Any:
     """The rule sees a copy of the past, with labels spelt and numbers rounded as the fit's are."""
     past = frame.loc[:, ~frame.columns.isin(future)].copy()
+    padded = _padded_constants(getattr(rule, "__code__", None))
     for column in range(past.shape[1]):
-        past.isetitem(column, as_recorded_series(past.iloc[:, column]).array)
+        series = past.iloc[:, column]
+        for text in padded if not is_nested(series) else ():
+            if series.astype(object).isin([text]).any():
+                raise ValueError(
+                    f"The rule for {treatment!r} names {text!r}, which it sees as {tidy(text)!r}, "
+                    "since spaces and Unicode form are ignored. Write that."
+                )
+        past.isetitem(column, as_recorded_series(series).array)
     try:
         return rule(past)
     except (KeyError, AttributeError, NameError, ValueError) as error:
@@ -77,6 +85,14 @@ def _call(
             if repr(name) in str(error):
                 raise not_yet_known(name, what, treatment) from error
         raise
+
+
+def _padded_constants(value: Any) -> list[str]:
+    """The untidy text in a function's code, which would match no tidy label."""
+    if isinstance(value, str):
+        return [] if tidy(value) == value else [value]
+    parts = value if isinstance(value, tuple | frozenset) else getattr(value, "co_consts", ())
+    return [text for each in parts for text in _padded_constants(each)]
 
 
 def _aligned(labels: "pd.Series[Any]", index: "pd.Index[Any]", treatment: str) -> "pd.Series[Any]":

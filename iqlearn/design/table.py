@@ -10,7 +10,13 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array
-from iqlearn.design.column import Column, conform, read_column, without_arrow_dictionary
+from iqlearn.design.column import (
+    Column,
+    conform,
+    read_column,
+    sort_categories,
+    without_arrow_dictionary,
+)
 from iqlearn.design.labels import find_column, tidy, unknown_column
 
 
@@ -24,10 +30,8 @@ def as_pandas(frame: Any) -> pd.DataFrame:
             f"Patients must come as a pandas or polars DataFrame, not as {type(frame).__name__}. "
             "For one patient, use data.iloc[[i]] or pd.DataFrame([{...}])."
         )
-    # Their unordered categories come in order of appearance, which must not set the coding.
     for name, series in converted.select_dtypes("category").items():
-        if not series.cat.ordered:
-            converted[name] = series.cat.reorder_categories(series.cat.categories.sort_values())
+        converted[name] = sort_categories(series)
     return converted
 
 
@@ -166,4 +170,10 @@ def _without_traces(frame: pd.DataFrame) -> pd.DataFrame:
 
 def _in_use(series: "pd.Series[Any]") -> Any:
     values = without_arrow_dictionary(series).array.take(np.arange(len(series)))
-    return values.remove_unused_categories() if isinstance(values, pd.Categorical) else values
+    if not isinstance(values, pd.Categorical):
+        return values
+    if values.categories.inferred_type != "string":
+        return values.remove_unused_categories()
+    # Blanks keep the other levels' positions, which as.numeric() reads.
+    unused = np.setdiff1d(np.arange(len(values.categories)), values.codes)
+    return values.rename_categories({values.categories[i]: f"(unused {i})" for i in unused})

@@ -41,11 +41,13 @@ def read_later_treatment(
     functions: Mapping[str, Any],
     has_outcome: Array,
     clusters: Array | None,
-    later_columns: Collection[Hashable],
+    outcome_columns: Collection[Hashable],
+    later_treatments: Collection[Hashable],
 ) -> tuple[Treatment, History]:
     if not isinstance(feasible, Mapping):
         raise TypeError(f"feasible= needs a dict from labels to conditions, not {feasible!r}.")
     rule = None if eligible is None else Condition(eligible, table, functions)
+    _check_known(rule, name, outcome_columns, later_treatments)
     history = eligibility(rule, earlier, table)
     treatment = replace(_read_labels(name, history, declared=feasible), eligible=rule)
     _check_everyone_treated(treatment, history, has_outcome & (earlier[0].arms >= 0))
@@ -60,6 +62,8 @@ def read_later_treatment(
         position(label, treatment.labels): Condition(text, history.table, functions)
         for label, text in feasible.items()
     }
+    for condition in conditions.values():
+        _check_known(condition, name, outcome_columns, [name, *later_treatments])
     treatment = replace(treatment, feasible=conditions)
     by_design, by_chance = never_after(treatment, earlier, clusters)
     treatment = replace(treatment, never_after=by_design, unseen_after=by_chance)
@@ -67,8 +71,30 @@ def read_later_treatment(
     if feasible:
         _check_feasible(treatment, history)
     elif rule is None:
-        _check_no_placeholder(table, treatment, [*(each.name for each in earlier), *later_columns])
+        _check_no_placeholder(
+            table,
+            treatment,
+            [*(each.name for each in earlier), *outcome_columns, *later_treatments],
+        )
     return treatment, history
+
+
+def _check_known(
+    condition: Condition | None,
+    name: str,
+    outcome: Collection[Hashable],
+    treatments: Collection[Hashable],
+) -> None:
+    if condition is None:
+        return
+    future = [each for each in treatments if each in condition.columns]
+    # A change score shares its baseline with the covariates; only the whole of it is the outcome.
+    if set(outcome) <= set(condition.columns):
+        future += outcome
+    if future:
+        raise ValueError(
+            f"{condition.text!r} uses {quote(future)}, which is not known when {name!r} is chosen."
+        )
 
 
 def _read_labels(name: str, history: History, declared: Collection[Hashable] = ()) -> Treatment:
@@ -76,7 +102,7 @@ def _read_labels(name: str, history: History, declared: Collection[Hashable] = (
         return Treatment(name, (), np.full(len(history.table), -1))
     column = history.table[name]
     levels = tuple(column.labels.categories.tolist())
-    if not set(column.missing_codes) <= set(declared):
+    if column.kind == "number" and not set(column.missing_codes) <= set(declared):
         raise ValueError(
             f"{column.doubt}. If those patients were not randomised, say who was with eligible=. "
             "If it is a real treatment, make the column a Categorical."

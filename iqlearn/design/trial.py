@@ -153,7 +153,8 @@ def read_trial(table: Table, last_formula: str, settings: Settings) -> Trial:
                 functions=functions,
                 has_outcome=outcome.present,
                 clusters=clusters,
-                later_columns=(*outcome.variable.columns, *names[stage:]),
+                outcome_columns=outcome.variable.columns,
+                later_treatments=names[stage:],
             )
         treatments.append(treatment)
         histories.append(history)

@@ -13,6 +13,7 @@ import pandas as pd
 
 from iqlearn.common import Array, count
 from iqlearn.design import syntax
+from iqlearn.design.column import Column
 from iqlearn.design.formula import Variable
 from iqlearn.design.functions import BINARY, CONSTANTS, FUNCTIONS, SUMMARIES, TRANSFORMS
 from iqlearn.design.labels import as_categorical, recode
@@ -119,7 +120,7 @@ def _evaluate(
 ) -> Vector:
     """Whatever ``state`` lacks is learned from these rows, and added to it."""
     for name in variable.columns:
-        _check_doubt(variable, name, table)
+        _check_meaning(variable, name, table[name])
     columns = {name: Vector.of_column(table[name], rows) for name in variable.columns}
     try:
         # Values that come out non-finite are reported afterwards, with their count.
@@ -130,17 +131,44 @@ def _evaluate(
         raise ValueError(f"{variable.label} cannot be computed: {reason}.") from error
     if not isinstance(result, Vector):
         raise ValueError(f"{variable.label} must give one value for each row.")
+    for name, vector in columns.items():
+        _check_codes(variable, name, table[name], vector, result)
     return result
 
 
-def _check_doubt(variable: Variable, name: Hashable, table: Table) -> None:
-    column = table[name]
-    if not column.doubt or name in variable.declared_factors | variable.declared_numbers:
-        return
-    if not column.missing_codes:
+def _check_meaning(variable: Variable, name: Hashable, column: Column) -> None:
+    """Refuse a column that may not mean what it holds, unless the formula says what it does."""
+    if name in variable.declared_numbers:
+        if any(map(pd.api.types.is_number, column.declared or ())):
+            raise ValueError(
+                f"{name!r} holds numbers as categories, so {variable.label} could mean their "
+                "values or their positions. Convert the column first."
+            )
+    elif name in variable.declared_factors:
+        is_float = column.kind == "number" and column.exact is None
+        if is_float and (np.abs(column.values) >= 2**53).any():
+            raise ValueError(
+                f"{name!r} holds numbers too long for floating point to tell apart. Read it as "
+                "text."
+            )
+    elif column.doubt and not column.missing_codes:
         raise ValueError(f"{column.doubt}. If these are labels, write factor({name}).")
-    if not variable.deals_with(column.missing_codes):
-        raise ValueError(f"{column.doubt}. If it is a real value, write as.numeric({name}).")
+
+
+def _check_codes(
+    variable: Variable, name: Hashable, column: Column, given: Vector, result: Vector
+) -> None:
+    """A term may take a code for missing only by naming it, or by making a gap of it."""
+    codes = column.missing_codes
+    if not codes or name in variable.declared_factors | variable.declared_numbers:
+        return
+    is_taken = np.isin(np.asarray(given.values), np.array(codes, dtype=object)) & ~result.gap
+    taken = set(np.asarray(given.values)[is_taken].tolist())
+    if not variable.names_all(taken):
+        advice = (
+            "these are labels, write factor" if given.is_labels else "it is real, write as.numeric"
+        )
+        raise ValueError(f"{column.doubt}. If {advice}({name}).")
 
 
 class _Interpreter:
@@ -181,6 +209,8 @@ class _Interpreter:
             return self._state.setdefault(node, summary)
         bound = _match(TRANSFORMS[name], arguments, keywords)
         given, *options = bound.args
+        if any(isinstance(each, Vector) for each in (*options, *bound.kwargs.values())):
+            raise ValueError(f"{name}() takes one column, and fixed values for its other arguments")
         x = Vector.of(given)
         if node not in self._state:
             self._state[node] = TRANSFORMS[name](x, *options, **bound.kwargs)

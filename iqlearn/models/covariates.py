@@ -11,7 +11,7 @@ from iqlearn.design.table import Table
 from iqlearn.reporting.effects import Covariate
 
 # A number with no more values than this is drawn and held fixed as a label would be.
-_FEW_VALUES = 7
+FEW_VALUES = 7
 
 
 def levels_of(table: Table, name: Hashable, *, is_factor: bool = False) -> Any:
@@ -20,7 +20,7 @@ def levels_of(table: Table, name: Hashable, *, is_factor: bool = False) -> Any:
     if (
         column.kind == "number"
         and not is_factor
-        and pd.Series(column.values).nunique() > _FEW_VALUES
+        and pd.Series(column.values).nunique() > FEW_VALUES
     ):
         return None
     return column.labels
@@ -39,8 +39,8 @@ def axis_for(table: Table, name: str, rows: Array, *, is_factor: bool = False) -
 
 def groups_for(table: Table, name: str, rows: Array) -> dict[str, Array]:
     labels = levels_of(table, name)
-    if labels is None or len(labels.categories) > _FEW_VALUES:
-        raise ValueError(f"{name!r} has more than {_FEW_VALUES} values. Group it first.")
+    if labels is None or len(labels.categories) > FEW_VALUES:
+        raise ValueError(f"{name!r} has more than {FEW_VALUES} values. Group it first.")
     return {
         f"{name} = {level}": labels.codes[rows] == i for i, level in enumerate(labels.categories)
     }
@@ -61,7 +61,9 @@ def reference_patient(
                 np.bincount(labels.codes[rows & (labels.codes >= 0)]).argmax()
             ]
     if unused := [name for name in at if name not in patient]:
-        raise ValueError(f"at= can fix only {quote(patient, most=20)}, not {quote(unused)}.")
+        raise ValueError(
+            f"at= can fix only {quote(patient, most=20) or 'other terms'}, not {quote(unused)}."
+        )
     if any(pd.isna(value) for value in at.values()):
         raise ValueError("at= cannot hold a missing value.")
     patient.update(at.items())

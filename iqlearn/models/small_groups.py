@@ -6,7 +6,7 @@ import numpy as np
 
 from iqlearn.design.history import patterns
 from iqlearn.design.regression import Regression
-from iqlearn.models.covariates import levels_of
+from iqlearn.models.covariates import FEW_VALUES, levels_of
 from iqlearn.models.stage import Stage
 from iqlearn.numerics.least_squares import LeastSquares
 
@@ -19,9 +19,10 @@ def small_group_names(design: Regression) -> list[str]:
     That is a rare level's own, or if it is the reference level, all that are measured from it.
     """
     sample, rows = design.sample, np.flatnonzero(design.sample.used)
-    main, contrast = design.encoder.groupings(design.history.table, sample.used)
+    main, contrast = design.encoder.groupings(design.history.table, sample.used, FEW_VALUES)
     groupings = [*main, *([*each, sample.arms[rows]] for each in contrast)]
-    is_small = np.zeros(len(sample.used), dtype=bool)
+    is_nonzero = (sample.as_treated() != 0) & sample.used[:, None]
+    is_small = is_nonzero[:, is_nonzero.sum(axis=0) < LEAST_PATIENTS].any(axis=1)
     for columns in filter(None, groupings):
         group = patterns(*columns)
         is_small[rows] |= np.bincount(group)[group] < LEAST_PATIENTS

@@ -37,6 +37,7 @@ terms <- c(
   'I(age %/% 10)', 'I(-age %% 7)', 'round(x, digits = 1)', 'round(x, 2)', 'round(age, -1)',
   'signif(x, 1)', 'ceiling(x) + trunc(2 * x) + sign(lab)', 'log(age, base = 2)', 'log1p(visits)',
   'sin(2 * pi * age / 12)', 'plogis(x) + pnorm(x) + atan(x)', 'cbind(x, age)',
+  'factor(lab > 0, exclude = NULL)', 'C(factor(g), "contr.sum")', 'pnorm(age, 50, sd = 10)',
   'offset(x)', 'offset(log(age)) + offset(lab) + k', '(k + offset(x)) * sex', '(x + k + sex)^2 - k:x'
 )
 fit <- function(term) {
