@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import matplotlib
@@ -7,6 +8,8 @@ import pandas as pd
 import pytest
 
 matplotlib.use("Agg")
+# Workers inherit this, and would otherwise fight over the cores with a thread for each.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 REFERENCE = Path(__file__).parent / "reference"
 OUTSIDE = Path(__file__).parents[2] / "shared"

@@ -162,7 +162,7 @@ def _read_numbers(
         raise ValueError(
             f"{name!r} is infinite in {count(infinite)}. Correct them, or set them to NaN."
         )
-    known = _as_recorded(known)
+    known = known if inferred in ("integer", "boolean") else _as_recorded(known)
     values = np.full(len(series), np.nan)
     values[present] = known
     if inferred == "boolean":

@@ -37,24 +37,20 @@ def omitted_terms(step: LinearStep, fits: Fits, added: Array, rows: Array) -> Te
     Its variance carries the error of the later stages. ``None`` if the model has the terms already.
     """
     sample, solver = step.sample, step.sample.solver
-    weights = solver.weights if isinstance(solver.weights, np.ndarray) else None
     rows = rows & sample.used
-    joint = LeastSquares(np.hstack([solver.basis, added]), rows, weights)
-    positions, known = (
-        np.flatnonzero(joint.kept[solver.rank :]),
-        int(joint.kept[: solver.rank].sum()),
-    )
+    beyond = _beyond(step, added, rows)
+    positions = np.flatnonzero(beyond.kept)
     # The statistic cannot exceed the number of clusters, so few of them can show nothing.
     is_blind = sandwich.degrees_of_freedom(step) < 2 * len(positions) + 4
-    if not len(positions) or is_blind or 2 * joint.rank > rows.sum():
+    if not len(positions) or is_blind or 2 * (solver.rank + beyond.rank) > rows.sum():
         return None
-    new = joint.basis[:, known:]
+    new = beyond.basis
     moments = (sandwich.residuals(step, fits) * solver.weights) @ new
     scores = sandwich.Scores([step], fits, "HC0")
     mixing = scores.moment(step, new)
     covariance = mixing.T @ scores.meat() @ mixing
     # Each added term on its own, beyond the model's, is this combination of the moments.
-    alone = joint.to_basis[known:, solver.rank + positions].T
+    alone = beyond.to_basis[:, positions].T
     ratios = (alone @ moments) ** 2 / np.maximum(sandwich.quadratic_form(alone, covariance), 1e-300)
     statistic, df = chi_square(moments, covariance)
     return (
@@ -62,6 +58,19 @@ def omitted_terms(step: LinearStep, fits: Fits, added: Array, rows: Array) -> Te
         if df
         else None
     )
+
+
+def _beyond(step: Step, added: Array, rows: Array) -> LeastSquares:
+    """The residuals of ``added`` on the step's own terms, within ``rows``."""
+    solver = step.sample.solver
+    weights = solver.weights if isinstance(solver.weights, np.ndarray) else None
+    if not np.array_equal(rows, step.sample.used):
+        solver = LeastSquares(solver.basis.copy(), rows, weights)
+    weighted = added if weights is None else added * weights[:, None]
+    resid = (added - solver.basis @ (solver.basis.T @ weighted)) * rows[:, None]
+    # What is left of a column that the terms span is rounding error.
+    resid[:, np.linalg.norm(resid, axis=0) <= 1e-9 * np.linalg.norm(added, axis=0)] = 0
+    return LeastSquares(resid, rows, weights)
 
 
 def omitted_terms_in_few_clusters(
