@@ -108,7 +108,9 @@ class Sample:
 
     def as_treated(self) -> Array:
         """The (n, size) design under the treatments received; zero for a row without one."""
-        return np.asarray(self.features.matrix(self.arms) * (self.arms >= 0)[:, None])
+        matrix = self.features.matrix(self.arms)
+        matrix[self.arms < 0] = 0
+        return matrix
 
     def on(self, features: Features, used: Array) -> "Sample":
         """The same patients, with other terms or rows."""

@@ -70,7 +70,11 @@ class Encoder:
                 labels = treatments[variable.columns[0]]
                 learned: LearnedVariable = _CodedTreatment(variable, labels, table, positions)
             else:
-                learned = LearnedVariable(variable, table, positions, functions)
+                # A plain column of numbers has nothing to learn, so one row serves.
+                is_plain = variable.is_column and table[variable.columns[0]].kind == "number"
+                learned = LearnedVariable(
+                    variable, table, positions[:1] if is_plain else positions, functions
+                )
             if variable.is_offset and (learned.levels is not None or learned.width > 1):
                 raise ValueError(f"{variable.label} must be one column of numbers.")
             self._variables[variable.label] = learned

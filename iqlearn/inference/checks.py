@@ -67,7 +67,8 @@ def _beyond(step: Step, added: Array, rows: Array) -> LeastSquares:
     if not np.array_equal(rows, step.sample.used):
         solver = LeastSquares(solver.basis.copy(), rows, weights)
     weighted = added if weights is None else added * weights[:, None]
-    resid = (added - solver.basis @ (solver.basis.T @ weighted)) * rows[:, None]
+    resid = added - ((weighted.T @ solver.basis) @ solver.basis.T).T
+    resid[~rows] = 0
     # What is left of a column that the terms span is rounding error.
     resid[:, np.linalg.norm(resid, axis=0) <= 1e-9 * np.linalg.norm(added, axis=0)] = 0
     return LeastSquares(resid, rows, weights)
