@@ -5,7 +5,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
-from helpers import fit_iq, fit_q
+from helpers import fit_iq, fit_q, learn_q, lettered_trial
 
 import iqlearn as iq
 from iqlearn.models.words import exact_rule, simple_rule
@@ -66,3 +66,12 @@ def test_a_page_for_three_stages(tmp_path):
     fit = iq.QLearning(data=designs.three_stages(200, 0), **designs.THREE_STAGES).fit()
     fit.report(tmp_path / "report.html")
     assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<h2>Stage") == 3
+
+
+def test_a_page_for_terms_that_take_gaps_codes_and_offsets(tmp_path):
+    data = lettered_trial(150).assign(lab=lambda d: d.e.where(d.index % 3 > 0))
+    data["s"] = data.s.mask(data.index < 4, 999)
+    common = "offset(x) + A1 * cut(x, 3) + is.na(lab)"
+    fit = learn_q(data, f"~ {common}", f"y ~ {common} + A2 * ifelse(s == 999, NA, s)")
+    fit.report(tmp_path / "report.html")
+    assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<h2>Stage") == 2

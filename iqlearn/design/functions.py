@@ -47,17 +47,19 @@ def _log(x: Any, base: Any = np.e) -> Vector:
 
 def _rounded(values: Array, digits: Array) -> Array:
     """R's: the nearer of the two neighbours as doubles, and in a tie the even one."""
-    shift = 10.0**digits
-    floor = np.floor(values * shift)
-    down, up = floor / shift, np.ceil(values * shift) / shift
+    # Both are whole numbers, as 0.1 has no exact double.
+    times, over = 10.0 ** np.maximum(digits, 0), 10.0 ** np.maximum(-digits, 0)
+    floor = np.floor(values * times / over)
+    down, up = floor * over / times, np.ceil(values * times / over) * over / times
     is_tie = values - down == up - values
     return np.where((values - down < up - values) | (is_tie & (floor % 2 == 0)), down, up)
 
 
 def _signif(x: Any, digits: Any = 6) -> Vector:
     def rounded(values: Array, digits: Array) -> Array:
-        shift = 10 ** (digits - 1 - np.floor(np.log10(np.where(values == 0, 1, np.abs(values)))))
-        return np.asarray(np.rint(values * shift) / shift)
+        decimals = digits - 1 - np.floor(np.log10(np.where(values == 0, 1, np.abs(values))))
+        times, over = 10.0 ** np.maximum(decimals, 0), 10.0 ** np.maximum(-decimals, 0)
+        return np.asarray(np.rint(values * times / over) * over / times)
 
     return elementwise(rounded, x, digits)
 

@@ -224,10 +224,8 @@ def _learn_terms(
     if not implied:
         return encoder
     # An implied term is not needed where others span it, as bs(x) spans x.
-    matrix, terms = (
-        _encode(encoder, history, treatment).matrix(treatment.arms),
-        _column_terms(encoder, treatment),
-    )
+    matrix = _encode(encoder, history, treatment).matrix(treatment.arms)
+    terms = _column_terms(encoder, treatment)
     is_implied = np.array([set(term) in map(set, implied) for term in terms])
     order = np.argsort(is_implied, kind="stable")
     adds_to_span = order[LeastSquares(matrix[:, order], used).kept]

@@ -74,14 +74,14 @@ def _orthogonalising(
 ) -> "sparse.csr_array[np.float64]":
     """T, which takes from each interaction its regression on its margins."""
     change = sparse.lil_array(sparse.identity(design.shape[1]))
-    every_row = np.ones((1, len(design)))
+    every_row = np.ones(len(design), dtype=bool)
     for column, lower in margins.items():
         columns = [0, *lower] if has_intercept else list(lower)
-        solver = LeastSquares(design[:, [*columns, column]], every_row[0] > 0)
+        solver = LeastSquares(design[:, [*columns, column]], every_row)
         # One that its margins determine is left as it is, to be reported as collinear.
         if solver.kept[-1]:
-            solver = LeastSquares(design[:, columns], every_row[0] > 0)
-            change[columns, column] = -solver.solve(every_row, design[:, column])[0][0]
+            solver = LeastSquares(design[:, columns], every_row)
+            change[columns, column] = -solver.solve(1.0 * every_row[None], design[:, column])[0][0]
     return sparse.csr_array(change)
 
 

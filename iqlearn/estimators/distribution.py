@@ -109,11 +109,11 @@ class PairedDistribution:
             terms = noise.log_variance.sample.features
             mean_sample = spread.mean.sample
             sample = mean_sample.on(replace(mean_sample.features, offset=None), mean_sample.used)
+            rows = spread.sample.on(spread.sample.features, spread.has_residual)
             for arm in arms:
                 mean = LinearStep(
                     sample, Response.of(Linear(noise.log_variance, terms.matrix(arm)))
                 )
-                rows = spread.sample.on(spread.sample.features, spread.has_residual)
                 self._log_variances[arm] = VarianceStep(rows, mean, False)
         is_open = features.options if rule is None else rule[:, None] == arms
         self._pools = [
@@ -163,7 +163,7 @@ class PairedDistribution:
     ) -> Array:
         """(B, patients, donors), from draws of each modelled quantity of that shape."""
         main = draws[self._spread]
-        best, worst = (np.maximum, np.minimum)[:: self._direction]
+        best = np.maximum if self._direction > 0 else np.minimum
         contrasts = [e.sign * draws[e.contrast] if e.contrast else np.zeros(1) for e in options]
         if self._noise.favours_no_arm:
             main += functools.reduce(best, contrasts)
@@ -177,12 +177,13 @@ class PairedDistribution:
                 yield distribution(needed)
 
         if aim is not None and np.array_equal(aim, y):
-            return np.asarray(functools.reduce(worst, chances(y)))
-        merits = (
-            np.broadcast_arrays(*contrasts, main)[:-1]
-            if aim is None
-            else [-e for e in chances(aim)]
-        )
+            # Where larger is better, the best option has the least chance of falling below.
+            safest = np.minimum if self._direction > 0 else np.maximum
+            return np.asarray(functools.reduce(safest, chances(y)))
+        if aim is None:
+            merits = [np.broadcast_to(each, main.shape) for each in contrasts]
+        else:
+            merits = [-each for each in chances(aim)]
         chosen = np.argmax(self._direction * np.array(merits), axis=0)
         return np.asarray(np.take_along_axis(np.array(list(chances(y))), chosen[None], axis=0)[0])
 

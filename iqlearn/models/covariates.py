@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array, quote
+from iqlearn.common import Array, NotEstimableError, quote
 from iqlearn.design.table import Table
 from iqlearn.reporting.effects import Covariate
 
@@ -29,7 +29,7 @@ def levels_of(table: Table, name: Hashable, *, is_factor: bool = False) -> Any:
 def axis_for(table: Table, name: str, rows: Array, *, is_factor: bool = False) -> Covariate:
     column = table[name]
     if column.doubt and not is_factor:
-        raise ValueError(f"{column.doubt}.")
+        raise NotEstimableError(f"{column.doubt}.")
     labels = levels_of(table, name, is_factor=is_factor)
     if labels is None:
         return Covariate(name, column.values[rows], None)

@@ -1,0 +1,127 @@
+"""How often each decision that is left to the data goes right, and what it does to coverage."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+from measure import covers, report
+from scipy.special import expit, ndtr
+
+import iqlearn as iq
+
+TRIALS = 1_000
+AB = ("A1", "A2")
+PATIENT = pd.DataFrame({"x": [0.0], "s": 0.0, "A1": "a"})
+
+
+def trial(n, rng):
+    first, second = rng.choice(["a", "b"], (2, n))
+    x, s, e = rng.normal(size=(3, n))
+    return pd.DataFrame({"x": x, "A1": first, "s": s, "A2": second, "e": e})
+
+
+def is_refused(call):
+    try:
+        call()
+    except ValueError:
+        return True
+    return False
+
+
+def omitted_effect(effect, rng):
+    """The stage-2 model omits A1. A fifth of the outcomes are missing."""
+    d = trial(300, rng)
+    y = d.x + effect * (d.A1 == "b") + d.s * (d.A2 == "b") + d.e
+    d["y"] = y.mask(rng.random(300) < expit(d.s - 1.6))
+    measures = {}
+    for option in ("auto", "fitted"):
+        model = iq.QLearning(
+            ["~ A1 + x", "y ~ x + A2 * s"], d, treatments=AB, pseudo_outcome=option
+        )
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            limits = model.fit().effect_conf_int(PATIENT, reps=300, rng=rng)
+        measures[f"{option}: coverage"] = covers(limits, effect)
+        if option == "auto":
+            measures["carried back"] = bool(caught)
+    return measures
+
+
+def noise(risky_sd, rng):
+    """Second treatment a has mean 0.5 and this SD, and b has mean 0 and SD 1."""
+    d = trial(300, rng)
+    d["y"] = np.where(d.A2 == "a", 0.5 + risky_sd * d.e, d.e)
+    fit = iq.IQLearning("y ~ A1 + A2", d, treatments=AB, main="~ A1", target=iq.Threshold(-1)).fit()
+    truth = ndtr(np.array([1.5 / risky_sd, 1]))
+    return {
+        "right treatment": fit.recommend(PATIENT, stage=2).item() == "ab"[truth.argmax()],
+        "coverage": covers(fit.q_conf_int(PATIENT, stage=2, reps=200, rng=rng), truth),
+    }
+
+
+def empty_cells(n, rng):
+    """Three treatments at each stage, all feasible."""
+    d = pd.DataFrame({"A1": rng.integers(3, size=n), "A2": rng.choice(3, n, p=[0.4, 0.4, 0.2])})
+    if d.A2.value_counts().min() < 2:
+        return empty_cells(n, rng)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", iq.IQLearnWarning)
+        model = iq.QLearning(["~ A1", "y ~ A1 + A2"], d.assign(y=rng.normal(size=n)), treatments=AB)
+        return {"taken as infeasible": model.fit().predict(stage=2).isna().any(axis=None)}
+
+
+def propensity_column(n, rng):
+    d = trial(n, rng).assign(p=lambda d: expit(d.x), y=lambda d: d.e)
+    d["A1"] = rng.random(n) < d.p
+    fit = iq.QLearning("y ~ A1", d.assign(right=d.p.where(d.A1, 1 - d.p)), treatments="A1").fit()
+    return {
+        "right one refused": is_refused(lambda: fit.value(True, propensity="right")),
+        "one label's refused": is_refused(lambda: fit.value(True, propensity="p")),
+    }
+
+
+def random_gaps(n, rng):
+    """Two feasible sets, and a stage-2 covariate that a fifth lack completely at random."""
+    d = trial(n, rng).assign(R=rng.integers(2, size=n), y=lambda d: d.e)
+    d = d.assign(A2=d.A2 + d.R.astype(str), s=d.s.mask(rng.random(n) < 0.2))
+    feasible = {"A2": {label: f"R == {label[1]}" for label in d.A2.unique()}}
+    model = iq.IQLearning("y ~ A1 + s + A2", d, treatments=AB, main="~ A1", feasible=feasible)
+    return {"refused": is_refused(model.fit)}
+
+
+def small_arm(rows, rng):
+    """50 covariates with mean 5, each with an interaction, and an arm of few of the 300 rows."""
+    d = pd.DataFrame(5 + rng.normal(size=(300, 50))).add_prefix("x")
+    formula = f"y ~ arm * ({' + '.join(d.columns)})"
+    d["arm"] = rng.permutation(np.arange(300) < rows) * 1
+    d["y"] = d.x0 - d.x2 + d.arm * (0.5 + 0.7 * d.x1) + rng.normal(size=300)
+    truth = pd.Series({"arm": 0.5, "arm:x1": 0.7, "arm:x3": 0.0})
+    limits = iq.DebiasedLasso(formula, d, coefficients=truth.index).fit().conf_int()
+    return {f"coverage of {name}": covers(limits.loc[[name]], truth[name]) for name in truth.index}
+
+
+def run(scenario, rng):
+    study, setting = scenario
+    return {study.__name__: study(setting, rng)}
+
+
+if __name__ == "__main__":
+    settings = {
+        omitted_effect: (0, 0.25, 0.5, 2),
+        noise: (1, 3),
+        empty_cells: (40, 100),
+        propensity_column: (100, 300),
+        random_gaps: (300,),
+        small_arm: (40,),
+    }
+    scenarios = {f"{f.__name__} {each}": (f, each) for f in settings for each in settings[f]}
+    table = iq.simulate.monte_carlo(run, scenarios, trials=TRIALS, n_jobs=-1).table
+    print(table.drop(columns=["method", "trials"]).round(3).to_string(index=False))
+    goals = {}
+    for row in table.itertuples():
+        name = f"{row.scenario}, {row.metric}"
+        if "coverage" in row.metric and not row.metric.startswith("fitted"):
+            goals[f"{name}: at least 94%"] = row.estimate >= 0.94 - 2 * row.mc_error
+        elif row.metric in ("taken as infeasible", "right one refused", "refused"):
+            goals[f"{name}: under 0.5%"] = row.estimate < 0.005
+    report(goals)
