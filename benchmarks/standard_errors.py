@@ -26,7 +26,9 @@ def study(effect: float) -> pd.DataFrame:
     rng = np.random.default_rng(0)
     estimates, errors = [], []
     for _ in range(TRIALS):
-        stage2 = iq.fit_stage2(STAGE2, make_trial(rng, effect), treatments=("A1", "A2"))
+        stage2 = iq.fit_stage2(
+            STAGE2, make_trial(rng, effect), treatments=("A1", "A2"), pseudo_outcome="fitted"
+        )
         fits = {"main": stage2.fit_main(STAGE1), "contrast": stage2.fit_contrast_mean(STAGE1)}
         estimates.append(pd.concat({name: fit.params for name, fit in fits.items()}))
         errors.append(pd.concat({name: fit.bse for name, fit in fits.items()}))

@@ -15,9 +15,9 @@ TARGETS = {"threshold": iq.Threshold(-0.5), "quantile": iq.Quantile(0.2)}
 
 
 def fit(data: pd.DataFrame, target) -> iq.IQLearningResults:
-    return iq.IQLearning(
-        data=data, target=target, main_variance="~ A1", contrast_variance="~ A1", **RISK
-    ).fit()
+    # The stage-2 model rightly omits A1, which the default would refuse once in a thousand trials.
+    options = {"main_variance": "~ A1", "contrast_variance": "~ A1", "pseudo_outcome": "fitted"}
+    return iq.IQLearning(data=data, target=target, **options, **RISK).fit()
 
 
 def simulated(regime: iq.IQLearningResults, target, size: int = FUTURE) -> float:
