@@ -55,7 +55,9 @@ def statsmodels_loop(trial: pd.DataFrame):
 
 if __name__ == "__main__":
     trial = bmi_trial()
-    small = iq.IQLearning(STAGE2, trial, treatments=("A1", "A2"), **STAGE1).fit()
+    small = iq.IQLearning(
+        STAGE2, trial, treatments=("A1", "A2"), pseudo_outcome="fitted", **STAGE1
+    ).fit()
     ours, loop = best_seconds(
         lambda: small.q_conf_int(trial[:5], reps=REPS), statsmodels_loop(trial), repeats=7
     )
