@@ -57,17 +57,17 @@ class Variable:
     @property
     def moves_gaps(self) -> bool:
         """Whether it can be known where a column is missing, or missing where none is."""
-        return any(MOVE_GAPS.intersection(_operations(node)) for node, _ in syntax.walk(self.tree))
+        return any(MOVE_GAPS.intersection(_operations(node)) for node in syntax.walk(self.tree))
 
     def names_all(self, codes: Collection[Any]) -> bool:
         """Whether these values stand in it, signs aside."""
-        written = [node.value for node, _ in syntax.walk(self.tree) if isinstance(node, Literal)]
+        written = [node.value for node in syntax.walk(self.tree) if isinstance(node, Literal)]
         return all((code if isinstance(code, str) else abs(code)) in written for code in codes)
 
     def _only_under(self, operations: Collection[str]) -> frozenset[Hashable]:
         elsewhere = {
             child.name
-            for node, _ in syntax.walk(self.tree)
+            for node in syntax.walk(self.tree)
             if set(operations).isdisjoint(_operations(node))
             for child in syntax.children(node)
             if isinstance(child, ColumnName)
@@ -218,7 +218,7 @@ def _variable(tree: Node, functions: Collection[str]) -> Variable:
     if isinstance(tree, ColumnName):
         return bare(tree.name)
     label, columns, calls_users_code = syntax.label(tree), [], False
-    for node, parent in syntax.walk(tree):
+    for node in syntax.walk(tree):
         if isinstance(node, ColumnName):
             columns.append(node.name)
         elif node == Symbol("."):
@@ -228,7 +228,7 @@ def _variable(tree: Node, functions: Collection[str]) -> Variable:
         elif isinstance(node, Call):
             if not any(node.function in each for each in (FUNCTIONS, SUMMARIES, TRANSFORMS)):
                 raise ValueError(unknown_function(node.function))
-            if node.function == "offset" and parent is not None:
+            if node.function == "offset" and node is not tree:
                 raise ValueError(f"an offset must be a term of its own, not part of {label}.")
     if not columns:
         raise ValueError(f"{label} uses no column of the data.")
@@ -331,7 +331,7 @@ def _is_logic(node: Node) -> bool:
     if node.operators[0] == "|":
         return all(map(_is_logic, node.operands))
     if node.operators[0] == "%in%":
-        return not any(isinstance(each, ColumnName) for each, _ in syntax.walk(node.operands[-1]))
+        return not any(isinstance(each, ColumnName) for each in syntax.walk(node.operands[-1]))
     return node.operators[0] in ("&", *COMPARISONS)
 
 

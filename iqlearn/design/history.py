@@ -49,7 +49,7 @@ class Condition:
 
 def _check_labels(variable: Variable, table: Table) -> None:
     """A misspelt label would quietly match nobody."""
-    for node, _ in syntax.walk(variable.tree):
+    for node in syntax.walk(variable.tree):
         if not isinstance(node, Chain) or node.operators[0] not in ("==", "!=", "%in%"):
             continue
         names = [each.name for each in node.operands if isinstance(each, ColumnName)]

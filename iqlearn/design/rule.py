@@ -68,16 +68,14 @@ def _call(
 ) -> Any:
     """The rule sees a copy of the past, with labels spelt and numbers rounded as the fit's are."""
     past = frame.loc[:, ~frame.columns.isin(future)].copy()
-    padded = _padded_constants(getattr(rule, "__code__", None))
+    for text in _padded_constants(getattr(rule, "__code__", None)):
+        if any(_holds(series, text) for _, series in past.items()):
+            raise ValueError(
+                f"The rule for {treatment!r} names {text!r}, which it sees as {tidy(text)!r}, "
+                "since spaces and Unicode form are ignored. Write that."
+            )
     for column in range(past.shape[1]):
-        series = past.iloc[:, column]
-        for text in padded if not is_nested(series) else ():
-            if series.astype(object).isin([text]).any():
-                raise ValueError(
-                    f"The rule for {treatment!r} names {text!r}, which it sees as {tidy(text)!r}, "
-                    "since spaces and Unicode form are ignored. Write that."
-                )
-        past.isetitem(column, as_recorded_series(series).array)
+        past.isetitem(column, as_recorded_series(past.iloc[:, column]).array)
     try:
         return rule(past)
     except (KeyError, AttributeError, NameError, ValueError) as error:
@@ -85,6 +83,10 @@ def _call(
             if repr(name) in str(error):
                 raise not_yet_known(name, what, treatment) from error
         raise
+
+
+def _holds(series: "pd.Series[Any]", text: str) -> bool:
+    return not is_nested(series) and bool(series.astype(object).isin([text]).any())
 
 
 def _padded_constants(value: Any) -> list[str]:

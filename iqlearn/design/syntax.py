@@ -85,11 +85,11 @@ def children(node: Node) -> tuple[Node, ...]:
     return node.operands if isinstance(node, Chain) else ()
 
 
-def walk(node: Node, parent: Node | None = None) -> Iterator[tuple[Node, Node | None]]:
-    """Each node with its parent, from left to right."""
-    yield node, parent
+def walk(node: Node) -> Iterator[Node]:
+    """The node and all beneath it, from left to right."""
+    yield node
     for child in children(node):
-        yield from walk(child, node)
+        yield from walk(child)
 
 
 def label(node: Node) -> str:

@@ -54,9 +54,10 @@ class NoiseModel:
         )
         given = paths
         for richness, terms in enumerate(_spread_terms(sample.features[used]), start=1):
-            if differs(size, terms.matrix(arms), given):
+            design = terms.matrix(arms)
+            if differs(size, design, given):
                 model = replace(model, richness=richness)
-            given = np.hstack([paths, terms.matrix(arms)])
+            given = np.hstack([paths, design])
         if not model.richness:
             return model
         terms = model.variance_terms(sample.features)

@@ -12,6 +12,7 @@ from scipy import sparse
 from iqlearn.common import Array
 from iqlearn.estimators.iq_learning import VarianceStep
 from iqlearn.estimators.steps import Fits, LinearStep, LogisticStep, Step, closure
+from iqlearn.numerics.association import membership
 from iqlearn.numerics.logistic import RIDGE
 
 COV_TYPES = ("HC2", "HC3", "HC1", "HC0", "nonrobust")
@@ -157,11 +158,6 @@ class Scores:
             step, lambda matrix, factor: (2 * slopes * factor)[None] @ matrix
         )
         return np.asarray((mixing + shift * (weights @ basis)) * ~fit.exact[0])
-
-
-def membership(clusters: Array) -> "sparse.csr_array[np.float64]":
-    """The matrix that sums rows by cluster."""
-    return sparse.csr_array((np.ones(len(clusters)), (clusters, np.arange(len(clusters)))))
 
 
 def _inflate_clusters(

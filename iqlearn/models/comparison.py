@@ -13,7 +13,7 @@ from iqlearn.estimators.iq_learning import InteractiveQFunction, VarianceStep, a
 from iqlearn.estimators.steps import Fits
 from iqlearn.inference.resampling import resampling_units
 from iqlearn.models.regime import RegimeResults
-from iqlearn.models.valuation import Policy, Valuation
+from iqlearn.models.valuation import FOLDS, Policy, Valuation
 from iqlearn.models.value import Value, are_paired, make_value
 from iqlearn.reporting.summary import Section, Summary
 
@@ -67,7 +67,7 @@ class Comparison:
 def compare(
     *fits: RegimeResults | Mapping[Any, RegimeResults] | Sequence[RegimeResults],
     propensity: Any = None,
-    folds: int = 5,
+    folds: int = FOLDS,
     alpha: float = 0.05,
     rng: Seed = 0,
 ) -> Comparison:

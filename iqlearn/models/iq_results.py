@@ -40,7 +40,7 @@ from iqlearn.models.stage1 import (
     split_model,
 )
 from iqlearn.models.targets import Quantile, Threshold
-from iqlearn.models.valuation import Valuation
+from iqlearn.models.valuation import FOLDS, Valuation
 from iqlearn.models.value import make_value
 from iqlearn.reporting import diagnostics, trials
 
@@ -191,7 +191,7 @@ class IQLearningResults(RegimeResults):
         method: str = "aipw",
         propensity: Any = None,
         cross_fit: bool = True,
-        folds: int = 5,
+        folds: int = FOLDS,
         alpha: float = 0.05,
         rng: Seed = 0,
     ) -> pd.DataFrame:

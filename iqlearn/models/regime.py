@@ -27,7 +27,7 @@ from iqlearn.models.report import build_report
 from iqlearn.models.rule import plot_rule
 from iqlearn.models.stage import Stage
 from iqlearn.models.targets import Quantile, Threshold
-from iqlearn.models.valuation import Valuation
+from iqlearn.models.valuation import FOLDS, Valuation
 from iqlearn.models.value import Value, make_value
 from iqlearn.reporting import diagnostics, trials
 from iqlearn.reporting.summary import Section, Summary
@@ -175,7 +175,7 @@ class RegimeResults(ABC):
         method: str = "aipw",
         propensity: Any = None,
         cross_fit: bool = True,
-        folds: int = 5,
+        folds: int = FOLDS,
         rng: Seed = 0,
     ) -> Value:
         """The mean outcome if every patient followed a regime; with a target, that target.

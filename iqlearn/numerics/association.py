@@ -1,7 +1,7 @@
 """A robust score test that two sets of columns are unrelated, given a third."""
 
 import numpy as np
-from scipy import special
+from scipy import sparse, special
 
 from iqlearn.common import Array
 from iqlearn.numerics.least_squares import LeastSquares
@@ -17,10 +17,15 @@ def crossed(columns: Array, groups: Array) -> Array:
     return np.hstack([columns * each[:, None] for each in indicators(groups).T])
 
 
+def membership(clusters: Array) -> "sparse.csr_array[np.float64]":
+    """The matrix that sums rows by cluster."""
+    return sparse.csr_array((np.ones(len(clusters)), (clusters, np.arange(len(clusters)))))
+
+
 def cluster_sums(values: Array, clusters: Array) -> Array:
     """(clusters, k), for those that have a row."""
     numbers = np.unique(clusters, return_inverse=True)[1]
-    return np.column_stack([np.bincount(numbers, column) for column in values.T])
+    return np.asarray(membership(numbers) @ values)
 
 
 def chi_square(moments: Array, covariance: Array) -> tuple[float, int]:
