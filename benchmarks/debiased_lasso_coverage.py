@@ -8,7 +8,7 @@ from measure import report
 from scipy import signal
 
 import iqlearn as iq
-from iqlearn.estimators.debiased_lasso import scaled_lasso
+from iqlearn.adaptive.lasso import scaled_lasso
 
 RUNS = 500
 SIGNALS = np.arange(0, 70, 7)

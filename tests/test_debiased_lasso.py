@@ -8,9 +8,9 @@ from sklearn.linear_model import Lasso
 from statsmodels.stats.multitest import multipletests
 
 import iqlearn as iq
-from iqlearn.estimators import debiased_lasso
-from iqlearn.estimators.debiased_lasso import segments
-from iqlearn.numerics import nodewise
+from iqlearn.adaptive import lasso as debiased_lasso
+from iqlearn.adaptive import nodewise
+from iqlearn.adaptive.lasso import segments
 
 THETA = np.append([2.0, -1.5, 1.0], np.zeros(137))
 

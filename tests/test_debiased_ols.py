@@ -13,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeRegressor
 
 import iqlearn as iq
-from iqlearn.numerics import decorrelation
+from iqlearn.adaptive import decorrelation
 
 FORMULA = "y ~ a + b + arm"
 FIXED = pd.DataFrame({"x": [0, 1, 1, 0, 1, 1], "y": [1, 2, 4, 0, 3, 5], "wave": [1, 1, 1, 2, 2, 2]})

@@ -8,9 +8,9 @@ from helpers import STAGE1, STAGE2, all_q_values, assert_close, fit_iq, fit_q, r
 from scipy import integrate, stats
 
 import iqlearn as iq
-from iqlearn.estimators.steps import Fits, training_terms
-from iqlearn.numerics.densities import empirical_mean_abs, normal_mean_abs
-from iqlearn.numerics.least_squares import LeastSquares
+from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.steps import Fits, training_terms
+from iqlearn.regimes.iq.densities import empirical_mean_abs, normal_mean_abs
 
 
 @pytest.mark.parametrize("stack", [2, 30])

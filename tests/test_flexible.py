@@ -14,7 +14,7 @@ from sklearn.linear_model import LinearRegression
 from sklearn.neighbors import KNeighborsRegressor
 
 import iqlearn as iq
-from iqlearn.models.valuation import Valuation
+from iqlearn.evaluation.evaluator import Valuation
 
 from designs import OPTIONS, Responders, mean_abs, wavy, wavy_q1
 

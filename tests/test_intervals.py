@@ -10,10 +10,11 @@ from helpers import STAGE2, TREATMENTS, assert_close, fit_iq, fit_q, random_tria
 from scipy import stats
 
 import iqlearn as iq
-from iqlearn.estimators.steps import Fits
-from iqlearn.inference import delta_iq, intervals
-from iqlearn.inference.adaptive import AdaptiveBounds, search_points
-from iqlearn.inference.nonregular import resample_size
+from iqlearn.core.steps import Fits
+from iqlearn.regimes import intervals
+from iqlearn.regimes.aci import AdaptiveBounds, search_points
+from iqlearn.regimes.iq import delta as delta_iq
+from iqlearn.regimes.nonregular import resample_size
 
 LIMITS = ["lower", "upper"]
 

@@ -7,7 +7,7 @@ from helpers import assert_close, learn_iq, lettered_trial
 from scipy.special import ndtr, ndtri
 
 import iqlearn as iq
-from iqlearn.models.valuation import Valuation
+from iqlearn.evaluation.evaluator import Valuation
 
 from designs import mean_abs
 

@@ -9,7 +9,7 @@ import pytest
 from helpers import TREATMENTS, assert_close, learn_iq, learn_q, lettered_trial
 
 import iqlearn as iq
-from iqlearn.models import valuation
+from iqlearn.evaluation import evaluator as valuation
 
 ARROW_CATEGORY = pd.ArrowDtype(pyarrow.dictionary(pyarrow.int32(), pyarrow.string()))
 FRAMES = {

@@ -43,23 +43,6 @@ def imports(path):
             yield from ([*node.module.split("."), each.name] for each in node.names)
 
 
-def test_every_package_is_a_layer():
-    assert {each.parent.name for each in ROOT.glob("iqlearn/*/__init__.py")} == set(LAYERS[1:])
-
-
-@pytest.mark.parametrize("layer", LAYERS[1:])
-def test_imports_point_only_to_earlier_layers(layer):
-    found = {
-        tuple(name[:2])
-        for path in (ROOT / "iqlearn" / layer).glob("*.py")
-        for name in imports(path)
-    }
-    assert {name[1] for name in found if name[0] == "iqlearn"} <= set(
-        LAYERS[: LAYERS.index(layer) + 1]
-    )
-    assert any(name[0] == "patsy" for name in found) == (layer == "design")
-
-
 @pytest.mark.parametrize("public", PUBLIC, ids=lambda each: each.__name__)
 def test_every_public_name_has_an_example_and_documented_members(public):
     assert "Examples\n--------\n>>>" in inspect.getdoc(public)

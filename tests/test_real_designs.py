@@ -11,8 +11,8 @@ from helpers import TREATMENTS, all_q_values, assert_close, fit_iq, fit_q, rando
 from scipy import stats
 
 import iqlearn as iq
-from iqlearn.estimators.steps import Fits
-from iqlearn.inference import delta_iq
+from iqlearn.core.steps import Fits
+from iqlearn.regimes.iq import delta as delta_iq
 
 import designs
 from designs import OPTIONS, STAGE1, STAGE2, Responders

@@ -8,7 +8,7 @@ import pytest
 from helpers import fit_iq, fit_q, learn_q, lettered_trial
 
 import iqlearn as iq
-from iqlearn.models.words import exact_rule, simple_rule
+from iqlearn.regimes.words import exact_rule, simple_rule
 
 import designs
 

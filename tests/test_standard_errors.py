@@ -4,7 +4,7 @@ import statsmodels.formula.api as smf
 from helpers import PUBLISHED, STAGE1, STAGE2, assert_close, fit_iq, random_trial
 
 import iqlearn as iq
-from iqlearn.estimators.steps import Fits
+from iqlearn.core.steps import Fits
 
 
 @pytest.mark.parametrize("cov_type", ["HC0", "HC1", "HC2", "HC3", "nonrobust"])

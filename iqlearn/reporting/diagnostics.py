@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from iqlearn.common import Array
-from iqlearn.numerics.laws import normal_pdf
+from iqlearn.core.distributions import normal_pdf
 from iqlearn.reporting.canvas import (
     GUIDE,
     colour,

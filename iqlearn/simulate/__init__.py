@@ -1,6 +1,7 @@
 """Generative models that know their own truth, and Monte Carlo studies on them."""
 
-from iqlearn.simulate.adaptive import (
+from iqlearn.simulate.learners import compare_learners
+from iqlearn.simulate.sampling import (
     GaussianTopSampling,
     TopSampling,
     autoregression,
@@ -9,9 +10,8 @@ from iqlearn.simulate.adaptive import (
     thompson,
     ucb,
 )
-from iqlearn.simulate.regimes import compare_learners
+from iqlearn.simulate.smarts import EffectSizeModel, NonRegularModel, TrialModel, nine_examples
 from iqlearn.simulate.study import Study, monte_carlo
-from iqlearn.simulate.trials import EffectSizeModel, NonRegularModel, TrialModel, nine_examples
 
 __all__ = [
     "EffectSizeModel",

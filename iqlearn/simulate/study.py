@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Seed, check_choice, progress_bar
-from iqlearn.reporting import debiasing, studies
+from iqlearn.reporting import debiasing_plots, study_plots
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -55,7 +55,7 @@ class Study:
         known = table["metric"].unique().tolist()
         for metric in metrics or ():
             check_choice("metric", metric, known)
-        return studies.plot_metrics(table, metrics or known, xlabel, 1 - alpha)
+        return study_plots.plot_metrics(table, metrics or known, xlabel, 1 - alpha)
 
     def plot_errors(self, scenario: Hashable | None = None) -> "Figure":
         """For one scenario, by default the first: each method's metric ``z`` against the normal."""
@@ -66,7 +66,7 @@ class Study:
         scenario = known[0] if scenario is None else scenario
         check_choice("scenario", scenario, known)
         groups = errors[errors["scenario"].isin([scenario])].groupby("method", sort=False)["value"]
-        return debiasing.plot_errors(
+        return debiasing_plots.plot_errors(
             {str(name): z.to_numpy() for name, z in groups}, f"Scenario: {scenario}"
         )
 

@@ -1,0 +1,1 @@
+"""Online debiasing of least squares and the LASSO, for adaptively collected data."""

@@ -1,0 +1,128 @@
+"""Adaptively collected data: one regression, with its rows in the order of collection."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import patsy
+
+from iqlearn.adaptive.order import collection_order
+from iqlearn.common import Array, check_choice, quote, warn
+from iqlearn.formula.encoder import Encoded, Encoder
+from iqlearn.formula.rows import present_rows, settle_rows
+from iqlearn.formula.table import Table
+from iqlearn.formula.terms import Formula, parse_formula
+from iqlearn.trial.outcome import read_outcome
+
+
+@dataclass(frozen=True)
+class Collection:
+    """``rows`` are the positions in the frame of the rows used, in order of collection.
+
+    ``ends`` holds the number of rows collected by the end of each batch, if batches are declared.
+    ``response`` is the ``outcome`` less any offset.
+    """
+
+    table: Table
+    formula: Formula
+    encoder: Encoder
+    rows: Array
+    ends: Array | None
+    left_out: Mapping[str, int]
+    outcome: Array
+    response: Array
+
+    @property
+    def names(self) -> list[str]:
+        return self.encoder.names[0]
+
+    @property
+    def has_intercept(self) -> bool:
+        """If so, it is the first column."""
+        return () in self.formula.terms
+
+    @property
+    def margins(self) -> dict[int, list[int]]:
+        """For each column of an interaction, those of the lower-order terms within it."""
+        terms = [frozenset(term) for term in self.encoder.terms()]
+        columns = defaultdict(list)
+        for position, term in enumerate(terms):
+            columns[term].append(position)
+        found = {}
+        for position, term in enumerate(terms):
+            # Its single variables and its next-lower terms: all its margins, up to three-way terms.
+            lower = {part for each in term for part in (frozenset([each]), term - {each})}
+            lower -= {term, frozenset()}
+            found[position] = sorted(each for margin in lower for each in columns.get(margin, ()))
+        return {position: lower for position, lower in found.items() if lower}
+
+    def matrix(self) -> Array:
+        """The design of the rows used. It is built afresh, so that a result need not hold it."""
+        (matrix,) = self.encoder.encode(self.table).matrices
+        is_whole = np.array_equal(self.rows, np.arange(len(matrix)))
+        return matrix if is_whole else matrix[self.rows]
+
+    def encode(self, new: pd.DataFrame | None) -> Encoded:
+        """The terms of new patients, or of every training row."""
+        return self.encoder.encode(self.table if new is None else Table(new, like=self.table))
+
+
+def read_collection(
+    text: str,
+    data: pd.DataFrame,
+    *,
+    order: str | None = None,
+    batch: str | None = None,
+    missing: str = "drop",
+    functions: Mapping[str, Any] | None = None,
+    has_order: bool = True,
+) -> Collection:
+    """Without ``has_order``, the rows are a population and not a log."""
+    check_choice("missing", missing, ("drop", "raise"))
+    table, functions = Table(data), dict(functions or {})
+    bookkeeping = [name for name in (order, batch) if name is not None]
+    if not all(isinstance(name, Hashable) for name in bookkeeping):
+        raise TypeError("order and batch must each be the name of one column.")
+    bookkeeping = list(map(table.spelling, bookkeeping))
+    formula = parse_formula(text, table.frame.columns, functions, not_in_dot=bookkeeping)
+    for message in formula.warnings:
+        warn(message)
+    table.keep([*formula.mentioned, *bookkeeping])
+    if formula.outcome is None:
+        raise ValueError(f"the formula needs the outcome on its left, as in 'y ~ x': {text!r}")
+    if set(formula.columns).issuperset(formula.outcome.columns):
+        raise ValueError(f"the outcome {formula.outcome.label!r} stands on both sides.")
+    if not formula.terms:
+        raise ValueError("the formula has no terms.")
+    outcome = read_outcome(table, formula.outcome, functions)
+    needs = present_rows([formula.outcome, *formula.variables], table, functions, missing)
+    used, left_out = settle_rows(table, needs)
+    terms = [sorted(formula.terms, key=bool)]
+    encoder = Encoder(terms, formula.offsets, table, used, functions, {})
+    rows, ends = np.flatnonzero(used), None
+    if has_order:
+        rows, ends = collection_order(table, rows, order, batch)
+    offset = encoder.encode(table).offset if formula.offsets else None
+    y = outcome.values[rows]
+    response = y if offset is None else y - offset[rows]
+    return Collection(table, formula, encoder, rows, ends, left_out, y, response)
+
+
+def linear_combinations(hypothesis: Any, names: list[str]) -> tuple[Array, Array]:
+    """The rows of R and the constants q of Rθ = q, from text, a dict of weights or an array."""
+    if isinstance(hypothesis, Mapping | pd.Series):
+        weights = dict(hypothesis)
+        if unknown := [name for name in weights if name not in names]:
+            raise ValueError(f"{quote(unknown)} is not among the coefficients: {quote(names)}.")
+        hypothesis = [weights.get(name, 0.0) for name in names]
+    try:
+        constraint = patsy.DesignInfo(names).linear_constraint(hypothesis)
+    except (patsy.PatsyError, ValueError) as error:
+        reason = getattr(error, "message", error)
+        raise ValueError(
+            f"The combination cannot be read ({reason}). It may use {quote(names)}."
+        ) from None
+    return constraint.coefs, constraint.constants.ravel()

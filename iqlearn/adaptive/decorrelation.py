@@ -1,0 +1,120 @@
+"""Predictable weights W for online debiasing of least squares: θᵈ = θ̂ + Wᵀ(y − Xθ̂).
+
+Row i of W depends only on rows up to i, or on batches up to its own. After Deshpande, Mackey,
+Syrgkanis and Taddy, *Accurate inference for adaptive linear models* (2018):
+
+    B = I;  for each row:  w = B·u;  B ← B − w·xᵀ
+
+Their u is x / (ν + ‖x‖²). The default's is k / (h + xᵀk), with k = Sᵢ⁻¹x for the information Sᵢ so
+far and h = (n − i + 1) / (c·i). Sᵢ starts from one average row, which for an orthonormal design is
+I / n.
+"""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+
+from iqlearn.common import Array
+from iqlearn.core.least_squares import LeastSquares
+
+# Blocks advance in step, each with its own p × p matrix. Together these should stay in cache.
+_STATE_CELLS = 2**16
+
+
+def row_weights(design: Array, c: float, nu: float | None) -> Array:
+    """(n, p). Without ``nu``, the columns of ``design`` must be orthonormal.
+
+    A block of rows needs only the sum of squares and the product of updates before it, so many
+    blocks run the recursion side by side and are joined afterwards.
+    """
+    n, p = design.shape
+    length = min(128, math.isqrt(n) + 1)
+    span = length * max(1, _STATE_CELLS // p**2)
+    weights = np.empty((n, p))
+    information, leftover = np.eye(p) / n, np.eye(p)
+    for start in range(0, n, span):
+        rows = design[start : start + span]
+        blocks = np.pad(rows, ((0, -len(rows) % length), (0, 0))).reshape(-1, length, p)
+        steps = np.ascontiguousarray(blocks.transpose(1, 2, 0))
+        if nu is None:
+            grams = blocks.transpose(0, 2, 1) @ blocks
+            before = information + np.cumsum(grams, axis=0) - grams
+            information = before[-1] + grams[-1]
+            position = np.minimum(start + 1 + np.arange(blocks[..., 0].size), n).reshape(-1, length)
+            gains = _gains(steps, np.linalg.inv(before), _horizon(n, position.T, c))
+        else:
+            gains = steps / (nu + np.sum(steps**2, axis=1, keepdims=True))
+        local, updates = _decorrelate(steps, gains)
+        for block, update in enumerate(updates):
+            local[block] = local[block] @ leftover.T
+            leftover = leftover @ update
+        weights[start : start + span] = local.reshape(-1, p)[: len(rows)]
+    return weights
+
+
+def batch_weights(design: Array, ends: Array, c: float, nu: float | None) -> Array:
+    """The same when each batch, ending at ``ends``, was chosen before any of its outcomes."""
+    n, p = design.shape
+    weights = np.empty((n, p))
+    information, leftover = np.eye(p) / n, np.eye(p)
+    for start, end in pairwise([0, *ends]):
+        rows = design[start:end]
+        gram = rows.T @ rows
+        information += gram
+        penalty = _horizon(n, end, c) * information if nu is None else nu * np.eye(p)
+        step = np.linalg.solve(gram + penalty, leftover.T)
+        weights[start:end] = rows @ step
+        leftover -= step.T @ gram
+    return weights
+
+
+def _horizon(n: int, position: Array | int, c: float) -> Array:
+    """The information still to come, as a multiple of that so far, divided by c."""
+    return np.asarray((n - position + 1) / (c * position))
+
+
+def _gains(steps: Array, inverses: Array, horizons: Array) -> Array:
+    """u for (length, p, blocks) rows, updating each block's inverse by Sherman and Morrison."""
+    inverse = np.ascontiguousarray(inverses.transpose(1, 2, 0))
+    gains, outer = np.empty_like(steps), np.empty_like(inverse)
+    for x, horizon, gain in zip(steps, horizons, gains, strict=True):
+        direction = np.einsum("abk,bk->ak", inverse, x)
+        size = np.einsum("ak,ak->k", direction, x)
+        inverse -= np.multiply(direction[:, None], direction / (1 + size), out=outer)
+        np.divide(direction, horizon * (1 + size) + size, out=gain)
+    return gains
+
+
+def _decorrelate(steps: Array, gains: Array) -> tuple[Array, Array]:
+    """Each block's weights (blocks, length, p) and final B, as if B were I at its start."""
+    _, p, blocks = steps.shape
+    leftover = np.repeat(np.eye(p)[..., None], blocks, axis=2)
+    weights, outer = np.empty_like(steps), np.empty_like(leftover)
+    for x, gain, weight in zip(steps, gains, weights, strict=True):
+        np.einsum("abk,bk->ak", leftover, gain, out=weight)
+        leftover -= np.multiply(weight[:, None], x, out=outer)
+    return weights.transpose(2, 0, 1).copy(), leftover.transpose(2, 0, 1).copy()
+
+
+def information_path(
+    design: Array, columns: Array, centre: bool, is_joint: bool
+) -> tuple[Array, Array]:
+    """Row counts, and by each the share of some columns' final information.
+
+    Joint information is the inverse of the least-squares variance. With too many columns for that,
+    it is each column's own sum of squares.
+    """
+    counts = np.unique(np.linspace(0, len(design), 201).round().astype(int))
+    if is_joint:
+        solver = LeastSquares(design, np.ones(len(design), dtype=bool))
+        rows, targets = solver.basis, solver.to_coef[columns].T
+        information, path = 1e-9 * np.eye(len(targets)), []
+        for start, end in pairwise([0, *counts]):
+            information += rows[start:end].T @ rows[start:end]
+            path.append(1 / np.sum(targets * np.linalg.solve(information, targets), axis=0))
+        return counts, np.array(path) / path[-1]
+    values = design[:, columns]
+    values = values - values.mean(axis=0) * (centre & (np.ptp(values, axis=0) > 0))
+    squares = np.cumsum(np.insert(values**2, 0, 0, axis=0), axis=0)[counts]
+    return counts, squares / np.where(squares[-1] > 0, squares[-1], np.nan)

@@ -1,0 +1,119 @@
+"""What the estimators see of a regression. Every array has one entry for each row of the data."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from iqlearn.common import Array
+from iqlearn.core.least_squares import LeastSquares
+
+
+@dataclass(frozen=True)
+class Features:
+    """Patients' terms in one formula, from which the design under any treatment follows.
+
+    Attributes
+    ----------
+    main : (n, p) array
+        Terms without the stage's treatment.
+    contrast : (n, q) array
+        Terms that multiply the treatment.
+    coding : (J, J − 1) array
+        The code of each of the J treatments.
+    covered : (n,) array of bool
+        Rows that have every term. The others are zero.
+    feasible : (n, J) array of bool, optional
+        The treatments open to each row, if not all are.
+    offset : (n,) array, optional
+        The part of every prediction that has no coefficient.
+    first_arms : (n,) array, optional
+        After stage 1, the first treatment.
+    """
+
+    main: Array
+    contrast: Array
+    coding: Array
+    covered: Array
+    feasible: Array | None = None
+    offset: Array | None = None
+    first_arms: Array | None = None
+
+    def __getitem__(self, rows: Array | slice) -> "Features":
+        by_row = {name: each for name, each in vars(self).items() if name != "coding"}
+        return replace(self, **{name: e[rows] for name, e in by_row.items() if e is not None})
+
+    @property
+    def options(self) -> Array:
+        """(n, J): the treatments open to each row that is covered."""
+        # Column by column, as NumPy is slow along a short last axis.
+        covered = np.tile(self.covered, (len(self.coding), 1))
+        return (covered if self.feasible is None else covered & self.feasible.T).T
+
+    @property
+    def size(self) -> int:
+        """The number of coefficients."""
+        return int(self.main.shape[1] + self.contrast.shape[1] * self.coding.shape[1])
+
+    def matrix(self, arms: Array | int) -> Array:
+        """The (n, size) design when the patients receive ``arms``."""
+        return self.coded(self.coding[arms])
+
+    def coded(self, codes: Array) -> Array:
+        """The design for treatment codes (J − 1,) or (n, J − 1), which may mix treatments."""
+        matrix = np.empty((len(self.main), self.size), order="F")
+        main, contrasts = np.split(matrix, [self.main.shape[1]], axis=1)
+        main[:] = self.main
+        blocks = np.split(contrasts, self.coding.shape[1], axis=1)
+        for block, code in zip(blocks, codes.T, strict=True):
+            np.multiply(self.contrast, code[..., None], out=block)
+        return matrix
+
+    def main_effect(self, coef: Array) -> Array:
+        """(B, n), for coefficients (B, size)."""
+        effect = coef[:, : self.main.shape[1]] @ self.main.T
+        return np.asarray(effect if self.offset is None else effect + self.offset)
+
+    def contrasts(self, coef: Array) -> Array:
+        """(J − 1, B, n), for coefficients (B, size)."""
+        blocks = np.split(coef[:, self.main.shape[1] :], self.coding.shape[1], axis=1)
+        return np.stack([block @ self.contrast.T for block in blocks])
+
+    def predict(self, coef: Array) -> Array:
+        """(J, B, n): the prediction under each treatment."""
+        predictions = np.tensordot(self.coding, self.contrasts(coef), axes=1)
+        predictions += self.main_effect(coef)
+        return predictions
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The training rows of one regression: their terms, their treatments and which are used.
+
+    ``clusters`` numbers each row's cluster, if rows are not independent.
+    """
+
+    features: Features
+    arms: Array
+    used: Array
+    solver: LeastSquares
+    clusters: Array | None = None
+
+    def treated_together(self, rows: Array) -> Array | None:
+        """The clusters of these rows, if each had its treatment whole."""
+        if self.clusters is None:
+            return None
+        clusters = self.clusters[rows]
+        pairs = np.unique(np.column_stack([clusters, self.arms[rows]]), axis=0)
+        return clusters if len(pairs) == len(np.unique(clusters)) else None
+
+    def as_treated(self) -> Array:
+        """The (n, size) design under the treatments received; zero for a row without one."""
+        matrix = self.features.matrix(self.arms)
+        matrix[self.arms < 0] = 0
+        return matrix
+
+    def on(self, features: Features, used: Array) -> "Sample":
+        """The same patients, with other terms or rows."""
+        weights = self.solver.weights if isinstance(self.solver.weights, np.ndarray) else None
+        solver = LeastSquares(features.matrix(self.arms), used, weights)
+        return Sample(features, self.arms, used, solver, self.clusters)

@@ -1,1 +1,0 @@
-"""A DataFrame and formulas become checked arrays, once."""

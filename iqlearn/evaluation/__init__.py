@@ -1,0 +1,1 @@
+"""The value of a policy in a trial. It needs no learner."""

@@ -1,0 +1,112 @@
+"""A regime that the user writes down."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array, check_choice, quote
+from iqlearn.formula.column import as_recorded_series, is_nested
+from iqlearn.formula.labels import as_categorical, position, recode, tidy
+from iqlearn.trial.trial import Trial
+
+# The label of a stage at which nobody on the regime's path is randomised.
+NOBODY = "(none)"
+# For a stage, the columns that are not known when its treatment is chosen, each with what it is.
+Future = Callable[[int], Mapping[Hashable, str]]
+
+
+def by_stage(trial: Trial, regime: Any) -> list[Any]:
+    """A label or a function for each stage, from a sequence or a dict of them."""
+    names = [each.name for each in trial.treatments]
+    if isinstance(regime, Mapping):
+        given = trial.by_treatment("A regime", regime)
+        regime = [given[name] for name in names if name in given]
+    parts = list(regime) if isinstance(regime, list | tuple) else [regime]
+    if len(parts) != len(names):
+        raise ValueError(f"A regime needs a label or a function for each of {quote(names)}.")
+    return parts
+
+
+def read_rule(trial: Trial, regime: Any, future: Future) -> list[Array]:
+    """Arms from a label or a function of the data for each stage; −1 where it gives none."""
+    frame, rule = trial.table.frame, []
+    for stage, given in enumerate(by_stage(trial, regime), start=1):
+        treatment = trial.treatment(stage)
+        labels = _call(given, frame, treatment.name, future(stage)) if callable(given) else given
+        if isinstance(labels, pd.Series):
+            labels = _aligned(labels, frame.index, treatment.name)
+        if np.ndim(labels) == 0:
+            labels = labels.item() if isinstance(labels, np.ndarray) else labels
+            is_label = not pd.isna(labels) and labels != NOBODY and treatment.labels
+            if is_label and position(labels, treatment.labels) < 0:
+                check_choice(f"The regime's {treatment.name}", labels, treatment.labels)
+            labels = [labels] * len(frame)
+        if np.shape(labels) != (len(frame),):
+            raise ValueError(f"The rule for {treatment.name!r} must give one label for each row.")
+        rule.append(recode(as_categorical(labels), treatment.labels))
+    return rule
+
+
+def name_rule(parts: Sequence[Any]) -> str:
+    return ", ".join("a rule" if callable(each) or np.ndim(each) else str(each) for each in parts)
+
+
+def not_yet_known(name: Hashable, what: str, treatment: str) -> ValueError:
+    return ValueError(
+        f"The rule for {treatment!r} reads {name!r}, which is not known when that treatment is "
+        f"chosen: it is {what}."
+    )
+
+
+def _call(
+    rule: Callable[[pd.DataFrame], Any],
+    frame: pd.DataFrame,
+    treatment: str,
+    future: Mapping[Hashable, str],
+) -> Any:
+    """The rule sees a copy of the past, with labels spelt and numbers rounded as the fit's are."""
+    past = frame.loc[:, ~frame.columns.isin(future)].copy()
+    for text in _padded_constants(getattr(rule, "__code__", None)):
+        if any(_holds(series, text) for _, series in past.items()):
+            raise ValueError(
+                f"The rule for {treatment!r} names {text!r}, which it sees as {tidy(text)!r}, "
+                "since spaces and Unicode form are ignored. Write that."
+            )
+    for column in range(past.shape[1]):
+        past.isetitem(column, as_recorded_series(past.iloc[:, column]).array)
+    try:
+        return rule(past)
+    except (KeyError, AttributeError, NameError, ValueError) as error:
+        for name, what in future.items():
+            if repr(name) in str(error):
+                raise not_yet_known(name, what, treatment) from error
+        raise
+
+
+def _holds(series: "pd.Series[Any]", text: str) -> bool:
+    return not is_nested(series) and bool(series.astype(object).isin([text]).any())
+
+
+def _padded_constants(value: Any) -> list[str]:
+    """The untidy text in a function's code, which would match no tidy label."""
+    if isinstance(value, str):
+        return [] if tidy(value) == value else [value]
+    parts = value if isinstance(value, tuple | frozenset) else getattr(value, "co_consts", ())
+    return [text for each in parts for text in _padded_constants(each)]
+
+
+def _aligned(labels: "pd.Series[Any]", index: "pd.Index[Any]", treatment: str) -> "pd.Series[Any]":
+    if labels.index.equals(index):
+        return labels
+    # 0, 1, 2, … may be the patients' own labels, or the fresh index of pd.Series(array) or merge().
+    counting = pd.RangeIndex(len(labels))
+    is_fresh = len(labels) <= len(index) and labels.index.equals(counting)
+    is_ambiguous = is_fresh and not index[: len(labels)].equals(counting)
+    if is_ambiguous or not (labels.index.is_unique and index.is_unique):
+        raise ValueError(
+            f"The rule for {treatment!r} gives a Series whose index is not that of the data, so "
+            "its rows cannot be matched. Return an array in the data's order, or keep the index."
+        )
+    return labels.reindex(index)

@@ -1,0 +1,281 @@
+"""Reading one column into numbers or labels, and noticing when it may not mean what it holds."""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array, count, quote
+from iqlearn.formula import missing_codes
+from iqlearn.formula.labels import as_categorical, key, match_levels, merge_spellings
+
+GAP_MARKERS = {"", ".", "?", "na", "n/a", "nan", "null", "#n/a", "#value!", "#div/0!"}
+# Among numbers, these are the value labels that Stata and SPSS files give to codes for missing.
+_GAP_LABELS = {"missing", "unknown", "refused", "don't know", "not applicable"}
+_NUMERIC = {"integer", "floating", "mixed-integer-float", "decimal", "empty"}
+_NUMBER = re.compile(r"[<>≤≥~$€£'(]?=?\s*[-+−]?[\d.,'’\s]*\d\.?(e[-+]?\d+)?\s*[%)]?")
+# Past this many labels, text such as "31.5 kg" or "2024-01-03" is a measurement, not a group.
+_MANY_LABELS = 20
+
+
+@dataclass(frozen=True)
+class Column:
+    """Floats with NaN for gaps (numbers and booleans), or a Categorical (labels).
+
+    Attributes
+    ----------
+    doubt
+        Why the values may not mean what they seem to. ``factor()`` overrules it.
+    missing_codes
+        The values, such as 999 or ".", that raised the doubt, if they look like gaps.
+    exact
+        The values as labels, for whole numbers that are too long for floats to tell apart.
+    declared
+        Every level of a Categorical, those that no row has included.
+    """
+
+    kind: Literal["number", "boolean", "label"]
+    values: Any
+    doubt: str | None = None
+    missing_codes: tuple[Any, ...] = ()
+    exact: Any = None
+    declared: tuple[Hashable, ...] | None = None
+
+    @cached_property
+    def present(self) -> Array:
+        return np.asarray(pd.notna(self.values))
+
+    @cached_property
+    def labels(self) -> "pd.Categorical[Any]":
+        if self.kind == "label":
+            return pd.Categorical(self.values)
+        labels = as_categorical(self.values if self.exact is None else self.exact)
+        return labels.rename_categories(bool) if self.kind == "boolean" else labels
+
+
+def read_column(name: Hashable, series: "pd.Series[Any]") -> Column:
+    if is_nested(series):
+        raise ValueError(
+            f"{name!r} holds lists, records or other objects. Convert it to numbers or labels."
+        )
+    series = without_arrow_dictionary(series)
+    if isinstance(series.dtype, pd.CategoricalDtype):
+        return _read_categorical(name, series)
+    inferred = pd.api.types.infer_dtype(series, skipna=True)
+    present = np.asarray(pd.notna(series.array))
+    if inferred in _NUMERIC or inferred == "boolean" or not present.any():
+        return _read_numbers(name, series, present, inferred)
+    codes, uniques = pd.factorize(series)
+    # Mixed types have no order, so they are compared as the text they print as.
+    cells = [str(cell) if inferred.startswith("mixed") else cell for cell in uniques]
+    labels = merge_spellings(pd.Categorical(cells).take(codes, allow_fill=True), sort=True)
+    _check_spellings(name, labels.categories)
+    if inferred == "string" or inferred.startswith("mixed"):
+        markers = tuple(each for each in labels.categories if each.casefold() in GAP_MARKERS)
+        doubt = _partly_labelled(name, uniques) or _text_doubt(name, labels)
+        has_numbers = any(_NUMBER.fullmatch(each) for each in labels.categories[:_MANY_LABELS])
+        return Column("label", labels, doubt, () if has_numbers else markers)
+    doubt = f"{name!r} holds {inferred} values. Convert them to numbers, such as days from entry"
+    return Column("label", labels, doubt)
+
+
+def as_recorded_series(series: "pd.Series[Any]") -> "pd.Series[Any]":
+    """A column for the user's own code: its text tidy, and its decimals as they were recorded."""
+    series = without_arrow_dictionary(series)
+    if isinstance(series.dtype, pd.CategoricalDtype):
+        return pd.Series(merge_spellings(pd.Categorical(series.array), sort=False))
+    if series.dtype.kind == "f":
+        values = series.to_numpy(dtype=float, na_value=np.nan, copy=True)
+        values[np.isfinite(values)] = _as_recorded(values[np.isfinite(values)])
+        return pd.Series(values)
+    if pd.api.types.infer_dtype(series) != "string":
+        return series
+    labels = merge_spellings(pd.Categorical(series), sort=False)
+    return pd.Series(labels).astype(series.dtype)
+
+
+def check_identifiers(option: str, name: Hashable, series: "pd.Series[Any]") -> None:
+    """Floats hold only so many digits, and identifiers that had more have run together."""
+    dtype: Any = getattr(series.dtype, "numpy_dtype", series.dtype)
+    if getattr(dtype, "kind", "") == "f" and series.abs().max() >= 2 / np.finfo(dtype).eps:
+        raise ValueError(
+            f"{option}: {name!r} holds numbers too long for floating point to tell apart. Read "
+            "it as text, or with dtype='Int64'."
+        )
+
+
+def is_nested(series: "pd.Series[Any]") -> bool:
+    """Whether cells hold lists or records."""
+    if isinstance(series.dtype, pd.ArrowDtype):
+        return bool(series.dtype.pyarrow_dtype.num_fields)
+    is_mixed = series.dtype == object and pd.api.types.infer_dtype(series).startswith("mixed")
+    return is_mixed and not series.map(pd.api.types.is_hashable).all()
+
+
+def without_arrow_dictionary(series: "pd.Series[Any]") -> "pd.Series[Any]":
+    """Arrow's categories as pandas' own."""
+    arrow_type = getattr(series.dtype, "pyarrow_dtype", None)
+    if not hasattr(arrow_type, "index_type"):
+        return series
+    arrow: Any = series.array
+    return sort_categories(pd.Series(arrow.__arrow_array__().to_pandas().array, series.index))
+
+
+def sort_categories(series: "pd.Series[Any]") -> "pd.Series[Any]":
+    """Arrow lists unordered categories as they first appear, which must not set the coding."""
+    if series.cat.ordered:
+        return series
+    return series.cat.reorder_categories(series.cat.categories.sort_values())
+
+
+def conform(name: Hashable, column: Column, training: Column) -> Column:
+    """A column of new patients, read as that of the fit was."""
+    if training.kind == "label":
+        labels = match_levels(name, column.labels, training.values.dtype)
+        return Column("label", labels, declared=training.declared)
+    if column.kind == "label":
+        levels = column.values.categories
+        if pd.api.types.infer_dtype(levels) not in {*_NUMERIC, "boolean"}:
+            raise ValueError(
+                f"{name!r} held {training.kind}s in the fit, but now holds {quote(levels)}. "
+                f"Convert it to {training.kind}s."
+            )
+        column = Column("number", np.asarray(column.values, dtype=float))
+    known = column.values[column.present]
+    if training.kind == "boolean" and not np.isin(known, (0, 1)).all():
+        raise ValueError(f"{name!r} held True and False in the fit, but now holds other numbers.")
+    codes = missing_codes.among_new(known, training.values)
+    doubt = _code_doubt(name, known, codes)
+    return Column(training.kind, column.values, doubt, tuple(codes), column.exact)
+
+
+def _read_numbers(
+    name: Hashable, series: "pd.Series[Any]", present: Array, inferred: str
+) -> Column:
+    known = series.array[present].to_numpy(dtype=float)
+    if infinite := np.isinf(known).sum():
+        raise ValueError(
+            f"{name!r} is infinite in {count(infinite)}. Correct them, or set them to NaN."
+        )
+    known = known if inferred in ("integer", "boolean") else _as_recorded(known)
+    values = np.full(len(series), np.nan)
+    values[present] = known
+    if inferred == "boolean":
+        return Column("boolean", values)
+    exact = None
+    if inferred in ("integer", "decimal") and np.abs(known).max(initial=0) >= 2**53:
+        positions, uniques = pd.factorize(series, sort=True)
+        exact = pd.Categorical.from_codes(positions, pd.Index(uniques.tolist(), dtype=object))
+    codes = missing_codes.among(known)
+    return Column("number", values, _code_doubt(name, known, codes), tuple(codes), exact)
+
+
+def _as_recorded(values: Array) -> Array:
+    """Undo single precision, which stores 0.7 as 0.69999999 and so puts it below a cut at 0.7.
+
+    Stata's and SPSS's readers hand such columns over as doubles, so the dtype cannot tell.
+    """
+    with np.errstate(all="ignore"):
+        # The first rows settle it for most columns.
+        for some in (values[:100], values):
+            if not np.array_equal(some.astype(np.float32), some):
+                return values
+        is_whole = values == np.rint(values)
+        if is_whole.all():
+            return values
+        # Single precision keeps every decimal of six significant digits.
+        shift = 10 ** (5 - np.floor(np.log10(np.abs(values))))
+        decimals = np.rint(values * shift) / shift
+        return np.where(~is_whole & (decimals.astype(np.float32) == values), decimals, values)
+
+
+def _code_doubt(name: Hashable, values: Array, codes: list[float]) -> str | None:
+    if not codes:
+        return None
+    shown = [int(each) if each.is_integer() else each for each in codes]
+    return (
+        f"{name!r} is {quote(shown)} in {count(np.isin(values, codes).sum())}, far from its other "
+        "values, which looks like a code for missing. Replace it with NaN"
+    )
+
+
+def _read_categorical(name: Hashable, series: "pd.Series[Any]") -> Column:
+    whole = merge_spellings(pd.Categorical(series.array), sort=False)
+    is_float = whole.categories.dtype.kind == "f"
+    if is_float:
+        recorded = _as_recorded(whole.categories.to_numpy(dtype=float))
+        whole = pd.Categorical.from_codes(whole.codes, pd.Index(recorded), whole.ordered)
+    labels = as_categorical(whole)
+    levels = labels.categories
+    _check_spellings(name, levels)
+    doubt = _partly_labelled(name, levels)
+    if doubt is None and levels.inferred_type in ("string", "mixed", "mixed-integer"):
+        # Choosing the dtype declares a factor, but read_csv(dtype="category") makes them too.
+        text = {str(level).casefold() for level in levels}
+        is_odd = len(levels) > _MANY_LABELS or levels.inferred_type != "string"
+        if is_odd or text & {"", ".", *_GAP_LABELS}:
+            doubt = _text_doubt(name, labels)
+    elif doubt is None and all(map(pd.api.types.is_number, levels)):
+        # Those readers make categories of a column with value labels, even if no row has one.
+        had_labels = whole.categories.inferred_type.startswith("mixed")
+        if had_labels or (is_float and len(levels) > _MANY_LABELS):
+            doubt = f"{name!r} holds numbers as categories. Convert it with .astype(float)"
+    return Column("label", labels, doubt, declared=tuple(whole.categories.tolist()))
+
+
+def _partly_labelled(name: Hashable, levels: Any) -> str | None:
+    if not pd.api.types.infer_dtype(levels).startswith("mixed"):
+        return None
+    text = [level for level in levels if isinstance(level, str)]
+    # Stray text in a column read from a file has a message of its own.
+    if not set(map(str.casefold, map(key, text))) - GAP_MARKERS:
+        return None
+    if not any(pd.api.types.is_number(level) for level in levels):
+        return None
+    return (
+        f"{name!r} looks like numbers but holds text, such as {quote(text)}, as when only some "
+        "values of a Stata or SPSS column have labels. Set those that mean missing to NaN, and "
+        "convert the rest with pd.to_numeric"
+    )
+
+
+def _check_spellings(name: Hashable, levels: Iterable[object]) -> None:
+    spellings = defaultdict(list)
+    for level in levels:
+        if isinstance(level, str) and level:
+            plain = " ".join(key(level).casefold().split())
+            spellings[plain.rstrip(".") or plain].append(level)
+    clashes = [quote(group) for group in spellings.values() if len(group) > 1]
+    if clashes:
+        raise ValueError(
+            f"{name!r} has labels that differ only in case or spaces, or look alike: "
+            f"{'; '.join(clashes[:6])}. Spell each one way, for instance with .str.lower()."
+        )
+
+
+def _text_doubt(name: Hashable, labels: "pd.Categorical[Any]") -> str | None:
+    cells = pd.Series(list(map(str, labels.categories)), dtype=object)
+    rows = np.bincount(labels.codes[labels.codes >= 0], minlength=len(cells))
+    plain = cells.str.casefold()
+    marker = plain.isin(GAP_MARKERS).to_numpy()
+    pattern = _NUMBER.pattern + (".*" if len(cells) > _MANY_LABELS else "")
+    number = plain.str.fullmatch(pattern).to_numpy(dtype=bool)
+    if number.any() and 2 * rows[number].sum() >= rows[~marker].sum():
+        bad = pd.to_numeric(cells, errors="coerce").isna().to_numpy()
+        bad = bad if bad.any() else number
+        return (
+            f"{name!r} looks like numbers but holds text, such as {quote(cells[bad])} "
+            f"({count(rows[bad].sum())}). Read it with na_values= or decimal=, or convert it "
+            "with pd.to_numeric"
+        )
+    if marker.any():
+        return (
+            f"{name!r} holds {quote(cells[marker])} in {count(rows[marker].sum())}, which looks "
+            "like a missing value. Read it with na_values=, or replace it with NaN"
+        )
+    return None

@@ -1,0 +1,280 @@
+"""Evaluating one variable of a formula, on training rows and on new ones.
+
+The tree is interpreted, and never handed to Python, so that only ``functions=`` runs other code.
+"""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array, count
+from iqlearn.formula import syntax
+from iqlearn.formula.column import Column
+from iqlearn.formula.functions import BINARY, CONSTANTS, FUNCTIONS, SUMMARIES, TRANSFORMS
+from iqlearn.formula.labels import as_categorical, recode
+from iqlearn.formula.syntax import Call, ColumnName, Literal, Node, Symbol
+from iqlearn.formula.table import Table
+from iqlearn.formula.terms import Variable
+from iqlearn.formula.vectors import Vector, any_gap, any_in_row
+
+# For each call of a summary or a transform, what it learned.
+State = dict[Call, Any]
+
+
+def available(
+    variables: Iterable[Variable], table: Table, functions: Mapping[str, Any]
+) -> dict[Hashable, Array]:
+    """The training rows that have each column or do not need it, and those that have each term."""
+    masks: dict[Hashable, Array] = {}
+    for variable in variables:
+        found = {name: table[name].present for name in variable.columns}
+        if variable.moves_gaps and all(each.any() for each in found.values()):
+            known = ~_evaluate(variable, table, slice(None), functions, {}).gap
+            found = {name: present | known for name, present in found.items()}
+            found[variable.label] = known
+        for name, mask in found.items():
+            masks[name] = masks[name] & mask if name in masks else mask
+    return masks
+
+
+def complete(variables: Iterable[Variable], table: Table, functions: Mapping[str, Any]) -> Array:
+    masks = available(variables, table, functions).values()
+    return np.asarray(np.logical_and.reduce([np.ones(len(table), dtype=bool), *masks]))
+
+
+class LearnedVariable:
+    """A variable with what it learned from the training rows: summaries, knots and levels.
+
+    ``levels`` is ``None`` for numbers, which then fill ``width`` columns.
+    """
+
+    def __init__(
+        self, variable: Variable, table: Table, rows: Array, functions: Mapping[str, Any]
+    ) -> None:
+        self.variable, self._functions = variable, functions
+        self._state: State = {}
+        found = self.evaluate(table, rows)
+        if found.gap.any():
+            # Breaks at these rows' quantiles would shut out one more, so all rows set them.
+            self._state = {}
+            self.evaluate(table, slice(None))
+            found = self.evaluate(table, rows)
+        values = self.checked(found)
+        self.levels: pd.CategoricalDtype[Any] | None = None
+        if isinstance(values, pd.Categorical):
+            self.levels = pd.CategoricalDtype(as_categorical(values).categories)
+            self.width = len(self.levels.categories)
+        else:
+            self.width = values.shape[1] if values.ndim == 2 else 1
+        self.is_matrix = values.ndim == 2
+        if variable.calls_users_code:
+            self._check_row_by_row(table, rows, values)
+
+    def evaluate(self, table: Table, rows: Array | slice) -> Vector:
+        return _evaluate(self.variable, table, rows, self._functions, self._state)
+
+    def checked(self, found: Vector) -> Any:
+        """A float array or a Categorical, from rows without gaps."""
+        values = found.values if found.kind == "number" else found.labels
+        bad = any_in_row(~np.isfinite(values)) if found.kind == "number" else values.codes < 0
+        if bad.any():
+            raise ValueError(
+                f"{self.variable.label} is infinite or undefined in {count(bad.sum())}. "
+                "Change the transformation, or set those values to NaN to leave them out."
+            )
+        return values
+
+    def _check_row_by_row(self, table: Table, rows: Array, values: Any) -> None:
+        """Refuse a function such as x − x.mean(), which would be recomputed on new patients."""
+        levels = None if self.levels is None else self.levels.categories
+
+        def as_numbers(result: Any) -> Array:
+            return np.asarray(result if levels is None else recode(result, levels), dtype=float)
+
+        whole = as_numbers(values).reshape(len(rows), -1)
+        probes = {0, len(rows) - 1, int(whole[:, 0].argmin()), int(whole[:, 0].argmax())}
+        tolerance = 1e-9 * np.abs(whole).max()
+        for probe in probes:
+            try:
+                alone = as_numbers(self.checked(self.evaluate(table, rows[[probe]]))).ravel()
+                same = np.allclose(alone, whole[probe], rtol=0, atol=tolerance)
+            except ValueError:
+                same = False
+            if not same:
+                raise ValueError(
+                    f"{self.variable.label} depends on the other rows, so it would change meaning "
+                    "for new patients. Use mean(x), scale(x) or a fixed number instead."
+                )
+
+
+def _evaluate(
+    variable: Variable,
+    table: Table,
+    rows: Array | slice,
+    functions: Mapping[str, Any],
+    state: State,
+) -> Vector:
+    """Whatever ``state`` lacks is learned from these rows, and added to it."""
+    for name in variable.columns:
+        _check_meaning(variable, name, table[name])
+    columns = {name: Vector.of_column(table[name], rows) for name in variable.columns}
+    try:
+        # Values that come out non-finite are reported afterwards, with their count.
+        with np.errstate(all="ignore"):
+            result = _Interpreter(columns, functions, state).value(variable.tree)
+    except Exception as error:
+        reason = str(error).rstrip(".")
+        raise ValueError(f"{variable.label} cannot be computed: {reason}.") from error
+    if not isinstance(result, Vector):
+        raise ValueError(f"{variable.label} must give one value for each row.")
+    for name, vector in columns.items():
+        _check_codes(variable, name, table[name], vector, result)
+    return result
+
+
+def _check_meaning(variable: Variable, name: Hashable, column: Column) -> None:
+    """Refuse a column that may not mean what it holds, unless the formula says what it does."""
+    if name in variable.declared_numbers:
+        if any(map(pd.api.types.is_number, column.declared or ())):
+            raise ValueError(
+                f"{name!r} holds numbers as categories, so {variable.label} could mean their "
+                "values or their positions. Convert the column first."
+            )
+    elif name in variable.declared_factors:
+        is_float = column.kind == "number" and column.exact is None
+        if is_float and (np.abs(column.values) >= 2**53).any():
+            raise ValueError(
+                f"{name!r} holds numbers too long for floating point to tell apart. Read it as "
+                "text."
+            )
+    elif column.doubt and not column.missing_codes:
+        raise ValueError(f"{column.doubt}. If these are labels, write factor({name}).")
+
+
+def _check_codes(
+    variable: Variable, name: Hashable, column: Column, given: Vector, result: Vector
+) -> None:
+    """A term may take a code for missing only by naming it, or by making a gap of it."""
+    codes = column.missing_codes
+    if not codes or name in variable.declared_factors | variable.declared_numbers:
+        return
+    is_taken = np.isin(np.asarray(given.values), np.array(codes, dtype=object)) & ~result.gap
+    taken = set(np.asarray(given.values)[is_taken].tolist())
+    if not variable.names_all(taken):
+        advice = (
+            "these are labels, write factor" if given.is_labels else "it is real, write as.numeric"
+        )
+        raise ValueError(f"{column.doubt}. If {advice}({name}).")
+
+
+class _Interpreter:
+    """Values are Vectors where they differ between patients, and otherwise plain constants."""
+
+    def __init__(
+        self, columns: Mapping[Hashable, Vector], functions: Mapping[str, Any], state: State
+    ) -> None:
+        self._columns, self._functions, self._state = columns, functions, state
+
+    def value(self, node: Node) -> Any:
+        if isinstance(node, Literal):
+            return node.value
+        if isinstance(node, ColumnName):
+            return self._columns[node.name]
+        if isinstance(node, Symbol):
+            return self._users(node.name) if self._is_users(node.name) else CONSTANTS[node.name]
+        if isinstance(node, Call):
+            return self._call(node)
+        result = self.value(node.operands[0])
+        for operator, operand in zip(node.operators, node.operands[1:], strict=True):
+            result = _apply(BINARY[operator], [result, self.value(operand)], {})
+        return result
+
+    def _call(self, node: Call) -> Any:
+        name, is_users = node.function, self._is_users(node.function)
+        if name in SUMMARIES and node in self._state:
+            return self._state[node]
+        arguments = [self.value(each) for each in node.arguments]
+        keywords = {keyword: self.value(each) for keyword, each in node.keywords}
+        if is_users:
+            return _call_users(self._users(name), arguments, keywords)
+        if name in FUNCTIONS:
+            return _apply(FUNCTIONS[name], arguments, keywords)
+        if name in SUMMARIES:
+            bound = _match(SUMMARIES[name], arguments, keywords)
+            summary = Vector.of(SUMMARIES[name](*bound.args, **bound.kwargs)).as_constant()
+            return self._state.setdefault(node, summary)
+        bound = _match(TRANSFORMS[name], arguments, keywords)
+        given, *options = bound.args
+        if any(isinstance(each, Vector) for each in (*options, *bound.kwargs.values())):
+            raise ValueError(f"{name}() takes one column, and fixed values for its other arguments")
+        x = Vector.of(given)
+        if node not in self._state:
+            self._state[node] = TRANSFORMS[name](x, *options, **bound.kwargs)
+        result = self._state[node](x)
+        return result if isinstance(given, Vector) else result.as_constant()
+
+    def _is_users(self, name: str) -> bool:
+        return syntax.is_users(name, self._functions)
+
+    def _users(self, name: str) -> Any:
+        """One of ``functions``, or a public attribute of one, as in ``special.expit``."""
+        if name in self._functions:
+            return self._functions[name]
+        owner, _, attribute = name.partition(".")
+        return getattr(self._functions[owner], attribute)
+
+
+def _apply(function: Callable[..., Any], arguments: list[Any], keywords: dict[str, Any]) -> Any:
+    bound = _match(function, arguments, keywords)
+    result = function(*bound.args, **bound.kwargs)
+    is_constant = not any(isinstance(each, Vector) for each in (*arguments, *keywords.values()))
+    return result.as_constant() if is_constant and isinstance(result, Vector) else result
+
+
+def _match(
+    function: Callable[..., Any], arguments: list[Any], keywords: dict[str, Any]
+) -> inspect.BoundArguments:
+    """As R matches arguments: by name or a unique start of one, and then the rest in order."""
+    signature = inspect.signature(function)
+    parameters = [
+        each for each in signature.parameters.values() if each.kind != each.VAR_POSITIONAL
+    ]
+    names, named = [each.name for each in parameters], {}
+    for keyword, value in keywords.items():
+        spelling = keyword.replace(".", "_").lower()
+        matches = [spelling] if spelling in names else [n for n in names if n.startswith(spelling)]
+        if len(matches) != 1 or matches[0] in named:
+            raise ValueError(f"the argument {keyword}= is not supported")
+        named[matches[0]] = value
+    free = [e.name for e in parameters if e.kind == e.POSITIONAL_OR_KEYWORD and e.name not in named]
+    if len(parameters) < len(signature.parameters):
+        return signature.bind(*arguments, **named)
+    if len(arguments) > len(free):
+        raise ValueError("it has too many arguments")
+    return signature.bind(**dict(zip(free, arguments, strict=False)), **named)
+
+
+def _call_users(function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+    """The user's function sees arrays and Categoricals of the rows without gaps."""
+    vectors = [each for each in (*arguments, *keywords.values()) if isinstance(each, Vector)]
+    if not vectors:
+        return function(*arguments, **keywords)
+    gap = any_gap(vectors)
+    if gap.all():
+        return Vector(np.full(len(gap), np.nan), gap)
+
+    def plain(value: Any) -> Any:
+        if not isinstance(value, Vector):
+            return value
+        return value.values[~gap].astype(bool) if value.kind == "logical" else value.values[~gap]
+
+    result = function(*map(plain, arguments), **{name: plain(v) for name, v in keywords.items()})
+    if np.shape(result)[:1] != (np.sum(~gap),):
+        raise ValueError("it must give one value for each row")
+    spread = Vector.of(result).take(np.maximum(np.cumsum(~gap) - 1, 0))
+    spread.values[gap] = np.nan
+    return replace(spread, gap=gap, exact=None)

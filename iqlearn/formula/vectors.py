@@ -1,0 +1,267 @@
+"""The values of an expression, and R's operators on them, with R's logic for gaps.
+
+A gap spreads to whatever is computed from it, unless the answer is the same whatever it hides:
+``NA | TRUE`` is true, and ``ifelse`` needs only the branch that it takes.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array, quote
+from iqlearn.formula.column import Column
+from iqlearn.formula.labels import as_categorical, key, recode
+
+Kind = Literal["number", "logical", "text", "factor"]
+
+
+@dataclass(frozen=True)
+class Vector:
+    """One value for each patient. Constants are plain Python numbers, text and lists.
+
+    Attributes
+    ----------
+    values
+        Floats for numbers and logic, (n,) or (n, k); a Categorical for text and factors.
+    gap
+        Where a value is missing. A NaN elsewhere is undefined, as log(−1) is, and is an error.
+    exact
+        As in :class:`Column`.
+    contrast
+        A factor's coding, if it is not the default.
+    """
+
+    values: Any
+    gap: Array
+    kind: Kind = "number"
+    exact: Any = None
+    contrast: Any = None
+
+    @classmethod
+    def of_column(cls, column: Column, rows: Array | slice) -> "Vector":
+        values, gap = column.values[rows], ~column.present[rows]
+        if column.kind == "label" and column.declared is not None:
+            codes = recode(values, column.declared)
+            return cls(from_codes(codes, column.declared, ordered=values.ordered), gap, "factor")
+        kinds: dict[str, Kind] = {"number": "number", "boolean": "logical", "label": "text"}
+        exact = None if column.exact is None else column.exact[rows]
+        return cls(values, gap, kinds[column.kind], exact)
+
+    @classmethod
+    def of(cls, value: Any) -> "Vector":
+        """From a constant, or an array that a function returned. NaN is a gap."""
+        if isinstance(value, Vector):
+            return value
+        if isinstance(getattr(value, "dtype", None), pd.CategoricalDtype):
+            return cls(pd.Categorical(value), np.asarray(pd.isna(value)), "factor")
+        values = np.atleast_1d(np.asarray(value))
+        if values.dtype.kind not in "biuf":
+            values = pd.Series(list(values if np.ndim(value) == 0 else value)).to_numpy()
+        if values.dtype.kind not in "biuf":
+            return cls(pd.Categorical(values), np.asarray(pd.isna(values)), "text")
+        numbers = values.astype(float)
+        is_long = values.dtype.kind in "iu" and np.abs(numbers).max(initial=0) >= 2**53
+        kind: Kind = "logical" if values.dtype.kind == "b" else "number"
+        return cls(
+            numbers,
+            any_in_row(np.isnan(numbers)),
+            kind,
+            pd.Categorical(values) if is_long else None,
+        )
+
+    def __len__(self) -> int:
+        return len(self.gap)
+
+    @property
+    def is_labels(self) -> bool:
+        return self.kind in ("text", "factor")
+
+    @property
+    def numbers(self) -> Array:
+        if self.is_labels:
+            levels = quote(self.values.categories, most=3)
+            raise ValueError(f"it needs numbers, not labels such as {levels}")
+        return np.asarray(self.values)
+
+    @property
+    def labels(self) -> "pd.Categorical[Any]":
+        if self.is_labels:
+            return pd.Categorical(self.values)
+        labels = as_categorical(self.values if self.exact is None else self.exact)
+        return labels.rename_categories(bool) if self.kind == "logical" else labels
+
+    @property
+    def truth(self) -> Array:
+        """1, 0, or NaN where it is not known."""
+        return np.where(np.isnan(self.numbers), np.nan, self.numbers != 0)
+
+    def take(self, rows: Array) -> "Vector":
+        exact = None if self.exact is None else self.exact[rows]
+        return Vector(self.values[rows], self.gap[rows], self.kind, exact, self.contrast)
+
+    def as_constant(self) -> Any:
+        values = list(self.values) if self.is_labels else self.values.tolist()
+        if self.kind == "logical":
+            values = [each if np.isnan(each) else bool(each) for each in values]
+        elif self.kind == "number":
+            values = [int(each) if each.is_integer() else each for each in values]
+        return values[0] if len(values) == 1 else values
+
+
+def any_in_row(flags: Array) -> Array:
+    return flags if flags.ndim == 1 else np.asarray(flags.any(axis=1))
+
+
+def from_codes(codes: Array, levels: Any, *, ordered: bool = False) -> "pd.Categorical[Any]":
+    return pd.Categorical.from_codes(codes, dtype=pd.CategoricalDtype(list(levels), ordered))
+
+
+def as_list(constant: Any, name: str = "the argument") -> list[Any]:
+    if isinstance(constant, Vector):
+        raise ValueError(f"{name} must be fixed values, not a column")
+    if isinstance(constant, str) or not np.iterable(constant):
+        return [constant]
+    return list(constant)
+
+
+def whole_number(value: Any, name: str, least: int, most: int) -> int:
+    if not isinstance(value, int | float) or not least <= value <= most or value != int(value):
+        raise ValueError(f"{name} must be a whole number from {least} to {most:,}")
+    return int(value)
+
+
+def aligned(*arguments: Any) -> list[Vector]:
+    """Vectors of one length, or of length 1. R would recycle a list along the patients."""
+    vectors = [Vector.of(each) for each in arguments]
+    has_list = any(
+        len(vector) != 1 and not isinstance(given, Vector)
+        for vector, given in zip(vectors, arguments, strict=True)
+    )
+    if has_list and any(isinstance(each, Vector) for each in arguments):
+        raise ValueError("a list of values stands beside a column. For membership, write %in%")
+    return vectors
+
+
+def any_gap(vectors: list[Vector]) -> Array:
+    return np.asarray(functools.reduce(np.logical_or, [each.gap for each in vectors]))
+
+
+def elementwise(function: Callable[..., Any], *arguments: Any, takes_gaps: bool = False) -> Vector:
+    """A function of numbers. If it ``takes_gaps``, a number that it makes of one stands."""
+    vectors = aligned(*arguments)
+    # Transposed, a vector meets each column of a matrix.
+    result = np.asarray(function(*(each.numbers.T for each in vectors))).T
+    values, gap = result.astype(float), any_gap(vectors)
+    if takes_gaps:
+        gap = gap & any_in_row(np.isnan(values))
+    elif result.dtype == bool:
+        # NumPy's comparisons with NaN are false, where R's are unknown.
+        values[functools.reduce(np.logical_or, [np.isnan(v.numbers.T) for v in vectors]).T] = np.nan
+    else:
+        values[gap] = np.nan
+    return Vector(values, gap, "logical" if result.dtype == bool else "number")
+
+
+def logical_not(x: Any) -> Vector:
+    x = Vector.of(x)
+    return Vector(1 - x.truth, x.gap, "logical")
+
+
+def _settled_by(decisive: int, *arguments: Any) -> Vector:
+    """``&`` is settled by either side being 0, and ``|`` by either being 1."""
+    left, right = aligned(*arguments)
+    is_settled = (left.truth == decisive) | (right.truth == decisive)
+    values = np.where(is_settled, decisive, np.maximum(left.truth, right.truth))
+    return Vector(values, (left.gap | right.gap) & ~is_settled, "logical")
+
+
+def ifelse(test: Any, yes: Any, no: Any) -> Vector:
+    test, yes, no = aligned(test, yes, no)
+    is_true, is_unknown = test.truth == 1, np.isnan(test.truth)
+    gap = test.gap | (np.where(is_true, yes.gap, no.gap) & ~is_unknown)
+    if yes.is_labels or no.is_labels:
+        texts = [map_labels(each, as_text, None) for each in (yes, no)]
+        chosen = np.where(is_true, *texts).astype(object)
+        chosen[np.broadcast_to(is_unknown, chosen.shape)] = None
+        return Vector(pd.Categorical(chosen), gap, "text")
+    values = np.where(is_unknown, np.nan, np.where(is_true, yes.values, no.values))
+    return Vector(values, gap, "logical" if yes.kind == no.kind == "logical" else "number")
+
+
+def as_text(label: Hashable) -> str:
+    """As R prints it, which is how R compares a number with text."""
+    if isinstance(label, bool | np.bool_):
+        return str(label).upper()
+    return f"{label:.15g}" if isinstance(label, float) else str(label)
+
+
+def map_labels(x: Vector, function: Callable[[Any], Any], for_gaps: Any) -> Array:
+    """A function of each patient's label, computed once for each level."""
+    labels = x.labels
+    return np.take([*map(function, labels.categories.tolist()), for_gaps], labels.codes)
+
+
+def spellings(label: Any) -> set[Any]:
+    """Two labels are equal if they share one of these."""
+    return {key(label), key(as_text(label))}
+
+
+def is_in(x: Any, table: Any) -> Vector:
+    """As in R, a gap is in no list but one that holds NA."""
+    x, members = Vector.of(x), as_list(table, "the right side of %in%")
+    wanted = {each for member in members if pd.notna(member) for each in spellings(member)}
+    found = map_labels(x, lambda label: bool(spellings(label) & wanted), any(pd.isna(members)))
+    return Vector(found.astype(float), np.zeros(len(x), dtype=bool), "logical")
+
+
+def _compare(comparison: Callable[..., Any], *arguments: Any) -> Vector:
+    pair = aligned(*arguments)
+    if not any(each.is_labels or each.exact is not None for each in pair):
+        return elementwise(comparison, *pair)
+    if comparison in (operator.eq, operator.ne):
+        levels = [label for each in pair for label in each.labels.categories.tolist()]
+    elif ordered := [each for each in pair if each.is_labels and each.values.ordered]:
+        levels = ordered[0].values.categories.tolist()
+    else:
+        return elementwise(comparison, *pair)
+    ranks = {
+        each: rank for rank, label in reversed(list(enumerate(levels))) for each in spellings(label)
+    }
+
+    def rank(label: Any) -> int:
+        if not (found := [ranks[each] for each in spellings(label) if each in ranks]):
+            raise ValueError(f"{label!r} is not among the ordered levels {quote(levels)}")
+        return int(min(found))
+
+    return elementwise(comparison, *(Vector(map_labels(x, rank, np.nan), x.gap) for x in pair))
+
+
+_ARITHMETIC = {
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "/": np.divide,
+    "**": np.power,
+    **dict.fromkeys(("%%", "%"), np.mod),
+    **dict.fromkeys(("%/%", "//"), np.floor_divide),
+}
+_COMPARISONS = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+OPERATORS: dict[str, Callable[..., Vector]] = {
+    **{name: functools.partial(elementwise, each) for name, each in _ARITHMETIC.items()},
+    **{name: functools.partial(_compare, each) for name, each in _COMPARISONS.items()},
+    "&": functools.partial(_settled_by, 0),
+    "|": functools.partial(_settled_by, 1),
+    "%in%": is_in,
+}

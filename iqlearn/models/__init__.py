@@ -1,1 +1,0 @@
-"""The public models and their results."""

@@ -1,0 +1,77 @@
+"""Covariates as plots need them: an axis, groups of patients, and a reference patient."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array, NotEstimableError, quote
+from iqlearn.formula.table import Table
+from iqlearn.reporting.effect_plots import Covariate
+
+# A number with no more values than this is drawn and held fixed as a label would be.
+FEW_VALUES = 7
+
+
+def levels_of(table: Table, name: Hashable, *, is_factor: bool = False) -> Any:
+    """The column as a Categorical if it is a label or nearly one, else ``None``."""
+    column = table[name]
+    if (
+        column.kind == "number"
+        and not is_factor
+        and pd.Series(column.values).nunique() > FEW_VALUES
+    ):
+        return None
+    return column.labels
+
+
+def axis_for(table: Table, name: str, rows: Array, *, is_factor: bool = False) -> Covariate:
+    column = table[name]
+    if column.doubt and not is_factor:
+        raise NotEstimableError(f"{column.doubt}.")
+    labels = levels_of(table, name, is_factor=is_factor)
+    if labels is None:
+        return Covariate(name, column.values[rows], None)
+    labels = labels[rows].remove_unused_categories()
+    return Covariate(name, labels.codes.astype(float), labels.categories.tolist())
+
+
+def groups_for(table: Table, name: str, rows: Array) -> dict[str, Array]:
+    labels = levels_of(table, name)
+    if labels is None or len(labels.categories) > FEW_VALUES:
+        raise ValueError(f"{name!r} has more than {FEW_VALUES} values. Group it first.")
+    return {
+        f"{name} = {level}": labels.codes[rows] == i for i, level in enumerate(labels.categories)
+    }
+
+
+def reference_patient(
+    table: Table, names: Iterable[Hashable], rows: Array, at: Mapping[str, Any]
+) -> dict[Hashable, Any]:
+    """The median of each number and the commonest of each label, unless ``at`` gives a value."""
+    patient: dict[Hashable, Any] = {}
+    for name in names:
+        labels = levels_of(table, name)
+        if labels is None:
+            # An observed value, in case the formula treats the number as a factor.
+            patient[name] = np.nanquantile(table[name].values[rows], 0.5, method="lower").item()
+        else:
+            patient[name] = labels.categories.tolist()[
+                np.bincount(labels.codes[rows & (labels.codes >= 0)]).argmax()
+            ]
+    if unused := [name for name in at if name not in patient]:
+        raise ValueError(
+            f"at= can fix only {quote(patient, most=20) or 'other terms'}, not {quote(unused)}."
+        )
+    if any(pd.isna(value) for value in at.values()):
+        raise ValueError("at= cannot hold a missing value.")
+    patient.update(at.items())
+    return patient
+
+
+def describe(patient: Mapping[Hashable, Any]) -> str:
+    return ", ".join(
+        f"{name} = {value:.4g}" if isinstance(value, float) else f"{name} = {value}"
+        for name, value in patient.items()
+    )

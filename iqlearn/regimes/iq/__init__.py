@@ -1,0 +1,1 @@
+"""Interactive Q-learning, for means, thresholds and quantiles."""

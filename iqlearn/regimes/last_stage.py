@@ -1,0 +1,79 @@
+"""The last stage's regression, split into a main effect and a contrast."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array
+from iqlearn.regimes.covariates import axis_for, groups_for
+from iqlearn.regimes.regression_results import RegressionResults
+from iqlearn.reporting import effect_plots
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+class LastStageResults(RegressionResults):
+    """The regression of the outcome, split into a main effect and a treatment contrast.
+
+    With two treatments, Q = ``main_effect`` ± ``contrast``: the contrast is half of the second
+    level's advantage. With more, the main effect is the first level's Q-value.
+    """
+
+    @property
+    def main_effect(self) -> "pd.Series[float]":
+        """The fitted main effect of every row; missing where the row lacks a term."""
+        values = self._design.sample.features.main_effect(self._fits[self._step].coef)
+        return self._by_patient(values.T, ["main_effect"])["main_effect"]
+
+    @property
+    def contrast(self) -> Any:
+        """The fitted contrast of every row: a Series, or with more than two levels a DataFrame."""
+        values = self._contrasts.T
+        if values.shape[1] == 1:
+            return self._by_patient(values, ["contrast"])["contrast"]
+        return self._by_patient(values, list(self._design.treatment.labels[1:]))
+
+    def plot_contrast(self, x: str, by: str | None = None, *, ax: "Axes | None" = None) -> "Figure":
+        """The fitted contrast against the column ``x``, with a smooth for each level of ``by``.
+
+        Curves suggest terms for the contrast mean, and changes of spread for its variance.
+        """
+        table, treatment = self._design.history.table, self._design.treatment
+        features = self._design.sample.features
+        rows = features.covered & table.complete([x] if by is None else [x, by])
+        contrasts = self._contrasts[:, rows]
+        groups = (
+            {"": np.ones(rows.sum(), dtype=bool)} if by is None else groups_for(table, by, rows)
+        )
+        first, *others = treatment.labels
+        name = f"Contrast: half of Q({others[0]}) − Q({first})"
+        if len(others) > 1:
+            name = f"Contrast with {first}"
+            level = np.repeat(np.arange(len(others)), rows.sum())
+            groups = {
+                f"{treatment.name} = {label}; {group}".rstrip("; "): np.tile(members, len(others))
+                & (level == position)
+                for position, label in enumerate(others)
+                for group, members in groups.items()
+            }
+        groups = {
+            label: members & ~np.isnan(contrasts.ravel()) for label, members in groups.items()
+        }
+        axis = axis_for(table, x, np.tile(np.flatnonzero(rows), len(others)))
+        return effect_plots.plot_contrast(axis, contrasts.ravel(), groups, name, ax)
+
+    @property
+    def _contrasts(self) -> Array:
+        """(J − 1, n), missing unless both treatments are open to the patient."""
+        features = self._design.sample.features
+        is_open = features.options.T
+        contrasts = features.contrasts(self._fits[self._step].coef)[:, 0]
+        return np.where(is_open[:1] & is_open[1:], contrasts, np.nan)
+
+    def _by_patient(self, values: Array, columns: list[Any]) -> pd.DataFrame:
+        covered = self._design.sample.features.covered
+        index = self._design.trial.table.frame.index
+        return pd.DataFrame(np.where(covered[:, None], values, np.nan), index, columns)

@@ -1,0 +1,137 @@
+"""Terms of an earlier stage that a later model leaves out, and whose effects it would lose.
+
+The earlier stage sees only the later model's fitted values. An effect that this model cannot
+express stays in its residuals, unless those are carried back too.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from iqlearn.common import CLEAR, Array, quote
+from iqlearn.core import sandwich
+from iqlearn.core import score_tests as checks
+from iqlearn.core.association import association_pvalue, crossed
+from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.steps import Fits, LinearStep
+from iqlearn.formula.terms import term_label
+from iqlearn.trial.stage_design import Regression
+
+
+@dataclass(frozen=True)
+class OmittedColumns:
+    """The earlier design's columns that a later formula lacks, and the rows that have them."""
+
+    matrix: Array
+    terms: list[str]
+    rows: Array
+
+    @classmethod
+    def of(cls, later: Regression, earlier: Sequence[Regression]) -> "OmittedColumns":
+        history = earlier[0].history
+        included = {
+            *map(frozenset, later.column_terms),
+            *(frozenset([e]) for e in later.formula.offsets),
+        }
+        columns, terms = [np.empty((len(history.skipped), 0))], []
+        rows = later.sample.used
+        if history.skipped.any():
+            columns.append(1.0 * history.eligible[:, None])
+            terms.append(f"I({getattr(earlier[0].treatment.eligible, 'text', '')})")
+        for design in earlier:
+            sample = design.sample
+            rows = rows & ((sample.features.covered & (sample.arms >= 0)) | history.skipped)
+            is_omitted = [frozenset(term) not in included for term in design.column_terms]
+            if any(is_omitted):
+                columns.append(sample.as_treated()[:, is_omitted])
+                terms += np.array([*map(term_label, design.column_terms)])[is_omitted].tolist()
+            if (
+                sample.features.offset is not None
+                and design.formula.offsets != later.formula.offsets
+            ):
+                columns.append(sample.features.offset[:, None])
+                terms.append(" + ".join(each.label for each in design.formula.offsets))
+        return cls(np.hstack(columns), terms, rows)
+
+    def test(self, step: LinearStep, fits: Fits) -> checks.Test | None:
+        if not self.terms:
+            return None
+        return checks.omitted_terms(step, fits, self.matrix, self.rows)
+
+
+@dataclass(frozen=True)
+class Omission:
+    """One that the data clearly reject."""
+
+    model: str
+    earlier_stage: int
+    terms: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return (
+            f"The {self.model.lower()} leaves out the stage-{self.earlier_stage} terms "
+            f"{quote(self.terms, most=20)}, and the data reject that (p < {CLEAR:g})."
+        )
+
+    @property
+    def note(self) -> str:
+        return (
+            f"{self} So that their effects are not lost, its residuals are carried back, as by "
+            'pseudo_outcome="regret". Adding the terms to it is more precise; '
+            'pseudo_outcome="fitted" gives the published estimator.'
+        )
+
+    def refusal(self, reason: str) -> ValueError:
+        return ValueError(
+            f"{self} {reason}, so add them to that model; or, for the published estimator, pass "
+            'pseudo_outcome="fitted".'
+        )
+
+
+def find_omission(
+    later: Regression, step: LinearStep, fits: Fits, earlier: Regression
+) -> Omission | None:
+    """Only when ``pseudo_outcome`` is left to the data."""
+    if later.trial.settings.pseudo_outcome != "auto":
+        return None
+    omitted = OmittedColumns.of(later, [earlier])
+    if not omitted.terms:
+        return None
+    resid = sandwich.residuals(step, fits)
+    if np.abs(resid).max() <= 1e-9 * np.abs(fits[step].response).max():
+        return None
+    # The score statistic cannot exceed the number of clusters, so with few it has little power.
+    cutoff = special.chdtri(len(omitted.terms), CLEAR)
+    if step.sample.clusters is not None and sandwich.degrees_of_freedom(step) < 4 * cutoff:
+        test = checks.omitted_terms_in_few_clusters(step, fits, omitted.matrix, omitted.rows)
+    else:
+        test = omitted.test(step, fits)
+    if test is None or test.pvalue >= CLEAR:
+        return None
+
+    rank, weights = step.sample.solver.rank, later.trial.base_weights
+    joint = LeastSquares(
+        np.hstack([step.sample.solver.basis, omitted.matrix]), omitted.rows, weights
+    )
+    terms = dict.fromkeys(np.array(omitted.terms)[joint.kept[rank:]].tolist())
+    omission = Omission(later.title, earlier.stage, tuple(terms))
+    effect = omitted.matrix @ joint.solve(weights[None], resid)[0][0, rank:]
+    if _confounds(effect, step, weights, omitted.rows):
+        raise omission.refusal(
+            f"They also predict {later.treatment.name!r}, whose effect they would confound"
+        )
+    return omission
+
+
+def _confounds(effect: Array, step: LinearStep, weights: Array, rows: Array) -> bool:
+    """Carrying back residuals trusts the contrast, which needs a treatment blind to the effect."""
+    from scipy.sparse.csgraph import connected_components
+
+    features, arms = step.sample.features[rows], step.sample.arms[rows]
+    # Treatments that are never options for the same patient are never compared.
+    _, menu = connected_components(features.options.T @ features.options, directed=False)
+    given = np.hstack([features.main, crossed(features.contrast, menu[arms])])
+    treated, clusters = crossed(features.contrast, arms), step.sample.treated_together(rows)
+    return association_pvalue(treated, effect[rows, None], given, weights[rows], clusters) < CLEAR

@@ -1,0 +1,48 @@
+"""What a report must not show, because it describes a group small enough to point to a patient."""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from iqlearn.core.least_squares import LeastSquares
+from iqlearn.regimes.covariates import FEW_VALUES, levels_of
+from iqlearn.regimes.fitted import Stage
+from iqlearn.trial.eligibility import patterns
+from iqlearn.trial.stage_design import Regression
+
+LEAST_PATIENTS = 10
+
+
+def small_group_names(design: Regression) -> list[str]:
+    """The coefficients that could not be estimated without some small group.
+
+    That is a rare level's own, or if it is the reference level, all that are measured from it.
+    """
+    sample, rows = design.sample, np.flatnonzero(design.sample.used)
+    main, contrast = design.encoder.groupings(design.history.table, sample.used, FEW_VALUES)
+    groupings = [*main, *([*each, sample.arms[rows]] for each in contrast)]
+    is_nonzero = (sample.as_treated() != 0) & sample.used[:, None]
+    is_small = is_nonzero[:, is_nonzero.sum(axis=0) < LEAST_PATIENTS].any(axis=1)
+    for columns in filter(None, groupings):
+        group = patterns(*columns)
+        is_small[rows] |= np.bincount(group)[group] < LEAST_PATIENTS
+    if not is_small.any():
+        return []
+    rest = LeastSquares(sample.as_treated(), sample.used & ~is_small)
+    lost = {
+        each
+        for column, partners in rest.aliased.items()
+        if partners != sample.solver.aliased.get(column) or not partners
+        for each in (column, *partners)
+    }
+    return [design.names[each] for each in sorted(lost)]
+
+
+def has_small_level(stage: Stage, name: Hashable) -> bool:
+    """Whether a plot against this column would give a small group a place of its own."""
+    is_factor = any(design.encoder.is_factor(name) for design in stage.designs)
+    labels = levels_of(stage.designs[0].history.table, name, is_factor=is_factor)
+    if labels is None:
+        return False
+    sizes = np.bincount(labels.codes[(stage.best(None) >= 0) & (labels.codes >= 0)])
+    return bool(((sizes > 0) & (sizes < LEAST_PATIENTS)).any())

@@ -1,0 +1,147 @@
+"""A stage's rule in words."""
+
+import re
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array
+from iqlearn.formula.table import Table
+from iqlearn.regimes.covariates import reference_patient
+from iqlearn.regimes.fitted import Stage
+from iqlearn.regimes.small_groups import LEAST_PATIENTS
+
+_MOST_GROUPS = 6
+_CLOSE_ENOUGH = 0.9
+
+
+def exact_rule(stage: Stage) -> str | None:
+    """The inequality that decides between two treatments, if one linear regression does."""
+    regression, *others = stage.regressions
+    features = regression._design.sample.features
+    if others or stage.chance or len(stage.labels) != 2 or features.feasible is not None:
+        return None
+    name, (first, second) = str(stage.labels.name), stage.labels
+    params = regression.params
+    slopes = (
+        stage.trial.direction
+        * params[params.index.isin(regression._design.names[features.main.shape[1] :])]
+    )
+    constant, slopes = slopes.get(name, 0.0), slopes.drop(name, errors="ignore")
+    if slopes.empty:
+        return f"Give {second if constant > 0 else first} to everyone."
+    # With large, close terms, a rounded rule can be a different one.
+    kept = regression._design.sample.solver.kept[features.main.shape[1] :]
+    columns = features.contrast[features.covered][:, kept]
+    exact = stage.trial.direction * params.iloc[-columns.shape[1] :].to_numpy()
+    for digits in range(4, 18):
+        rounded = np.array([float(f"{each:.{digits}g}") for each in exact])
+        if np.array_equal(columns @ rounded > 0, columns @ exact > 0):
+            break
+    terms = " ".join(
+        f"{'-' if slope < 0 else '+'} {abs(slope):.{digits}g} × {str(term)[len(name) + 1 :]}"
+        for term, slope in slopes.items()
+    )
+    coding = (
+        " " + regression._coding_note(stage.number - 1)
+        if any(t.name in terms for t in stage.trial.treatments[: stage.number - 1])
+        else ""
+    )
+    condition = f"{re.sub('^- ', '-', terms.removeprefix('+ '))} is above {-constant:.{digits}g}"
+    return f"Give {second} when {condition}; otherwise give {first}.{coding}"
+
+
+def covariates(stage: Stage) -> list[Hashable]:
+    names = [name for each in stage.designs for name in each.formula.columns]
+    names = [name for name in names if name != stage.labels.name]
+    if stage.needs_first_treatment:
+        names.append(stage.trial.treatment(1).name)
+    needed = (
+        name for each in stage.trial.treatments[: stage.number] for name in each.condition_columns
+    )
+    return list(dict.fromkeys([*names, *needed]))
+
+
+def simple_rule(stage: Stage) -> tuple[pd.DataFrame, pd.DataFrame, list[Hashable]]:
+    """A few groups that follow the rule closely, their typical patients, and the columns used."""
+    from sklearn.tree import DecisionTreeClassifier
+
+    best, table, names = stage.best(None), stage.designs[0].history.table, covariates(stage)
+    rows = best >= 0
+    splits = [(None, None, np.zeros(len(rows))), *_splits(table, names)]
+    matrix = np.nan_to_num(np.column_stack([values for *_, values in splits]))
+    options = {
+        "min_samples_leaf": LEAST_PATIENTS,
+        "min_impurity_decrease": 0.01,
+        "random_state": 0,
+    }
+    for size in range(2, _MOST_GROUPS + 1):
+        model = DecisionTreeClassifier(max_leaf_nodes=size, **options).fit(matrix[rows], best[rows])
+        if model.score(matrix[rows], best[rows]) >= _CLOSE_ENOUGH:
+            break
+    tree = model.tree_
+    groups, patients, used = {}, [], []
+
+    def verdicts(node: int) -> set[int]:
+        left, right = tree.children_left[node], tree.children_right[node]
+        return {int(tree.value[node].argmax())} if left < 0 else verdicts(left) | verdicts(right)
+
+    def visit(node: int, members: Array, conditions: dict[Any, str]) -> None:
+        if len(verdicts(node)) == 1:
+            arm = int(np.bincount(best[members]).argmax())
+            row = stage.labels[arm], int(members.sum()), np.mean(best[members] == arm)
+            groups[_join(conditions)] = row
+            patients.append(reference_patient(table, names, members, {}))
+            return
+        name, level, values = splits[tree.feature[node]]
+        used.append(name)
+        is_low = matrix[:, tree.feature[node]].astype(np.float32) <= tree.threshold[node]
+        cut = _short_number(values[members & is_low].max(), values[members & ~is_low].min())
+        for child, side in ((tree.children_left[node], True), (tree.children_right[node], False)):
+            text = f"{name} {'is at most' if side else 'is above'} {cut}"
+            if level is not None:
+                levels = [each for each in table[name].labels.categories if each != level]
+                text = (
+                    f"{name} is {level}"
+                    if not side
+                    else f"{name} is " + (f"{levels[0]}" if len(levels) == 1 else f"not {level}")
+                )
+            visit(child, members & (is_low == side), {**conditions, (name, level, side): text})
+
+    visit(0, rows, {})
+    index = pd.Index(list(groups), name="patients")
+    frame = pd.DataFrame(list(groups.values()), index, ["recommended", "number", "share given it"])
+    return frame, pd.DataFrame(patients, index), list(dict.fromkeys(used))
+
+
+def _join(conditions: dict[Any, str]) -> str:
+    """Keys are a column, a level or ``None``, and a side. Two bounds read as one range."""
+    phrases = []
+    for (name, level, is_low), text in conditions.items():
+        above = conditions.get((name, None, False)) if level is None else None
+        if above and is_low:
+            phrases.append(f"{above} but {text.removeprefix(f'{name} is ')}")
+        elif not (above and (name, None, True) in conditions):
+            phrases.append(text)
+    return " and ".join(phrases) or "Everyone"
+
+
+def _splits(table: Table, names: list[Hashable]) -> Iterator[tuple[Any, Any, Array]]:
+    for name in names:
+        column = table[name]
+        if column.kind == "number" and pd.Series(column.values).nunique() > 2:
+            yield name, None, column.values
+        else:
+            yield from (
+                (name, level, 1.0 * (column.labels == level)) for level in column.labels.categories
+            )
+
+
+def _short_number(low: float, high: float) -> str:
+    """The shortest number from ``low`` up to, but not reaching, ``high``."""
+    candidates = (
+        f"{each:.{digits}g}" for digits in range(1, 16) for each in ((low + high) / 2, low)
+    )
+    return f"{float(next((each for each in candidates if low <= float(each) < high), low)):.15g}"

@@ -1,0 +1,1 @@
+"""A trial's treatments, eligibility, outcomes, assignment and dropout."""

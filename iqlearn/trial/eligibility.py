@@ -1,0 +1,186 @@
+"""Who could be given what at each stage: eligibility and feasible sets."""
+
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array, quote
+from iqlearn.formula import syntax
+from iqlearn.formula.column import Column
+from iqlearn.formula.encoder import NOT_RANDOMISED
+from iqlearn.formula.labels import as_categorical, find_column, recode
+from iqlearn.formula.syntax import Chain, ColumnName, Literal
+from iqlearn.formula.table import StageTable, Table
+from iqlearn.formula.terms import Variable, bare, parse_variable
+from iqlearn.formula.variable import LearnedVariable, complete
+from iqlearn.formula.vectors import spellings
+
+
+class Condition:
+    """A boolean column or an expression, such as ``"R == 0"``. Treatments are their labels."""
+
+    def __init__(self, text: str, table: Table, functions: Mapping[str, Any]) -> None:
+        if not isinstance(text, str):
+            raise TypeError(f"A condition is a column name or text such as 'R == 0', not {text!r}.")
+        self.text, names = text, table.frame.columns
+        name = find_column(text, names)
+        variable = parse_variable(text, names, functions) if name is None else bare(name)
+        if variable.is_column and table[variable.columns[0]].kind == "label":
+            levels = table[variable.columns[0]].labels.categories
+            raise ValueError(f'{text!r} holds {quote(levels)}. Write a test: "{text} == ...".')
+        self.columns = list(variable.columns)
+        _check_labels(variable, table)
+        known = complete([variable], table, functions)
+        if not known.any():
+            raise ValueError(f"{text!r} cannot be told for any patient: its columns are empty.")
+        self._variable = LearnedVariable(variable, table, np.flatnonzero(known), functions)
+
+    def evaluate(self, table: Table) -> tuple[Array, Array]:
+        """The rows where it is true, and those where it is false. With a gap it is neither."""
+        found = self._variable.evaluate(table, slice(None))
+        if found.is_labels or not np.isin(found.values[~found.gap], (0, 1)).all():
+            raise ValueError(f"{self.text!r} must be true or false. Write a test, as in 'R == 0'.")
+        return found.values == 1, found.values == 0
+
+
+def _check_labels(variable: Variable, table: Table) -> None:
+    """A misspelt label would quietly match nobody."""
+    for node in syntax.walk(variable.tree):
+        if not isinstance(node, Chain) or node.operators[0] not in ("==", "!=", "%in%"):
+            continue
+        names = [each.name for each in node.operands if isinstance(each, ColumnName)]
+        listed = [
+            each
+            for operand in node.operands
+            for each in (syntax.children(operand) if node.operators[0] == "%in%" else [operand])
+        ]
+        values = [each.value for each in listed if isinstance(each, Literal)]
+        for name, value in itertools.product(names, values):
+            if table[name].kind == "label" or isinstance(value, str):
+                levels = table[name].labels.categories.tolist()
+                if len(levels) > 1 and not any(spellings(value) & spellings(e) for e in levels):
+                    raise ValueError(f"{name!r} is never {value!r}. It holds {quote(levels)}.")
+
+
+@dataclass(frozen=True)
+class Treatment:
+    """One stage's treatment. ``arms`` holds each row's position in ``labels``, or −1.
+
+    ``feasible`` holds a condition for each restricted arm. ``never_after`` holds the arms that the
+    design rules out after an earlier treatment's label, and ``unseen_after`` those that never
+    followed it but may have been possible.
+    """
+
+    name: str
+    labels: tuple[Hashable, ...]
+    arms: Array
+    eligible: Condition | None = None
+    feasible: Mapping[int, Condition] = field(default_factory=dict)
+    never_after: Mapping[tuple[str, Hashable], list[int]] = field(default_factory=dict)
+    unseen_after: Mapping[tuple[str, Hashable], list[int]] = field(default_factory=dict)
+
+    @property
+    def coding(self) -> Array:
+        """−1 and +1 for two levels; otherwise an indicator for each level but the first."""
+        size = len(self.labels)
+        return np.array([[-1.0], [1.0]]) if size == 2 else np.eye(size)[:, 1:]
+
+    @property
+    def code_names(self) -> list[str]:
+        if len(self.labels) == 2:
+            return [self.name]
+        return [f"{self.name}[T.{label}]" for label in self.labels[1:]]
+
+    @property
+    def condition_columns(self) -> list[Hashable]:
+        """What must be known of a patient to tell which treatments are open."""
+        conditions = [*filter(None, [self.eligible]), *self.feasible.values()]
+        names = [name for each in conditions for name in each.columns]
+        return list(dict.fromkeys([*names, *(name for name, _ in self.never_after)]))
+
+    def describe(self) -> list[str]:
+        lines = [f"{self.name} was randomised where {self.eligible.text}"] if self.eligible else []
+        lines += [
+            f"{self.name} = {self.labels[a]} is feasible where {c.text}"
+            for a, c in self.feasible.items()
+        ]
+        verdicts = (
+            (self.never_after, "taken as infeasible"),
+            (self.unseen_after, "that may be chance, so it is taken as feasible"),
+        )
+        for cells, verdict in verdicts:
+            for (name, label), arms in cells.items():
+                labels = " or ".join(str(self.labels[arm]) for arm in arms)
+                lines.append(
+                    f"{self.name} is never {labels} after {name} = {label}: {verdict}, unless "
+                    "feasible= says otherwise"
+                )
+        return lines
+
+
+@dataclass(frozen=True)
+class History:
+    """Patients as one stage sees them. A row with unknown eligibility is neither of the two."""
+
+    table: Table
+    eligible: Array
+    skipped: Array
+    feasible: Array | None = None
+
+    @property
+    def can_choose(self) -> Array:
+        return self.eligible if self.feasible is None else self.eligible & self.feasible.any(axis=1)
+
+    @property
+    def is_restricted(self) -> bool:
+        return self.feasible is not None or bool(self.skipped.any())
+
+    @property
+    def needs(self) -> dict[str, Array]:
+        known = {"eligibility unknown": self.eligible, "feasible set unknown": self.can_choose}
+        return {"not eligible": ~self.skipped, **known}
+
+
+def eligibility(
+    rule: Condition | None, earlier: Sequence[Treatment], table: Table, like: Table | None = None
+) -> History:
+    """A stage's view of ``table``. For new patients, ``like`` is its view of the training rows."""
+    everyone = np.ones(len(table), dtype=bool)
+    eligible, skipped = rule.evaluate(table) if rule else (everyone, ~everyone)
+    replaced: dict[Hashable, Column] = {}
+    for each in earlier:
+        if each.eligible and table.spelling(each.name) in table.frame.columns:
+            was_eligible, was_skipped = each.eligible.evaluate(table)
+            labels = StageTable(table, was_eligible, {}, None)[each.name].labels
+            if NOT_RANDOMISED not in labels.categories:
+                labels = labels.add_categories([NOT_RANDOMISED])
+            labels[was_skipped] = NOT_RANDOMISED
+            replaced[each.name] = Column("label", as_categorical(labels))
+    if rule or replaced:
+        table = StageTable(table, eligible, replaced, like)
+    return History(table, eligible, skipped)
+
+
+def with_feasible_sets(history: History, treatment: Treatment) -> History:
+    if not treatment.feasible and not treatment.never_after:
+        return history
+    table = history.table
+    feasible = np.ones((len(table), len(treatment.labels)), dtype=bool)
+    known = history.eligible.copy()
+    for arm, condition in treatment.feasible.items():
+        feasible[:, arm], is_not = condition.evaluate(table)
+        known &= feasible[:, arm] | is_not
+    for (name, label), arms in treatment.never_after.items():
+        feasible[np.ix_(recode(table[name].labels, [label]) == 0, np.array(arms))] = False
+        known &= table[name].present
+    return History(table, history.eligible, history.skipped, feasible & known[:, None])
+
+
+def patterns(*columns: Array) -> Array:
+    """A number for each distinct row of some integer or boolean columns."""
+    frame = pd.DataFrame(np.column_stack(columns))
+    return frame.groupby(list(frame.columns)).ngroup().to_numpy()

@@ -1,0 +1,265 @@
+"""One regression of a trial: its formula checked, its rows settled and its design built."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from iqlearn.common import Array, count, naming, quote
+from iqlearn.core.features import Features, Sample
+from iqlearn.core.least_squares import LeastSquares
+from iqlearn.formula.encoder import Encoder
+from iqlearn.formula.rows import check_enough_rows, prepare_solver, present_rows, settle_rows
+from iqlearn.formula.terms import Formula, Term, Variable, bare
+from iqlearn.trial.eligibility import History, Treatment
+from iqlearn.trial.outcome import Outcome, read_outcome
+from iqlearn.trial.trial import Trial
+
+
+@dataclass(frozen=True)
+class Regression:
+    """The design of one regression.
+
+    ``left_out`` counts the rows that it does not use, by the first reason that applies.
+    ``reward`` is the left side of the formula.
+    """
+
+    title: str
+    trial: Trial
+    stage: int
+    formula: Formula
+    reward: Outcome | None
+    encoder: Encoder
+    names: tuple[str, ...]
+    sample: Sample
+    left_out: Mapping[str, int]
+
+    @property
+    def treatment(self) -> Treatment:
+        return self.trial.treatment(self.stage)
+
+    @property
+    def history(self) -> History:
+        return self.trial.histories[self.stage - 1]
+
+    @property
+    def column_terms(self) -> list[Term]:
+        """The term behind each coefficient."""
+        return _column_terms(self.encoder, self.treatment)
+
+    def features(self, history: History) -> Features:
+        """The terms of new patients."""
+        with naming(self.title):
+            return _encode(self.encoder, history, self.treatment)
+
+    def within(
+        self, title: str, group: Mapping[str, Array], needs: Mapping[str, Array]
+    ) -> "Regression":
+        """The same terms for one group of the rows, such as the eligible.
+
+        Terms that cannot vary within the group are left out. Rows of the group that fail ``needs``
+        are not used, but the fit must be able to predict for them.
+        """
+        with naming(title):
+            sample = self.sample
+            used, left_out = settle_rows(self.trial.table, {**group, **needs}, sample.used)
+            subset = sample.on(sample.features, used)
+            left_out = {**self.left_out, **left_out}
+            check_enough_rows(
+                np.array(self.names)[subset.solver.kept].tolist(), used, left_out, self.encoder
+            )
+            members = np.logical_and.reduce([sample.used, *group.values()])
+            self._check_can_predict(subset, sample.features.matrix(sample.arms)[members])
+        return replace(self, title=title, sample=subset, left_out=left_out)
+
+    def _check_can_predict(self, sample: Sample, design: Array) -> None:
+        if stranded := np.sum(~sample.solver.can_predict(design)):
+            aliased = np.array(self.names)[~sample.solver.kept].tolist()
+            raise ValueError(
+                f"{count(stranded, 'patient')} would need an effect that the rows used cannot "
+                f"estimate, among {quote(aliased)}. Use fewer terms, merge rare levels, or declare "
+                "with feasible= who could not receive a treatment."
+            )
+
+
+def design_regression(
+    title: str,
+    trial: Trial,
+    stage: int,
+    text: str,
+    needs: Mapping[str, Array] | None = None,
+    *,
+    needs_treatment: bool = True,
+    takes_reward: bool = True,
+    takes_offset: bool = True,
+    fills_reward: bool = False,
+    later_rewards: Sequence[Variable] = (),
+) -> Regression:
+    """A regression on the rows that are eligible, have its terms and reward, and meet ``needs``."""
+    with naming(title):
+        formula = trial.parse(text)
+        treatment, history = trial.treatment(stage), trial.histories[stage - 1]
+        reward = read_reward(trial, stage, formula, takes_reward)
+        future = [trial.outcome.variable, *later_rewards, *([reward.variable] if reward else [])]
+        _check_time_order(formula, trial, stage, future)
+        if formula.offsets and not takes_offset:
+            raise ValueError(
+                f"{formula.offsets[0].label} is part of a Q-value, which this model does not "
+                "predict. Leave it out."
+            )
+        if needs_treatment and bare(treatment.name) not in formula.variables:
+            raise ValueError(
+                f"{text!r} leaves out the treatment {treatment.name!r}. Add it, alone or with the "
+                f"covariates that may tailor it: {treatment.name} * (...)."
+            )
+        every_need = {**trial.needs, **history.needs, **(needs or {})}
+        if reward is not None and (not fills_reward or trial.missing == "raise"):
+            every_need |= present_rows(
+                [reward.variable], trial.table, trial.functions, trial.missing
+            )
+        variables = [bare(treatment.name), *formula.variables]
+        terms = present_rows(
+            variables, history.table, trial.functions, trial.missing, history.eligible
+        )
+        for reason, met in terms.items():
+            every_need[reason] = every_need[reason] & met if reason in every_need else met
+        used, left_out = settle_rows(trial.table, every_need)
+        _check_arms(treatment, used)
+
+        labels: dict[Hashable, Sequence[Hashable]] = {t.name: t.labels for t in trial.treatments}
+        encoder = _learn_terms(formula, trial, stage, used, labels)
+        names = encoder.names[0] + [
+            code if name == "Intercept" else f"{code}:{name}"
+            for code in treatment.code_names
+            for name in encoder.names[1]
+        ]
+        check_enough_rows(names, used, left_out, encoder)
+        features = _encode(encoder, history, treatment)
+        if stage > 1:
+            features = replace(features, first_arms=trial.treatment(1).arms)
+        # Where the design itself ties treatments together, some of their terms are redundant.
+        may_alias = None
+        if history.is_restricted:
+            may_alias = np.append(
+                encoder.uses(labels), np.ones(features.size - features.main.shape[1], bool)
+            )
+        solver = prepare_solver(
+            features.matrix(treatment.arms), used, names, trial.weights, may_alias
+        )
+        sample = Sample(features, treatment.arms, used, solver, trial.clusters)
+        design = Regression(
+            title, trial, stage, formula, reward, encoder, tuple(names), sample, left_out
+        )
+        for arm, is_open in enumerate(features.options.T if solver.aliased else ()):
+            design._check_can_predict(sample, features.matrix(arm)[is_open])
+    return design
+
+
+def read_reward(
+    trial: Trial, stage: int, formula: Formula, is_allowed: bool = True
+) -> Outcome | None:
+    """The left side of a formula: at the last stage the outcome, and before it a stage's reward."""
+    variable = formula.outcome
+    if variable is None:
+        return None
+    if stage == len(trial.treatments) and is_allowed:
+        return trial.outcome
+    if variable == trial.outcome.variable or not is_allowed:
+        raise ValueError(
+            f"its response comes from stage {stage + 1}, so {variable.label!r} cannot stand on the "
+            "left. Start the formula with '~'."
+        )
+    return read_outcome(trial.table, variable, trial.functions)
+
+
+def _encode(encoder: Encoder, history: History, treatment: Treatment) -> Features:
+    found = encoder.encode(history.table, history.can_choose)
+    main, contrast = found.matrices
+    return Features(main, contrast, treatment.coding, found.covered, history.feasible, found.offset)
+
+
+def _column_terms(encoder: Encoder, treatment: Treatment) -> list[Term]:
+    contrast = [(bare(treatment.name), *term) for term in encoder.terms(1)]
+    return encoder.terms(0) + contrast * len(treatment.code_names)
+
+
+def _check_time_order(formula: Formula, trial: Trial, stage: int, outcomes: list[Variable]) -> None:
+    columns = set(formula.columns)
+    future = [each.name for each in trial.treatments[stage:] if each.name in columns]
+    # A change score shares its baseline with the covariates; only the whole of it is the outcome.
+    future += dict.fromkeys(each.label for each in outcomes if columns.issuperset(each.columns))
+    if future:
+        raise ValueError(
+            f"the formula uses {quote(future)}, which is not known when the stage-{stage} "
+            "treatment is chosen. List only earlier columns; a dot brings in every column."
+        )
+    for variable in formula.variables:
+        for position, treatment in enumerate(trial.treatments[:stage], start=1):
+            name = treatment.name
+            allowed = position < stage and name in variable.only_compared
+            if not variable.is_column and name in variable.columns and not allowed:
+                raise ValueError(
+                    f"the treatment {name!r} stands inside {variable.label}. Treatments are coded "
+                    f"for you: write {name} alone, or in an interaction such as {name}:x."
+                )
+
+
+def _learn_terms(
+    formula: Formula,
+    trial: Trial,
+    stage: int,
+    used: Array,
+    labels: Mapping[Hashable, Sequence[Hashable]],
+) -> Encoder:
+    """For the terms without the treatment, and those with it, from which it is then removed."""
+    treatment, history = trial.treatment(stage), trial.histories[stage - 1]
+
+    def learn(terms: list[Term]) -> Encoder:
+        main = [term for term in terms if bare(treatment.name) not in term]
+        parts = sorted(main, key=bool), sorted(_without(treatment, terms), key=bool)
+        return Encoder(parts, formula.offsets, history.table, used, trial.functions, labels)
+
+    implied = _implied_terms(formula, trial, stage)
+    encoder = learn([*formula.terms, *implied])
+    if not implied:
+        return encoder
+    # An implied term is not needed where others span it, as bs(x) spans x.
+    matrix = _encode(encoder, history, treatment).matrix(treatment.arms)
+    terms = _column_terms(encoder, treatment)
+    is_implied = np.array([set(term) in map(set, implied) for term in terms])
+    order = np.argsort(is_implied, kind="stable")
+    adds_to_span = order[LeastSquares(matrix[:, order], used).kept]
+    needed = [
+        term for term in implied if any(set(terms[each]) == set(term) for each in adds_to_span)
+    ]
+    return encoder if needed == implied else learn([*formula.terms, *needed])
+
+
+def _implied_terms(formula: Formula, trial: Trial, stage: int) -> list[Term]:
+    """For a factor in R, A:x without x gives every arm its own slope. Our codes need x for that.
+
+    Only a column that itself holds −1 and 1 is a number, whose product with x has opposite slopes.
+    """
+    terms = list(formula.terms)
+    for position, treatment in enumerate(trial.treatments[:stage], start=1):
+        is_number = set(treatment.labels) == {-1, 1} and not formula.has_nesting
+        is_coded_by_patsy = position < stage and len(treatment.labels) != 2
+        if not is_number and not is_coded_by_patsy:
+            present = set(map(frozenset, terms))
+            terms += [term for term in _without(treatment, terms) if frozenset(term) not in present]
+    return terms[len(formula.terms) :]
+
+
+def _without(treatment: Treatment, terms: Sequence[Term]) -> list[Term]:
+    """The terms that hold a treatment, with it taken out."""
+    own = bare(treatment.name)
+    return [tuple(each for each in term if each != own) for term in terms if own in term]
+
+
+def _check_arms(treatment: Treatment, used: Array) -> None:
+    sizes = np.bincount(treatment.arms[used], minlength=len(treatment.labels))
+    if absent := [label for label, size in zip(treatment.labels, sizes, strict=True) if not size]:
+        raise ValueError(
+            f"none of the {count(used.sum())} that can be used has {treatment.name!r} equal to "
+            f"{quote(absent)}. Fill in those patients' gaps, or remove their rows."
+        )
