@@ -7,10 +7,9 @@ import sys
 from collections import Counter
 
 import numpy as np
+from combinations import REFUSALS, Combination, errors
 from joblib import Parallel, delayed
 from measure import report
-
-from combinations import REFUSALS, Combination, errors
 
 MOST_ERRORS = 4
 

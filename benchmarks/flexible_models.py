@@ -2,12 +2,11 @@
 
 import numpy as np
 import pandas as pd
+from designs import wavy, wavy_q1
 from measure import report
 from sklearn.ensemble import GradientBoostingRegressor
 
 import iqlearn as iq
-
-from designs import wavy, wavy_q1
 
 TRIALS = 20
 NEW = pd.DataFrame({"x": np.linspace(-2, 2, 201)})

@@ -1,17 +1,12 @@
 """Timing, memory, coverage and verdicts for the benchmark scripts."""
 
-import sys
 import time
 import tracemalloc
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-
-# The designs with known truths are shared with the tests.
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 
 def best_seconds(*tasks: Callable[[], object], repeats: int = 3) -> list[float]:

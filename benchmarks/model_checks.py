@@ -2,11 +2,10 @@
 
 import numpy as np
 import pandas as pd
+from designs import BUILDING, FAULTS, with_fault
 from measure import report
 
 import iqlearn as iq
-
-from designs import BUILDING, FAULTS, with_fault
 
 TRIALS = 1_000
 

@@ -1,13 +1,12 @@
 """Real SMARTs: convergence at large n, coverage at n = 300, and the honesty of cross-fitting."""
 
+import designs
 import numpy as np
 import pandas as pd
+from designs import OPTIONS, STAGE1, STAGE2, Responders
 from measure import covers, report
 
 import iqlearn as iq
-
-import designs
-from designs import OPTIONS, STAGE1, STAGE2, Responders
 
 TRIALS, LARGE = 1_000, 1_000_000
 NEW = pd.DataFrame({"x": [-1.5, -0.5, 0.5, 1.5]})

@@ -4,11 +4,10 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
+from designs import RISK, risky
 from measure import best_seconds, report
 
 import iqlearn as iq
-
-from designs import RISK, risky
 
 LARGE, FUTURE, TRIALS = 100_000, 400_000, 300
 TARGETS = {"threshold": iq.Threshold(-0.5), "quantile": iq.Quantile(0.2)}

@@ -2,7 +2,7 @@
 
 from iqlearn import simulate
 from iqlearn.adaptive.debiased import DebiasedLasso, DebiasedOLS, calibrate_nu
-from iqlearn.adaptive.linear_results import DebiasedResults
+from iqlearn.adaptive.linear_results import DebiasedResults, LinearResults
 from iqlearn.common import IQLearnWarning
 from iqlearn.evaluation.embedded import EmbeddedRegimes
 from iqlearn.evaluation.targets import Quantile, Threshold
@@ -11,9 +11,12 @@ from iqlearn.example_data import load_dataset
 from iqlearn.regimes.comparison import Comparison, compare
 from iqlearn.regimes.iq.iq_learning import IQLearning, combine, fit_stage2
 from iqlearn.regimes.iq.iq_results import IQLearningResults
+from iqlearn.regimes.iq.stepwise import MeanResults, PerTreatment, Stage2Results, VarianceResults
+from iqlearn.regimes.last_stage import LastStageResults
 from iqlearn.regimes.q_learning import QLearning, QLearningResults
+from iqlearn.regimes.regime_results import RegimeResults
 from iqlearn.regimes.regression_results import RegressionResults
-from iqlearn.reporting.summary import Summary
+from iqlearn.reporting.summary import Section, Summary
 
 __version__ = "0.1.0"
 
@@ -26,13 +29,21 @@ __all__ = [
     "IQLearnWarning",
     "IQLearning",
     "IQLearningResults",
+    "LastStageResults",
+    "LinearResults",
+    "MeanResults",
+    "PerTreatment",
     "QLearning",
     "QLearningResults",
     "Quantile",
+    "RegimeResults",
     "RegressionResults",
+    "Section",
+    "Stage2Results",
     "Summary",
     "Threshold",
     "Value",
+    "VarianceResults",
     "calibrate_nu",
     "combine",
     "compare",

@@ -28,8 +28,14 @@ class IQLearnWarning(UserWarning):
     Examples
     --------
     >>> import warnings
+    >>> import iqlearn as iq
+    >>> model = iq.DebiasedOLS("y ~ lag^2", iq.simulate.autoregression(0.5))
     >>> with warnings.catch_warnings():
-    ...     warnings.simplefilter("error", IQLearnWarning)  # treat each as an error
+    ...     warnings.simplefilter("error", IQLearnWarning)
+    ...     model.fit()
+    Traceback (most recent call last):
+    iqlearn.common.IQLearnWarning: In a formula, lag^2 means just lag, as in R. For the power, \
+write I(lag^2).
     """
 
 
@@ -83,6 +89,11 @@ def check_choice(option: str, value: object, choices: Collection[object]) -> Non
 def check_alpha(alpha: float) -> None:
     if not 0 < alpha < 1:
         raise ValueError(f"alpha must lie between 0 and 1 (0.05 for 95%), not {alpha!r}.")
+
+
+def check_share(name: str, share: float) -> None:
+    if not 0 <= share <= 1:
+        raise ValueError(f"{name} must lie between 0 and 1, not {share!r}.")
 
 
 def check_reps(reps: int) -> None:

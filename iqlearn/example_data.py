@@ -17,6 +17,10 @@ def load_dataset(name: str) -> pd.DataFrame:
     name : {"weight_loss", "adhd", "dosing"}
         ``datasets/README.md`` is the codebook.
 
+    Returns
+    -------
+    DataFrame
+
     Examples
     --------
     >>> load_dataset("weight_loss").shape

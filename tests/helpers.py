@@ -4,12 +4,16 @@ import numpy as np
 import pandas as pd
 
 import iqlearn as iq
+from iqlearn.regimes.regime_results import record_of
 
 TREATMENTS = ("A1", "A2")
 STAGE2 = "y ~ age + female + score + A1 + mid + A2 * (female + mid)"
 STAGE1 = "~ age + female + A1 * score"
 # The published estimator, which is the same however many stage-1 terms a test leaves out.
 PUBLISHED = {"treatments": TREATMENTS, "pseudo_outcome": "fitted"}
+# The empirical density's delta method bins the residuals. One on the wrong side of a patient's cut
+# moves a slope by 2/n, so with arms of about a hundred the match is to about a per cent.
+TABULATION = 0.01
 
 
 def fit_iq(data, formula=STAGE2, main=STAGE1, **options):
@@ -53,6 +57,17 @@ def learn_q(data, first="~ A1 * x", second="y ~ A1 * x + A2 * s", **options):
 
 def learn_iq(data, first="~ A1 * x", second="y ~ A1 * x + A2 * s", **options):
     return iq.IQLearning(second, data, treatments=TREATMENTS, main=first, **options).fit()
+
+
+def drawn_counts(fit, reps, m):
+    """The resamples behind the default seed."""
+    units = record_of(fit).stages[0].units
+    return units.weights(units.counts(reps, m, np.random.default_rng(0))).astype(int)
+
+
+def stage1_estimand(fit, new, contrasts):
+    stage = record_of(fit).stages[0]
+    return stage.estimand(stage.patients(new), np.array(contrasts))
 
 
 def all_q_values(fit, new=None):

@@ -8,7 +8,6 @@ from sklearn.linear_model import Lasso
 from statsmodels.stats.multitest import multipletests
 
 import iqlearn as iq
-from iqlearn.adaptive import lasso as debiased_lasso
 from iqlearn.adaptive import nodewise
 from iqlearn.adaptive.lasso import segments
 
@@ -35,10 +34,27 @@ def plain_scores(reference, rows, a):
 
 
 @pytest.mark.parametrize("batch", ["batch", None])
-def test_it_equals_a_plain_implementation(log, batch, monkeypatch):
-    monkeypatch.setattr(nodewise, "_TOLERANCE", 1e-9)
-    monkeypatch.setattr(nodewise, "_MOST_ITERATIONS", 50_000)
-    monkeypatch.setattr(debiased_lasso, "_refit_columns", lambda _, __, selected, *___: selected)
+def plain_refit_columns(x, selected):
+    """As the manual has it, for more than n/4 columns of which none is rare."""
+    n, unit = len(x), (x - x.mean(axis=0)) / x.std(axis=0)
+    fitted = unit[:, selected] @ np.linalg.lstsq(unit[:, selected], unit, rcond=None)[0]
+    correlation = np.abs(np.corrcoef(x.T) - np.eye(x.shape[1])).max(axis=0)
+    refitted = selected.copy()
+    for group in (fitted.var(axis=0) > 0.5, *(correlation > level for level in (0.9, 0.6, 0.3))):
+        if np.sum(group & ~selected) <= n / 8 and np.sum(group | refitted) <= n / 3:
+            refitted |= group
+    assert refitted.sum() > selected.sum()
+    return refitted
+
+
+@pytest.mark.parametrize("batch", ["batch", None])
+@pytest.mark.parametrize("is_converged", [False, True])
+def test_it_equals_a_plain_implementation(log, batch, is_converged, monkeypatch):
+    """As shipped, the directions stop early. That may cost a tenth of a standard error."""
+    if is_converged:
+        monkeypatch.setattr(nodewise, "_TOLERANCE", 1e-9)
+        monkeypatch.setattr(nodewise, "_MOST_ITERATIONS", 50_000)
+    log = log.assign(x21=log.x20 + 0.3 * log.x21, x31=log.x30 + 0.7 * log.x31)
     names = ["x1", "x4"]
     results = fit(log, "y ~ . - batch", batch, coefficients=names, cov_type="nonrobust")
     x, y = log.filter(like="x").to_numpy(), log.y.to_numpy()
@@ -47,9 +63,10 @@ def test_it_equals_a_plain_implementation(log, batch, monkeypatch):
     penalty = np.sqrt(np.mean(results.naive.resid**2) * 2 * np.log(140) / 120)
     np.testing.assert_allclose([*gradient[lasso != 0], gradient.max()], penalty, rtol=2e-3)
 
-    kept = np.column_stack([np.ones(120), centred[:, lasso != 0]])
+    refitted = plain_refit_columns(x, lasso != 0)
+    kept = np.column_stack([np.ones(120), centred[:, refitted]])
     refit = np.zeros((140, 120))
-    refit[lasso != 0] = np.linalg.pinv(kept)[1:]
+    refit[refitted] = np.linalg.pinv(kept)[1:]
     annihilator = np.eye(120) - kept @ np.linalg.pinv(kept)
     noise = np.sqrt(y @ annihilator @ y / (120 - kept.shape[1]))
     for name, a in zip(names, (0, 3), strict=True):
@@ -57,8 +74,10 @@ def test_it_equals_a_plain_implementation(log, batch, monkeypatch):
         for rows, reference in segments(120, np.array([60, 120]) if batch else None):
             z[rows] = plain_scores(x[reference], x[rows], a)
         weights = refit[a] + annihilator @ z / (z @ centred[:, a])
-        assert_close(results.params[name], weights @ y, 1e-6)
-        assert_close(results.bse[name], noise * np.linalg.norm(weights), 1e-6)
+        error = noise * np.linalg.norm(weights)
+        tolerance = 1e-6 if is_converged else error / 10
+        assert_close([results.params[name], results.bse[name]], [weights @ y, error], tolerance)
+    assert results.df_resid == 120 - kept.shape[1]
 
 
 def test_episodes_look_only_backwards():

@@ -40,20 +40,20 @@ def text(results):
     return " ".join(str(results.summary()).split())
 
 
-@pytest.mark.parametrize(
-    ("options", "estimate", "variances"),
-    [
-        ({"nu": 1}, [0.45833333, 2.66666667], None),
-        ({}, [0.38666667, 2.82131670], [0.72282222, 1.09256361]),
-        ({"batch": "wave"}, [0.56771546, 2.86456908], [0.70010980, 1.05016471]),
-    ],
-)
-def test_the_fixed_case(options, estimate, variances):
-    results = iq.DebiasedOLS("y ~ x", FIXED, **options).fit(cov_type="nonrobust")
-    assert_close(results.naive.params, [0.5, 3])
-    assert_close(results.params, estimate, 1e-8)
-    if variances:
-        assert_close(results.bse**2, variances, 1e-8)
+@pytest.mark.parametrize("nu", [None, 1])
+def test_batches_equal_their_formula(nu):
+    design, y = np.column_stack([np.ones(6), FIXED.x]), FIXED.y.to_numpy()
+    information, bias_matrix, weights = design.T @ design / 6, np.eye(2), []
+    for end in (3, 6):
+        rows = design[end - 3 : end]
+        information = information + rows.T @ rows
+        penalty = (6 - end + 1) / (2 * end) * information if nu is None else nu * np.eye(2)
+        weights.append(rows @ np.linalg.inv(rows.T @ rows + penalty) @ bias_matrix.T)
+        bias_matrix = bias_matrix - weights[-1].T @ rows
+    total = np.vstack(weights) + np.linalg.pinv(design).T @ bias_matrix.T
+    results = fit(FIXED, "y ~ x", batch="wave", nu=nu, cov_type="nonrobust")
+    assert_close(results.params, y @ total)
+    assert_close(results.cov_params(), smf.ols("y ~ x", FIXED).fit().scale * total.T @ total)
 
 
 def plain_loop(design, nu=None, c=2):
@@ -230,10 +230,13 @@ def test_plots_and_pickles(log):
     assert text(pickle.loads(pickle.dumps(results))) == text(results)
 
 
-def test_an_arm_of_three_rows_gets_the_quantile_of_three_rows(log):
-    results = fit(log.assign(arm=["B"] * 3 + ["A"] * 237, wave=1), "y ~ 0 + arm", batch="wave")
-    quantiles = (results.conf_int().upper - results.params) / results.bse
-    assert_close(quantiles, stats.t.ppf(0.975, [238, 2 * 1.09]))
+def test_an_arm_of_three_noisy_rows_gets_about_students_interval(log):
+    """Student's t on that arm alone is exact, whatever the noise of the other."""
+    data = log.assign(arm=["B"] * 3 + ["A"] * 237, wave=1)
+    data.loc[:2, "y"] *= 20
+    results = fit(data, "y ~ 0 + arm", batch="wave")
+    lower, upper = stats.ttest_1samp(data.y[:3], 0).confidence_interval()
+    assert_close(results.conf_int().loc["arm[B]"], [lower, upper], 0.05 * (upper - lower))
     assert_close(results.t_test("arm[B]").conf_int(), results.conf_int().loc[["arm[B]"]])
 
 

@@ -4,12 +4,21 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from helpers import STAGE1, STAGE2, all_q_values, assert_close, fit_iq, fit_q, random_trial
+from helpers import (
+    STAGE1,
+    STAGE2,
+    all_q_values,
+    assert_close,
+    fit_iq,
+    fit_q,
+    random_trial,
+    stage1_estimand,
+)
 from scipy import integrate, stats
 
 import iqlearn as iq
 from iqlearn.core.least_squares import LeastSquares
-from iqlearn.core.steps import Fits, training_terms
+from iqlearn.core.steps import Fits
 from iqlearn.regimes.iq.densities import empirical_mean_abs, normal_mean_abs
 
 
@@ -59,13 +68,13 @@ def test_empirical_gain_equals_the_plain_average(points):
 @pytest.mark.parametrize("fit_regime", [fit_iq, fit_q])
 def test_count_weights_equal_a_refit_on_repeated_rows(fit_regime):
     trial = random_trial(0, gaps=True)
-    stage = fit_regime(trial)._stages[0]
+    known = trial[trial.age.notna()]
+    estimand = stage1_estimand(fit_regime(trial), known, np.eye(2))
     counts = np.random.default_rng(1).poisson(1, (12, len(trial)))
-    batched = stage.q_function.q_values(Fits(1.0 * counts), training_terms(stage.q_function))
-    known = trial.age.notna().to_numpy()
+    batched = estimand.evaluate(Fits(1.0 * counts))
     for resample in (0, 5, 11):
         refit = fit_regime(trial.loc[trial.index.repeat(counts[resample])])
-        assert_close(batched[:, resample].T[known], refit.predict(trial[known]), 1e-8)
+        assert_close(batched[resample], refit.predict(known), 1e-8)
 
 
 def test_each_regression_uses_every_row_that_can_inform_it():

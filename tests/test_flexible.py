@@ -7,16 +7,16 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from helpers import STAGE1, STAGE2, TREATMENTS, assert_close, fit_iq, fit_q
+from designs import OPTIONS, Responders, mean_abs, wavy, wavy_q1
+from helpers import STAGE1, STAGE2, TREATMENTS, assert_close, drawn_counts, fit_iq, fit_q
 from scipy import stats
 from sklearn.ensemble import GradientBoostingRegressor, RandomForestRegressor
 from sklearn.linear_model import LinearRegression
 from sklearn.neighbors import KNeighborsRegressor
 
 import iqlearn as iq
-from iqlearn.evaluation.evaluator import Valuation
-
-from designs import OPTIONS, Responders, mean_abs, wavy, wavy_q1
+from iqlearn.regimes.regime_results import record_of
+from iqlearn.regimes.regime_values import evaluation_of, policy_of
 
 
 def test_linear_regression_gives_the_formula_models_mean_fits(trial):
@@ -56,7 +56,9 @@ def test_a_forest_is_repeatable_and_works_everywhere():
     for again in (fit.update(), pickle.loads(pickle.dumps(fit))):
         assert_close(again.predict(), fit.predict())
     assert "out of fold" in str(fit.summary())
-    assert fit.value().se > 0
+    weighted, augmented = (fit.value((1, 1), method=method) for method in ("ipw", "aipw"))
+    assert 0.5 * weighted.se < augmented.se < weighted.se
+    assert abs(augmented.estimate - Responders().value((1, 1))) < 3 * augmented.se
     limits = [each.effect_conf_int(data[:2], reps=20) for each in (fit, fit.update(n_jobs=2))]
     assert_close(*limits)
     for figure in (fit.plot_rule("x"), fit.plot_density(), fit.plot_diagnostics()):
@@ -105,7 +107,10 @@ def test_a_family_is_fitted_and_integrated(trial, family):
     centre, scale = fit.contrast_mean.fittedvalues[0], fit.contrast_mean.resid.std()
     gain = distribution(*params).expect(lambda e: abs(centre + scale * e))
     assert_close(fit.predict().loc[0, trial.A1[0]], fit.main.fittedvalues[0] + gain, 1e-3)
-    assert (fit.q_conf_int(trial[:1], reps=20).diff(axis=1).upper > 0).all()
+    limits = fit.q_conf_int(trial[:1], method="percentile", reps=3, alpha=0.5)
+    resamples = (trial.loc[trial.index.repeat(row)] for row in drawn_counts(fit, 3, len(trial)))
+    refits = [fit.update(data=resample).predict(trial[:1]).iloc[0] for resample in resamples]
+    assert_close(limits[["lower", "upper"]].T, np.sort(refits, axis=0)[[0, 2]], 1e-3)
     fit.plot_density().savefig(io.BytesIO(), dpi=20)
 
 
@@ -118,7 +123,8 @@ def test_compare_equals_a_plain_cross_validation(trial):
     fits = {"IQ": fit_iq(trial, density="normal", contrast_variance="~ 1"), "Q": fit_q(trial)}
     comparison = iq.compare(fits)
     stage2, scores = [], []
-    for rows, _ in Valuation(fits["IQ"], "aipw", None).learned(5, 0).parts:
+    record = record_of(fits["IQ"])
+    for rows, _ in policy_of(record, evaluation_of(record, "aipw", None), None, True, 5, 0).folds:
         held, refit = trial[rows], fits["IQ"].update(data=trial[~rows])
         stage2 += list((held.y - smf.ols(STAGE2, trial[~rows]).fit().predict(held)) ** 2)
         mean = smf.ols("d" + STAGE1, trial[~rows].assign(d=refit.stage2.contrast)).fit()

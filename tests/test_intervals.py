@@ -1,28 +1,33 @@
 """Intervals against refits, derivatives, plain loops and their own definitions."""
 
 import io
+import itertools
 
 import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from helpers import STAGE2, TREATMENTS, assert_close, fit_iq, fit_q, random_trial
+from helpers import (
+    STAGE2,
+    TABULATION,
+    TREATMENTS,
+    assert_close,
+    drawn_counts,
+    fit_iq,
+    fit_q,
+    random_trial,
+    stage1_estimand,
+)
 from scipy import stats
 
 import iqlearn as iq
 from iqlearn.core.steps import Fits
 from iqlearn.regimes import intervals
-from iqlearn.regimes.aci import AdaptiveBounds, search_points
-from iqlearn.regimes.iq import delta as delta_iq
-from iqlearn.regimes.nonregular import resample_size
+from iqlearn.regimes.aci import AdaptiveBounds
+from iqlearn.regimes.regime_results import record_of
+from iqlearn.regimes.regression_results import component_of
 
 LIMITS = ["lower", "upper"]
-
-
-def drawn_counts(fit, reps, m):
-    """The resamples behind the default seed."""
-    units = fit._stages[0].units
-    return units.weights(units.counts(reps, m, np.random.default_rng(0))).astype(int)
 
 
 def half_widths(table):
@@ -59,7 +64,8 @@ def test_each_method_equals_a_loop_of_ordinary_refits(fit_regime):
 
 def test_the_published_resample_size(trial):
     stage1 = fit_q(trial).stage(1)
-    assert resample_size(stage1._target, 150, 47 / 99, 0.1) == 121
+    component = component_of(stage1)
+    assert component.nonregularity.resample_size(component.step.sample, 150, 47 / 99, 0.1) == 121
     stage2 = smf.ols(STAGE2, trial).fit(cov_type="HC2")
     terms = (
         trial.assign(A2=1)[["A2", "female", "mid"]]
@@ -84,9 +90,8 @@ def test_the_last_stage_equals_statsmodels(trial):
 
 @pytest.mark.parametrize("maximize", [True, False])
 @pytest.mark.parametrize("density", ["normal", "empirical", "q-learning"])
-def test_wald_equals_the_infinitesimal_jackknife(density, maximize, monkeypatch):
-    # On a grid this fine, no residual shares a bin with a patient's cut, so the match is exact.
-    monkeypatch.setattr(delta_iq, "_BINS", 2**15)
+def test_wald_equals_the_infinitesimal_jackknife(density, maximize):
+    tolerance = TABULATION if density == "empirical" else 1e-4
     trial = random_trial(2, size=300, gaps=True)
     options = {"cov_type": "HC0", "maximize": maximize}
     if density == "q-learning":
@@ -94,15 +99,15 @@ def test_wald_equals_the_infinitesimal_jackknife(density, maximize, monkeypatch)
     else:
         fit = fit_iq(trial, density=density, contrast_variance="~ 1", **options)
     new = trial.dropna()[:8]
-    target, _ = fit._stages[0].target(new, np.array([[1, 0], [0, 1], [-1, 1]]))
+    target = stage1_estimand(fit, new, [[1, 0], [0, 1], [-1, 1]])
     nudge = 1e-5 * np.eye(len(trial))
     up, down = (target.evaluate(Fits(1 + sign * nudge)) for sign in (1, -1))
     expected = np.sqrt(np.sum(((up - down) / 2e-5) ** 2, axis=0))
     quantile = stats.t.ppf(0.975, target.degrees_of_freedom)
     ours = half_widths(fit.q_conf_int(new, method="wald")).reshape(-1, 2) / quantile
-    np.testing.assert_allclose(ours, expected[:, :2], rtol=1e-4)
+    np.testing.assert_allclose(ours, expected[:, :2], rtol=tolerance)
     ours = half_widths(fit.effect_conf_int(new, method="wald")) / quantile
-    np.testing.assert_allclose(ours, expected[:, 2], rtol=1e-4)
+    np.testing.assert_allclose(ours, expected[:, 2], rtol=tolerance)
 
 
 @pytest.mark.parametrize("density", ["normal", "empirical"])
@@ -117,8 +122,8 @@ def test_wald_with_a_variance_model_agrees_with_the_bootstrap_at_large_n(density
 def test_the_adaptive_bounds_equal_their_definition(trial, maximize):
     fit = fit_q(trial, "y ~ mid + A2 * female", "~ A1", maximize=maximize)
     counts = drawn_counts(fit, 1, len(trial))
-    target = fit.stage(1)._target
-    bounds = AdaptiveBounds(target)(Fits(counts.astype(float)))[0, :, 0, 1]
+    target = component_of(fit.stage(1)).estimand
+    bounds = AdaptiveBounds(target)(Fits(counts.astype(float)))[0, 1:, 1]
 
     resample = trial.loc[trial.index.repeat(counts[0])]
     refit = fit.update(data=resample)
@@ -132,9 +137,11 @@ def test_the_adaptive_bounds_equal_their_definition(trial, maximize):
     def total(g):
         return (1 if maximize else -1) * w @ (abs(h @ (b_star - b + g)) - abs(h @ g))
 
-    totals = [total(g) for g in b + 2.58 * fit.stage(2).bse[names].to_numpy() * search_points(2)]
+    grid = np.array(list(itertools.product(np.linspace(-1, 1, 41), repeat=2)))
+    totals = [total(g) for g in b + 2.58 * fit.stage(2).bse[names].to_numpy() * grid]
     assert np.ptp(totals) > 0
-    assert_close(bounds, refit.stage(1).params["A1"] - total(b) + [min(totals), max(totals)])
+    expected = refit.stage(1).params["A1"] - total(b) + [min(totals), max(totals)]
+    assert_close(bounds, expected, 0.02 * np.ptp(totals))
 
 
 def test_the_adaptive_interval_holds_the_basic_one(trial):
@@ -148,11 +155,36 @@ def test_the_adaptive_interval_holds_the_basic_one(trial):
     )
 
 
-def test_the_double_bootstrap_chooses_from_its_grid(trial):
-    stage1 = fit_q(trial[:80], "y ~ A1 + A2", "~ A1").stage(1)
-    tuned = stage1.conf_int(xi="auto", alpha=0.2)
-    assert tuned.attrs["xi"] in intervals._XI_GRID
-    assert_close(tuned, stage1.conf_int(xi=tuned.attrs["xi"], alpha=0.2))
+def test_the_double_bootstrap_takes_the_least_xi_that_covers():
+    """Stage 1's two coefficients have a closed form here, under any weights."""
+    data, alpha = random_trial(0, size=80).assign(y=lambda d: d.score), 0.1
+    fit = fit_q(data, "y ~ A1 + A2", "~ A1")
+    design = np.column_stack([np.ones(80), data.A1, data.A2])
+
+    def coefficients(counts):
+        grams = np.einsum("bn,ni,nj->bij", counts, design, design)
+        beta = np.linalg.solve(grams, ((counts * data.y.to_numpy()) @ design)[..., None])[..., 0]
+        return np.column_stack([beta[:, 0] + abs(beta[:, 2]), beta[:, 1]]), beta[:, 2]
+
+    units, rng = record_of(fit).stages[0].units, np.random.default_rng(0).spawn(1)[0]
+    outer = [units.counts(1, 80, rng) for _ in range(200)]
+    truth, coverage = fit.stage(1).params.to_numpy(), {}
+    for xi in (0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5):
+        covered = []
+        for counts in outer:
+            estimate, contrast = coefficients(units.weights(counts))
+            share = contrast.item() ** 2 <= 10.83 * fit.stage(2).bse["A2"] ** 2
+            m = int(np.ceil(80 ** ((1 + xi * (1 - share)) / (1 + xi)) - 1e-9))
+            inner, _ = coefficients(units.weights(units.within(counts[0]).counts(200, m, rng)))
+            low, high = np.quantile(inner - estimate, [0.05, 0.95], axis=0, method="weibull")
+            covered.append((estimate - high <= truth) & (truth <= estimate - low))
+        coverage[xi] = np.mean(covered)
+        if coverage[xi] >= 1 - alpha:
+            break
+    assert 1 < len(coverage) < 8
+    tuned = fit.stage(1).conf_int(alpha, xi="auto")
+    assert tuned.attrs["xi"] == max(coverage)
+    assert_close(tuned, fit.stage(1).conf_int(alpha, xi=max(coverage)))
 
 
 @pytest.mark.parametrize("fit_regime", [fit_iq, fit_q])
@@ -222,14 +254,16 @@ def test_the_summary_agrees_with_conf_int(trial):
         )
 
 
-@pytest.mark.parametrize("stage", [1, 2])
-def test_the_bands_of_the_rule(trial, stage):
+@pytest.mark.parametrize(("stage", "method"), [(1, None), (1, "wald"), (2, None)])
+def test_the_bands_of_the_rule(trial, stage, method):
     fit = fit_iq(trial, "y ~ A1 + mid + A2 * (mid + score)", "~ A1 * score")
     at = {"mid": 0.0, "A1": 1} if stage == 2 else {}
-    figure = fit.plot_rule("score", stage=stage, at=at)
+    figure = fit.plot_rule("score", stage=stage, at=at, method=method)
     figure.savefig(io.BytesIO(), dpi=30)
     outer, inner = (each.get_paths()[0].vertices[1:102] for each in figure.axes[0].collections[2:])
-    effect = fit.effect_conf_int(pd.DataFrame({"score": inner[:, 0], **at}), stage=stage)
+    effect = fit.effect_conf_int(
+        pd.DataFrame({"score": inner[:, 0], **at}), stage=stage, method=method
+    )
     assert_close(inner[:, 1], effect.lower)
     stretch = (effect.estimate - outer[:, 1]) / (effect.estimate - effect.lower)
     # For a whole line, Working and Hotelling's factor is √5.99 / 1.96 = 1.25.

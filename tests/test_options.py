@@ -3,7 +3,7 @@
 import traceback
 
 import pytest
-from helpers import TREATMENTS, learn_iq, learn_q, lettered_trial
+from helpers import TREATMENTS, assert_close, learn_iq, learn_q, lettered_trial
 from sklearn.linear_model import Ridge
 from sklearn.neighbors import KNeighborsRegressor
 
@@ -21,7 +21,6 @@ DATA = lettered_trial(200)
         (lambda fit: fit.value(cross_fit=False, folds=10), "folds= is only"),
         (lambda fit: fit.value(propensity={"A2": "A1 ~ x"}), "is a model of 'A1'"),
         (lambda fit: fit.value(propensity={"A2": "~ offset(x)"}), "part of a Q-value"),
-        (lambda fit: fit.update(n_jobs=2), "no use for it"),
         (lambda fit: fit.q_conf_int(reps=10**9), "limit of 100,000"),
         (lambda fit: fit.summary(reps=10**9), "limit of 100,000"),
         (lambda fit: fit.plot_rule("s", stage=2, reps=0), "from 2 to"),
@@ -57,4 +56,51 @@ def test_update_replaces_a_model_without_a_dot_and_fills_the_dot_of_a_pair():
 def test_an_error_keeps_the_line_that_raised_it():
     with pytest.raises(ValueError, match=r"Stage-2 model: .*collinear") as caught:
         learn_q(DATA.assign(s=DATA.x))
-    assert traceback.extract_tb(caught.value.__traceback__)[-1].name == "prepare_solver"
+    assert traceback.extract_tb(caught.value.__traceback__)[-1].name == "identified_solver"
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: iq.IQLearning(3, DATA, treatments=TREATMENTS, main="~ A1"), TypeError, "string"),
+        (lambda: iq.IQLearning("y ~ A2", None, treatments=TREATMENTS, main=""), TypeError, "Frame"),
+        (lambda: iq.IQLearning("y ~ A2", DATA, treatments=5, main="~ A1"), TypeError, "each stage"),
+        (lambda: iq.IQLearning("y ~ A2", DATA, treatments=TREATMENTS, main=4), TypeError, "model"),
+        (lambda: iq.QLearning(3, DATA, treatments="A1"), TypeError, "string"),
+        (lambda: iq.QLearning("y ~ A1", DATA, treatments=TREATMENTS), ValueError, "one formula"),
+        (lambda: iq.QLearning("y ~ A1", DATA, treatments="A1", missing=1), ValueError, "missing"),
+        (lambda: iq.QLearning("y ~ A1", DATA, treatments="A1", n_jobs=2), TypeError, "n_jobs"),
+        (lambda: iq.DebiasedOLS("y ~ x", DATA.x), TypeError, "not as Series"),
+        (lambda: iq.DebiasedLasso("y ~ x", DATA, cov_type="HC9"), ValueError, "cov_type"),
+        (
+            lambda: iq.fit_stage2("y ~ A2", DATA, treatments=TREATMENTS, main="~ A1"),
+            TypeError,
+            "fit_stage2 takes no 'main'",
+        ),
+    ],
+)
+def test_a_model_refuses_bad_arguments_when_it_is_made(make, error, message):
+    with pytest.raises(error, match=message):
+        make()
+
+
+def test_update_removes_a_reward_with_null():
+    by_q, by_iq = learn_q(DATA, "e ~ A1 * x"), learn_iq(DATA, "e ~ A1 * x")
+    assert_close(by_q.update(formula=["NULL ~ .", "~ ."]).predict(), learn_q(DATA).predict())
+    assert_close(by_iq.update(main="NULL ~ .").predict(), learn_iq(DATA).predict())
+    assert_close(by_iq.update(main="~ .").predict(), by_iq.predict())
+
+
+def test_the_seed_reaches_the_checks_and_a_regressors_folds():
+    fit = learn_iq(DATA)
+    moved = fit.checks(rng=1).pvalue != fit.checks().pvalue
+    assert moved[moved].index.get_level_values("model").unique() == ["Contrast-variance model"]
+    first, again, other = (learn_iq(DATA, ("~ A1 * x", Ridge()), rng=s).main for s in (1, 1, 2))
+    assert first.resid.equals(again.resid)
+    assert not first.resid.equals(other.resid)
+    assert first.fittedvalues.equals(other.fittedvalues)
+
+
+def test_cov_type_names_what_the_standard_errors_come_from():
+    fit = learn_q(DATA, cov_type="HC3")
+    assert [fit.stage(stage).cov_type for stage in (1, 2)] == ["m_out_of_n", "HC3"]

@@ -9,7 +9,7 @@ import pytest
 from helpers import TREATMENTS, assert_close, learn_iq, learn_q, lettered_trial
 
 import iqlearn as iq
-from iqlearn.evaluation import evaluator as valuation
+from iqlearn.regimes import regime_values
 
 ARROW_CATEGORY = pd.ArrowDtype(pyarrow.dictionary(pyarrow.int32(), pyarrow.string()))
 FRAMES = {
@@ -86,6 +86,6 @@ def test_a_bug_is_not_printed_as_a_limit_of_the_data(tmp_path, monkeypatch):
     def broken(*_):
         raise ValueError("shapes do not match")
 
-    monkeypatch.setattr(valuation.Valuation, "fixed", broken)
+    monkeypatch.setattr(regime_values, "fixed_policy", broken)
     with pytest.raises(ValueError, match="shapes do not match"):
         page_of(learn_q(lettered_trial(100)), tmp_path)

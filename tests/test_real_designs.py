@@ -3,19 +3,27 @@
 import io
 import pickle
 
+import designs
 import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from helpers import TREATMENTS, all_q_values, assert_close, fit_iq, fit_q, random_trial
+from designs import OPTIONS, STAGE1, STAGE2, Responders
+from helpers import (
+    TABULATION,
+    TREATMENTS,
+    all_q_values,
+    assert_close,
+    fit_iq,
+    fit_q,
+    random_trial,
+    stage1_estimand,
+)
 from scipy import stats
 
 import iqlearn as iq
 from iqlearn.core.steps import Fits
-from iqlearn.regimes.iq import delta as delta_iq
-
-import designs
-from designs import OPTIONS, STAGE1, STAGE2, Responders
+from iqlearn.regimes.regime_results import record_of
 
 NEW = pd.DataFrame({"x": [-1.0, 0.0, 1.0]})
 LARGE = 100_000
@@ -241,28 +249,26 @@ def test_weighted_and_clustered_errors_equal_statsmodels(trial):
 @pytest.mark.parametrize(
     "options", [{}, {"weights": "w", "cluster": "site", "pseudo_outcome": "regret"}]
 )
-def test_wald_equals_the_infinitesimal_jackknife(learn, data, options, monkeypatch):
-    monkeypatch.setattr(delta_iq, "_BINS", 2**15)
+def test_wald_equals_the_infinitesimal_jackknife(learn, data, options):
     data = data.assign(
         w=np.resize([1, 3, 2], len(data)), site=data.index // 5, r=np.cos(data.index)
     )
     if learn is learn_iq and options:
         options = options | {"density": "normal"}
     fit = learn(data, main="r " + STAGE1, cov_type="HC0", **options)
-    stage = fit._stages[0]
-    target, _ = stage.target(NEW, stage.against(0))
+    stage, target = record_of(fit).stages[0], stage1_estimand(fit, NEW, [[-1, 1]])
     nudge = 1e-4 * np.eye(len(stage.units), len(stage.units) + 1)
     up, down = (target.evaluate(Fits(stage.units.weights(1 + sign * nudge))) for sign in (1, -1))
     expected = np.linalg.norm((up - down) / 2e-4, axis=0).ravel()
     limits = fit.effect_conf_int(NEW, method="wald")
     ours = (limits.upper - limits.estimate) / stats.t.ppf(0.975, target.degrees_of_freedom)
-    np.testing.assert_allclose(ours, expected, rtol=1e-3)
+    is_tabulated = learn is learn_iq and not options
+    np.testing.assert_allclose(ours, expected, rtol=TABULATION if is_tabulated else 1e-3)
 
 
 @both
 def test_a_batched_resample_equals_a_refit(learn, data):
-    stage = learn(data)._stages[0]
-    target, _ = stage.target(NEW, np.eye(2))
+    target = stage1_estimand(learn(data), NEW, np.eye(2))
     counts = np.random.default_rng(0).poisson(1, (6, len(data)))
     refit = learn(data.loc[data.index.repeat(counts[4])])
     assert_close(target.evaluate(Fits(1.0 * counts))[4], refit.predict(NEW), 1e-8)

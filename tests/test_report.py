@@ -2,15 +2,15 @@ import re
 import runpy
 from pathlib import Path
 
+import designs
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from helpers import fit_iq, fit_q, learn_q, lettered_trial
 
 import iqlearn as iq
+from iqlearn.regimes.regime_results import record_of
 from iqlearn.regimes.words import exact_rule, simple_rule
-
-import designs
 
 
 def test_the_page_is_self_contained_and_holds_no_patient_rows(tmp_path):
@@ -31,7 +31,7 @@ def test_the_exact_rule_is_the_recommendation(trial, maximize):
     trial = trial.assign(year=2015 + trial.mid, square=(2015 + trial.mid) ** 2)
     fit = fit_q(trial, "y ~ A1 + A2 * (year + square)", maximize=maximize)
     total, bound = re.match(
-        r"Give 1 when (.*) is above (\S+);", exact_rule(fit._stages[1])
+        r"Give 1 when (.*) is above (\S+);", exact_rule(record_of(fit).stages[1])
     ).groups()
     assert (
         np.where(trial.eval(total.replace("×", "*")) > float(bound), 1, -1)
@@ -41,7 +41,7 @@ def test_the_exact_rule_is_the_recommendation(trial, maximize):
 
 def test_the_simple_rule_counts_the_patients_that_it_describes(trial):
     fit = fit_iq(trial)
-    groups, _, _ = simple_rule(fit._stages[1])
+    groups, _, _ = simple_rule(record_of(fit).stages[1])
     assert groups.number.sum() == len(trial)
     for text, group in groups.iterrows():
         words = re.sub(r"(\w+) (is above \S+) but", r"\1 \2 and \1 is", text)

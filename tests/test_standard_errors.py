@@ -5,6 +5,7 @@ from helpers import PUBLISHED, STAGE1, STAGE2, assert_close, fit_iq, random_tria
 
 import iqlearn as iq
 from iqlearn.core.steps import Fits
+from iqlearn.regimes.regression_results import component_of
 
 
 @pytest.mark.parametrize("cov_type", ["HC0", "HC1", "HC2", "HC3", "nonrobust"])
@@ -23,7 +24,7 @@ def test_stage_1_equals_the_infinitesimal_jackknife(name):
     trial = random_trial(0, gaps=True)
     regression = getattr(fit_iq(trial, cov_type="HC0"), name)
     nudge = 1e-4 * np.eye(len(trial))
-    up, down = (Fits(1 + sign * nudge)[regression._step].coef for sign in (1, -1))
+    up, down = (Fits(1 + sign * nudge)[component_of(regression).step].coef for sign in (1, -1))
     slopes = (up - down) / 2e-4
     assert_close(regression.cov_params(), slopes.T @ slopes, 1e-7)
 

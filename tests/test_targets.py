@@ -2,15 +2,14 @@
 
 import io
 
+import designs
 import numpy as np
 import pandas as pd
 import pytest
+from designs import OPTIONS, RISK, STAGE1, STAGE2, Responders, risky
 from helpers import assert_close
 
 import iqlearn as iq
-
-import designs
-from designs import OPTIONS, RISK, STAGE1, STAGE2, Responders, risky
 
 SPREAD = {"main_variance": "~ A1", "contrast_variance": "~ A1"}
 

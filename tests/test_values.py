@@ -4,17 +4,16 @@ import io
 import runpy
 from pathlib import Path
 
+import designs
 import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
+from designs import OPTIONS, STAGE1, STAGE2, Responders
 from helpers import PUBLISHED, TREATMENTS, assert_close, fit_iq, fit_q
 from scipy import special
 
 import iqlearn as iq
-
-import designs
-from designs import OPTIONS, STAGE1, STAGE2, Responders
 
 
 @pytest.fixture
@@ -129,13 +128,16 @@ def test_cross_fitting_removes_the_optimism_of_a_regime_learned_from_noise():
     assert abs(honest) < 3 < optimistic
 
 
-def test_intervals_cover_in_small():
-    design, covered = Responders(), []
-    truths = [design.value((first, second)) for first in (-1, 1) for second in (-1, 1)]
-    for seed in range(50):
-        table = learn(design.sample(300, seed)).embedded_regimes().table
-        covered += list((table.lower <= truths) & (truths <= table.upper))
-    assert np.mean(covered) > 0.95 - 3 * np.sqrt(0.05 * 0.95 / 100)
+def test_standard_errors_match_the_errors_in_small_trials():
+    """Errors over their standard errors show a fault sooner than a count of misses does."""
+    design, ratios = Responders(), []
+    truths = {regime: design.value(regime) for regime in ((-1, 1), (1, -1))}
+    for seed in range(250):
+        fit = learn(design.sample(300, seed))
+        values = {regime: fit.value(regime) for regime in truths}
+        ratios += [(value.estimate - truths[regime]) / value.se for regime, value in values.items()]
+    assert abs(np.mean(ratios)) < 3 / np.sqrt(500)
+    assert np.std(ratios) == pytest.approx(1, abs=3 / np.sqrt(2 * 500))
 
 
 @pytest.mark.parametrize("method", ["aipw", "plugin"])

@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import patsy
 
 from iqlearn.adaptive.order import collection_order
-from iqlearn.common import Array, check_choice, quote, warn
+from iqlearn.common import Array, check_choice, warn
 from iqlearn.formula.encoder import Encoded, Encoder
+from iqlearn.formula.left_side import read_left_side
 from iqlearn.formula.rows import present_rows, settle_rows
 from iqlearn.formula.table import Table
 from iqlearn.formula.terms import Formula, parse_formula
-from iqlearn.trial.outcome import read_outcome
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,9 @@ class Collection:
 
     def encode(self, new: pd.DataFrame | None) -> Encoded:
         """The terms of new patients, or of every training row."""
-        return self.encoder.encode(self.table if new is None else Table(new, like=self.table))
+        if new is None:
+            return self.encoder.encode(self.table)
+        return self.encoder.encode(Table(new, like=self.table.schema(self.encoder.columns)))
 
 
 def read_collection(
@@ -93,36 +94,20 @@ def read_collection(
     table.keep([*formula.mentioned, *bookkeeping])
     if formula.outcome is None:
         raise ValueError(f"the formula needs the outcome on its left, as in 'y ~ x': {text!r}")
-    if set(formula.columns).issuperset(formula.outcome.columns):
+    if formula.outcome.is_determined_by(formula.columns):
         raise ValueError(f"the outcome {formula.outcome.label!r} stands on both sides.")
     if not formula.terms:
         raise ValueError("the formula has no terms.")
-    outcome = read_outcome(table, formula.outcome, functions)
+    outcome, _ = read_left_side(table, formula.outcome, functions)
     needs = present_rows([formula.outcome, *formula.variables], table, functions, missing)
     used, left_out = settle_rows(table, needs)
     terms = [sorted(formula.terms, key=bool)]
     encoder = Encoder(terms, formula.offsets, table, used, functions, {})
-    rows, ends = np.flatnonzero(used), None
+    rows = np.flatnonzero(used)
+    ends = None
     if has_order:
         rows, ends = collection_order(table, rows, order, batch)
     offset = encoder.encode(table).offset if formula.offsets else None
-    y = outcome.values[rows]
+    y = outcome[rows]
     response = y if offset is None else y - offset[rows]
     return Collection(table, formula, encoder, rows, ends, left_out, y, response)
-
-
-def linear_combinations(hypothesis: Any, names: list[str]) -> tuple[Array, Array]:
-    """The rows of R and the constants q of Rθ = q, from text, a dict of weights or an array."""
-    if isinstance(hypothesis, Mapping | pd.Series):
-        weights = dict(hypothesis)
-        if unknown := [name for name in weights if name not in names]:
-            raise ValueError(f"{quote(unknown)} is not among the coefficients: {quote(names)}.")
-        hypothesis = [weights.get(name, 0.0) for name in names]
-    try:
-        constraint = patsy.DesignInfo(names).linear_constraint(hypothesis)
-    except (patsy.PatsyError, ValueError) as error:
-        reason = getattr(error, "message", error)
-        raise ValueError(
-            f"The combination cannot be read ({reason}). It may use {quote(names)}."
-        ) from None
-    return constraint.coefs, constraint.constants.ravel()

@@ -1,102 +1,128 @@
-"""The variance of any linear combination of a debiased estimate."""
+"""The variance of any linear combination of an estimate Gᵀy."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from iqlearn.adaptive.ols import LinearEstimate
 from iqlearn.common import Array
 from iqlearn.core import sandwich
+from iqlearn.core.distributions import quadratic_form
+from iqlearn.core.error_models import JointErrorModel, JointTest, StandardErrors, f_test
 
 COV_TYPES = ("max", *sandwich.COV_TYPES)
-_PIECE = 4_096
 # A row with less leverage than this on every combination cannot make the rows that matter few.
 _LIGHT = 1e-3
 
 
 @dataclass(frozen=True)
-class _Support:
-    """``heavy`` holds the rows of G that may carry much of an estimate; ``whole`` is a
-    root of GᵀG."""
+class _RowWeights:
+    """``heavy`` holds the rows of G that may carry much of an estimate. GᵀG has the ``factor``."""
 
     heavy: Array
-    whole: Array
+    factor: Array
 
     @classmethod
-    def of(cls, estimate: LinearEstimate) -> "_Support":
+    def of(cls, estimate: LinearEstimate) -> "_RowWeights":
         weights, to_coef = estimate.weights, estimate.to_coef
         if to_coef is None:
             return cls(weights, weights)
-        leverage = sandwich.quadratic_form(weights, np.linalg.inv(weights.T @ weights))
-        return cls(weights[leverage > _LIGHT] @ to_coef.T, _root(weights, to_coef))
+        leverage = quadratic_form(weights, np.linalg.inv(weights.T @ weights))
+        return cls(weights[leverage > _LIGHT] @ to_coef.T, _factor(weights, to_coef))
 
-    def rows(self, combinations: Array | None) -> Array:
-        """The number of equal weights that each combination's are worth."""
-        heavy, whole = self.heavy, self.whole
+    def effective_size(self, combinations: Array | None) -> Array:
+        """Satterthwaite's (Σg²)² / Σg⁴, for the weights g of each combination."""
+        heavy, factor = self.heavy, self.factor
         if combinations is not None:
-            heavy, whole = heavy @ combinations.T, whole @ combinations.T
-        size = np.linalg.norm(whole, axis=0)
-        fourth_powers = np.sum((heavy / np.where(size > 0, size, 1)) ** 4, axis=0)
+            heavy, factor = heavy @ combinations.T, factor @ combinations.T
+        length = np.linalg.norm(factor, axis=0)
+        fourth_powers = np.sum((heavy / np.where(length > 0, length, 1)) ** 4, axis=0)
         return np.asarray(1 / np.maximum(fourth_powers, 1e-9))
 
 
 @dataclass(frozen=True)
-class Variances:
-    """The variance of aᵀθ is the largest ‖Fa‖² over the ``roots`` F. The last is the robust one.
+class LargestVariance(JointErrorModel):
+    """The variance of aᵀθ is the largest ‖Fa‖² over the covariance ``factors`` F, robust last.
 
-    ``supports`` are the weights from which the degrees of freedom follow, if they can be few.
+    The degrees of freedom follow from ``row_weights``, or without any are ``df_resid``.
     """
 
-    roots: tuple[Array, ...]
-    supports: tuple[_Support, ...] = ()
+    factors: tuple[Array, ...]
+    df_resid: float
+    row_weights: tuple[_RowWeights, ...] = ()
 
-    def degrees_of_freedom(self, most: int, combinations: Array | None = None) -> Array | int:
-        """Few, when a handful of rows carry the estimate: their noise may differ from the rest's.
+    @classmethod
+    def unknown(cls, size: int, df_resid: int) -> "LargestVariance":
+        """For a penalised fit, which has no valid standard errors."""
+        return cls((np.full((1, size), np.nan),), df_resid)
 
-        With ν such rows in effect it is about Satterthwaite's ν − 1, and it grows quickly past 10.
-        """
-        if not self.supports:
-            return most
-        if combinations is not None and len(combinations) > _PIECE:
-            pieces = np.array_split(combinations, len(combinations) // _PIECE + 1)
-            return np.hstack([self.degrees_of_freedom(most, each) for each in pieces])
-        rows = np.exp(np.mean([np.log(each.rows(combinations)) for each in self.supports], axis=0))
-        return np.asarray(np.clip((rows - 1) * (1 + (rows / 10) ** 2), 1, most))
+    @cached_property
+    def df(self) -> Array | float:
+        return self._degrees_of_freedom(None)
 
-    def standard_errors(self, combinations: Array | None = None) -> Array:
-        """For each row of ``combinations``; by default, for each coefficient."""
-        columns = self.roots if combinations is None else [F @ combinations.T for F in self.roots]
-        return np.asarray(np.max([np.linalg.norm(each, axis=0) for each in columns], axis=0))
+    def standard_errors(self) -> Array:
+        return np.asarray(np.max([np.linalg.norm(each, axis=0) for each in self.factors], axis=0))
 
-    def matrix(self) -> Array:
-        """The last covariance, with its diagonal raised to the squared standard errors."""
-        covariance = self.roots[-1].T @ self.roots[-1]
+    def covariance(self) -> Array:
+        """The robust one, with its diagonal raised to the squared standard errors."""
+        covariance = self.factors[-1].T @ self.factors[-1]
         np.fill_diagonal(covariance, self.standard_errors() ** 2)
         return np.asarray(covariance)
 
-    def plus_error(self, error: Array) -> "Variances":
-        return replace(self, roots=tuple(np.vstack([root, error]) for root in self.roots))
+    def combined(self, matrix: Array) -> "LargestVariance":
+        fewest = float(np.min(self._degrees_of_freedom(matrix)))
+        return LargestVariance(tuple(factor @ matrix.T for factor in self.factors), fewest)
+
+    def each_of(self, matrix: Array) -> StandardErrors:
+        """Like ``combined``, for any number of rows, each with its own degrees of freedom."""
+        combined = LargestVariance(tuple(factor @ matrix.T for factor in self.factors), 0)
+        return StandardErrors(combined.standard_errors(), self._degrees_of_freedom(matrix))
+
+    def joint_test(self, values: Array) -> JointTest:
+        """The more cautious of the tests that the covariances give."""
+        tests = [f_test(values, each.T @ each, float(np.min(self.df))) for each in self.factors]
+        return max(tests, key=lambda test: test.pvalue)
+
+    def plus_bias(self, bias: Array) -> "LargestVariance":
+        return replace(self, factors=tuple(np.vstack([each, bias]) for each in self.factors))
+
+    def _degrees_of_freedom(self, combinations: Array | None) -> Array | float:
+        """Few, when a handful of rows carry the estimate: their noise may differ from the rest's.
+
+        With v such rows in effect it is (v − 1)(1 + v²/100): Satterthwaite's, until v nears 10.
+        """
+        if not self.row_weights:
+            return self.df_resid
+        if combinations is not None and len(combinations) > sandwich.PIECE:
+            pieces = np.array_split(combinations, len(combinations) // sandwich.PIECE + 1)
+            return np.hstack([self._degrees_of_freedom(piece) for piece in pieces])
+        sizes = [weights.effective_size(combinations) for weights in self.row_weights]
+        size = np.exp(np.mean(np.log(sizes), axis=0))
+        return np.asarray(np.clip((size - 1) * (1 + (size / 10) ** 2), 1, self.df_resid))
 
 
-def variances(
+def linear_error(
     estimate: LinearEstimate, cov_type: str, naive: LinearEstimate | None = None
-) -> Variances:
-    """Unequal noise defeats the classical variance, and few rows the robust; "max" takes both.
+) -> LargestVariance:
+    """Unequal noise defeats the classical s²·GᵀG, and few rows the robust Σggᵀr²; "max" takes both.
 
     The ``naive`` weights show how many rows of a kind there are, which the debiased can understate.
     """
-    weights, to_coef = estimate.weights, estimate.to_coef
-    classical = _root(weights, to_coef) * np.sqrt(np.sum(estimate.resid**2) / estimate.df_resid)
+    weights, to_coef, df = estimate.weights, estimate.to_coef, estimate.df_resid
+    classical = _factor(weights, to_coef) * np.sqrt(np.sum(estimate.resid**2) / df)
     if cov_type == "nonrobust":
-        return Variances((classical,))
-    noise = sandwich.inflate(estimate.resid, estimate.leverage, estimate.df_resid, cov_type)
-    robust = _root(weights * noise[:, None], to_coef)
+        return LargestVariance((classical,), df)
+    noise = sandwich.inflate(estimate.resid, estimate.leverage, df, cov_type)
+    robust = _factor(weights * noise[:, None], to_coef)
     if cov_type != "max":
-        return Variances((robust,))
-    return Variances((classical, robust), tuple(map(_Support.of, filter(None, [estimate, naive]))))
+        return LargestVariance((robust,), df)
+    row_weights = tuple(_RowWeights.of(each) for each in (estimate, naive) if each)
+    return LargestVariance((classical, robust), df, row_weights)
 
 
-def _root(rows: Array, to_coef: Array | None) -> Array:
+def _factor(rows: Array, to_coef: Array | None) -> Array:
+    """F with FᵀF = RᵀR for R = rows·to_coefᵀ. It is square, unless the columns may be many."""
     if to_coef is None:
         return rows
     values, vectors = np.linalg.eigh(rows.T @ rows)

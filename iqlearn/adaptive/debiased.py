@@ -1,20 +1,25 @@
 """Online debiasing of least squares and of the LASSO."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from iqlearn.adaptive import ols as debiasing
+from iqlearn.adaptive import ols
 from iqlearn.adaptive.collection import Collection, read_collection
-from iqlearn.adaptive.covariance import COV_TYPES, variances
+from iqlearn.adaptive.covariance import COV_TYPES, LargestVariance, linear_error
 from iqlearn.adaptive.lasso import fit_debiased_lasso
-from iqlearn.adaptive.linear_results import DebiasedResults, LinearResults
+from iqlearn.adaptive.linear_fit import DebiasedFit, LinearFit
+from iqlearn.adaptive.linear_results import DebiasedResults
 from iqlearn.common import Array, Seed, check_choice, check_reps, count, naming, quote
 from iqlearn.core.distributions import t_critical
-from iqlearn.formula.rows import check_enough_rows, prepare_solver
+from iqlearn.core.least_squares import identified_solver
+from iqlearn.formula.rows import check_enough_rows
+from iqlearn.formula.table import check_frame
+from iqlearn.formula.terms import check_formula
 
 # A coefficient is flagged when more than this share of the naive error stays in it, or when its
 # interval is more than this many times as wide as that of least squares.
@@ -23,7 +28,7 @@ _VERY_WIDE = 3
 
 
 @dataclass(frozen=True, eq=False)
-class _DebiasedModel:
+class _DebiasedModel(ABC):
     formula: str
     data: pd.DataFrame = field(repr=False)
     _: KW_ONLY
@@ -33,24 +38,46 @@ class _DebiasedModel:
     functions: Mapping[str, Any] | None = None
     cov_type: str = "max"
 
+    def __post_init__(self) -> None:
+        check_formula(self.formula)
+        check_frame(self.data)
+        check_choice("missing", self.missing, ("drop", "raise"))
+        check_choice("cov_type", self.cov_type, COV_TYPES)
+
     def fit(self, *, cov_type: str | None = None) -> DebiasedResults:
-        """Fit and debias. ``cov_type`` overrides the model's."""
+        """Fit and debias.
+
+        Parameters
+        ----------
+        cov_type : str, optional
+            In place of the model's.
+
+        Returns
+        -------
+        DebiasedResults
+        """
         cov_type = cov_type or self.cov_type
         check_choice("cov_type", cov_type, COV_TYPES)
         with naming(type(self).__name__):
-            options = {
-                name: getattr(self, name) for name in ("order", "batch", "missing", "functions")
-            }
-            return self._fit(read_collection(self.formula, self.data, **options), cov_type)
+            data = read_collection(
+                self.formula,
+                self.data,
+                order=self.order,
+                batch=self.batch,
+                missing=self.missing,
+                functions=self.functions,
+            )
+            return DebiasedResults(self._fit(data, cov_type))
 
-    def _fit(self, data: Collection, cov_type: str) -> DebiasedResults:
-        raise NotImplementedError
+    @abstractmethod
+    def _fit(self, data: Collection, cov_type: str) -> DebiasedFit: ...
 
     def _collection_note(self, data: Collection) -> str:
         order = "the frame's order" if self.order is None else f"order of {self.order}"
         if data.ends is None:
             return f"Collected row by row, in {order}"
-        return f"Collected in {len(data.ends):,} batch{'es' * (len(data.ends) > 1)}, in {order}"
+        batches = "1 batch" if len(data.ends) == 1 else f"{len(data.ends):,} batches"
+        return f"Collected in {batches}, in {order}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,10 +111,14 @@ class DebiasedOLS(_DebiasedModel):
     Notes
     -----
     The estimate is :math:`\\hat\\theta + W^T (y - X\\hat\\theta)`, with each row of :math:`W` fixed
-    before that row's outcome is seen (Deshpande, Mackey, Syrgkanis and Taddy, *Accurate inference
-    for adaptive linear models*, 2018). It assumes that the linear model is right, that the noise
+    before that row's outcome is seen. It assumes that the linear model is right, that the noise
     has mean zero given the past, and that the number of rows was fixed in advance. The default
     weights are not the paper's: they rest on simulation.
+
+    References
+    ----------
+    Deshpande, Mackey, Syrgkanis and Taddy (2018). Accurate inference for adaptive linear models.
+    *Proceedings of the International Conference on Machine Learning* 35.
 
     Examples
     --------
@@ -103,61 +134,74 @@ class DebiasedOLS(_DebiasedModel):
     nu: float | None = None
     base: Any = None
 
-    def _fit(self, data: Collection, cov_type: str) -> DebiasedResults:
+    def __post_init__(self) -> None:
+        super().__post_init__()
         for name, value in (("c", self.c), ("nu", 1 if self.nu is None else self.nu)):
             if not 0 < value < np.inf:
                 raise ValueError(f"{name} must be a positive number, not {value!r}.")
         if self.nu is not None and self.c != DebiasedOLS.c:
             raise ValueError("c= tunes the default weights, which nu= replaces. Pass only one.")
-        names, y, used = data.names, data.response, np.ones(len(data.rows), dtype=bool)
-        check_enough_rows(names, used, data.left_out, data.encoder, "DebiasedLasso or fewer terms")
-        design = data.matrix()
-        solver = prepare_solver(design, used, names)
-        found = debiasing.debias_least_squares(design, solver, y, data.ends, self.c, self.nu)
-        ols, known = found.naive, np.ones(len(names), dtype=bool)
-        ols_variances = variances(ols, "nonrobust" if cov_type == "max" else cov_type)
-        common = known, ols.leverage, ols.df_resid
-        naive = LinearResults("Least squares", data, names, ols.coef, ols_variances, *common)
-        coef, spread = found.debiased.coef, variances(found.debiased, cov_type, ols)
-        ols_bse = ols_variances.standard_errors()
 
-        remaining = solver.to_coef @ found.leftover
-        share = np.linalg.norm(remaining, axis=1) / np.linalg.norm(solver.to_coef, axis=1)
-        stretch = t_critical(spread.degrees_of_freedom(ols.df_resid), 0.05) / t_critical(
-            ols.df_resid, 0.05
-        )
-        notes = self._notes(np.array(names), share, stretch * spread.standard_errors() / ols_bse)
+    def _fit(self, data: Collection, cov_type: str) -> DebiasedFit:
+        names, used = data.names, np.ones(len(data.rows), dtype=bool)
+        check_enough_rows(names, used, data.left_out, data.encoder, "DebiasedLasso or fewer terms")
+        design, y = data.matrix(), data.response
+        solver = identified_solver(design, used, names)
+        found = ols.debias_least_squares(design, solver, y, data.ends, self.c, self.nu)
+        ols_error = linear_error(found.naive, "nonrobust" if cov_type == "max" else cov_type)
+        ols_margin = _margin(ols_error)
+        coef, error = found.debiased.coef, linear_error(found.debiased, cov_type, found.naive)
+        notes = self._notes(np.array(names), found.unrepaired_share, _margin(error) / ols_margin)
         tuning = f"c = {self.c:g}" if self.nu is None else f"the published rule, nu = {self.nu:g}"
         method = [f"{self._collection_note(data)}; weights with {tuning}"]
-        if self.base is not None:
-            start = debiasing.fit_base(self.base, design, solver, y, data.has_intercept)
-            naive = replace(naive, _title=repr(self.base), _coef=start, _variances=None)
-            # What the weights leave of the base's shrinkage is a bias, so it widens the intervals.
-            shift = remaining @ solver.to_basis @ (start - ols.coef)
-            coef, spread = coef + shift, spread.plus_error(shift)
-            method.append(f"Naive estimates are from {self.base!r}")
-        title = "Debiased least squares"
-        return DebiasedResults(
-            title, data, names, coef, spread, *common, naive, cov_type, method, notes, ols_bse
+        if self.base is None:
+            title, naive_coef, naive_error = "Least squares", found.naive.coef, ols_error
+        else:
+            title = repr(self.base)
+            naive_coef = ols.fit_base(self.base, design, solver, y, data.has_intercept)
+            naive_error = LargestVariance.unknown(len(names), solver.df_resid)
+            # The weights leave B·(θ̃ − θ̂) of the base's shrinkage. As a bias, it widens intervals.
+            bias = found.bias_matrix @ solver.to_basis @ (naive_coef - found.naive.coef)
+            coef, error = coef + bias, error.plus_bias(bias)
+            method.append(f"Naive estimates are from {title}")
+        return DebiasedFit(
+            "Debiased least squares",
+            data,
+            names,
+            coef,
+            error,
+            solver.leverage,
+            naive=LinearFit(title, data, names, naive_coef, naive_error, solver.leverage),
+            cov_type=cov_type,
+            method=method,
+            notes=notes,
+            least_squares_margin=ols_margin,
         )
 
-    def _notes(self, names: Array, share: Array, ratio: Array) -> dict[str, list[str]]:
+    def _notes(self, names: Array, unrepaired: Array, width_ratio: Array) -> dict[str, list[str]]:
         cause = "too little information came late: an abandoned arm, a rare level or few rows"
-        cause += ", or nu is too large for its units" * (self.nu is not None)
-        advice = (
-            "A column is rare or starts late. If the data came in batches, pass their labels as "
-            "batch=."
-            if self.batch is None
-            else "A column is rare, or very uneven over the batches."
-        )
-        return {
+        if self.nu is not None:
+            cause += ", or nu is too large for its units"
+        advice = "A column is rare, or very uneven over the batches."
+        if self.batch is None:
+            advice = (
+                "A column is rare or starts late. If the data came in batches, pass their labels "
+                "as batch=."
+            )
+        biased = (
             f"cannot be repaired, because {cause}. The estimate keeps most of any adaptive bias, "
-            "and "
-            "the interval may under-cover.": names[share > _UNREPAIRED].tolist(),
-            f"over {_VERY_WIDE} times as wide as least squares. {advice}": names[
-                ratio > _VERY_WIDE
-            ].tolist(),
+            "and the interval may under-cover."
+        )
+        wide = f"over {_VERY_WIDE} times as wide as least squares. {advice}"
+        return {
+            biased: names[unrepaired > _UNREPAIRED].tolist(),
+            wide: names[width_ratio > _VERY_WIDE].tolist(),
         }
+
+
+def _margin(error: LargestVariance) -> Array:
+    """Half the width of each 95% interval."""
+    return np.asarray(t_critical(error.df, 0.05) * error.standard_errors())
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,10 +217,14 @@ class DebiasedLasso(_DebiasedModel):
 
     Notes
     -----
-    After Deshpande, Javanmard and Mehrabi, *Online debiasing for adaptively collected
-    high-dimensional data* (2019). It assumes a right linear model with s real effects, and many
-    more rows than (s log p)². The tuning, and the least-squares refit on the LASSO's support that
-    it corrects, are not the paper's: they rest on simulation.
+    It assumes a right linear model with s real effects, and many more rows than (s log p)². The
+    tuning, and the least-squares refit on the LASSO's support that it corrects, are not the
+    paper's: they rest on simulation.
+
+    References
+    ----------
+    Deshpande, Javanmard and Mehrabi (2019). Online debiasing for adaptively collected
+    high-dimensional data. arXiv:1911.01040.
 
     Examples
     --------
@@ -190,7 +238,7 @@ class DebiasedLasso(_DebiasedModel):
     _: KW_ONLY
     coefficients: Sequence[str] | None = None
 
-    def _fit(self, data: Collection, cov_type: str) -> DebiasedResults:
+    def _fit(self, data: Collection, cov_type: str) -> DebiasedFit:
         if data.encoder.most_levels > len(data.rows) / 2 or len(data.rows) < 10:
             raise ValueError(
                 f"too few rows: {count(len(data.rows))}.{data.encoder.largest_factor()}"
@@ -200,41 +248,37 @@ class DebiasedLasso(_DebiasedModel):
             data.matrix(), data.response, data.ends, wanted, data.has_intercept, data.margins
         )
         estimate, names = found.debiased, np.array(data.names)[wanted]
-        gaps = {
-            "the column is constant.": found.constant,
-            "the columns are exact combinations of one another. Leave one out, or pass a factor in "
-            "place of its dummies.": found.confounded,
-            "a column is too rare, varies within no batch, or starts too late.": found.unscored,
+        notes = {
+            "no estimate, as the column is constant.": found.is_constant,
+            "no estimate, as the columns are exact combinations of one another. Leave one out, or "
+            "pass a factor in place of its dummies.": found.is_collinear,
+            "no estimate, as a column is too rare, varies within no batch, or starts too "
+            "late.": found.is_unscored,
+            "each is nearly a copy of another column, so its interval may "
+            "under-cover.": found.is_fragile,
         }
-        notes = {f"no estimate, as {why}": flags for why, flags in gaps.items()}
-        notes["each is nearly a copy of another column, so its interval may under-cover."] = (
-            found.fragile
-        )
-        noise, everything = (
-            (estimate.leverage, estimate.df_resid),
-            np.ones(len(data.names), dtype=bool),
-        )
+        unknown = LargestVariance.unknown(len(data.names), estimate.df_resid)
         kept = f"The LASSO keeps {count(found.selected, 'column')}"
-        return DebiasedResults(
+        return DebiasedFit(
             "Debiased LASSO",
             data,
             names.tolist(),
             estimate.coef,
-            variances(estimate, cov_type),
-            ~np.logical_or.reduce(list(gaps.values())),
-            *noise,
-            naive=LinearResults("LASSO", data, data.names, found.lasso, None, everything, *noise),
+            linear_error(estimate, cov_type),
+            estimate.leverage,
+            is_known=~(found.is_constant | found.is_collinear | found.is_unscored),
+            naive=LinearFit("LASSO", data, data.names, found.lasso, unknown, estimate.leverage),
             cov_type=cov_type,
-            _method=[self._collection_note(data), kept],
-            _notes={note: names[flags].tolist() for note, flags in notes.items()},
-            _least_squares_bse=None,
+            method=[self._collection_note(data), kept],
+            notes={note: names[flags].tolist() for note, flags in notes.items()},
         )
 
     def _wanted(self, data: Collection) -> Array:
         if self.coefficients is None:
             return np.arange(len(data.names))
-        chosen = [self.coefficients] if isinstance(self.coefficients, str) else self.coefficients
-        chosen, slopes = list(dict.fromkeys(map(str, chosen))), data.names[data.has_intercept :]
+        given = [self.coefficients] if isinstance(self.coefficients, str) else self.coefficients
+        chosen = list(dict.fromkeys(map(str, given)))
+        slopes = data.names[1:] if data.has_intercept else data.names
         if not chosen or not set(chosen) <= set(slopes):
             unknown = [name for name in chosen if name not in slopes]
             raise ValueError(f"coefficients must be among {quote(slopes)}, not [{quote(unknown)}].")
@@ -260,8 +304,20 @@ def calibrate_nu(
         Takes a Generator and returns one run of the design, as a DataFrame.
     quantile : float
         The paper takes 0.15 for bandits and 0.05 for a time series with a unit root.
-    options
+    reps : int
+        The number of runs.
+    rng : int or Generator
+    **options
         ``order``, ``batch``, ``missing`` and ``functions``, as for :class:`DebiasedOLS`.
+
+    Returns
+    -------
+    float
+
+    References
+    ----------
+    Deshpande, Mackey, Syrgkanis and Taddy (2018). Accurate inference for adaptive linear models.
+    *Proceedings of the International Conference on Machine Learning* 35.
 
     Examples
     --------
@@ -281,7 +337,7 @@ def calibrate_nu(
         singular = np.linalg.svd(design, compute_uv=False)
         is_full_rank = len(singular) == design.shape[1] and singular[-1] > 1e-13 * singular[0]
         sizes.append(design.shape[1])
-        values.append(is_full_rank * singular[-1] ** 2 / np.log(len(design)))
+        values.append(singular[-1] ** 2 / np.log(len(design)) if is_full_rank else 0)
     # A run that never shows a level has no information in that direction.
     nu = float(np.quantile(np.where(np.array(sizes) == max(sizes), values, 0), quantile))
     if nu == 0:

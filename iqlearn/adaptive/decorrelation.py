@@ -5,6 +5,7 @@ Syrgkanis and Taddy, *Accurate inference for adaptive linear models* (2018):
 
     B = I;  for each row:  w = B·u;  B ← B − w·xᵀ
 
+B ends as the bias matrix I − WᵀX, which is the share of the error of θ̂ that remains.
 Their u is x / (ν + ‖x‖²). The default's is k / (h + xᵀk), with k = Sᵢ⁻¹x for the information Sᵢ so
 far and h = (n − i + 1) / (c·i). Sᵢ starts from one average row, which for an orthonormal design is
 I / n.
@@ -32,7 +33,7 @@ def row_weights(design: Array, c: float, nu: float | None) -> Array:
     length = min(128, math.isqrt(n) + 1)
     span = length * max(1, _STATE_CELLS // p**2)
     weights = np.empty((n, p))
-    information, leftover = np.eye(p) / n, np.eye(p)
+    information, bias_matrix = np.eye(p) / n, np.eye(p)
     for start in range(0, n, span):
         rows = design[start : start + span]
         blocks = np.pad(rows, ((0, -len(rows) % length), (0, 0))).reshape(-1, length, p)
@@ -47,25 +48,28 @@ def row_weights(design: Array, c: float, nu: float | None) -> Array:
             gains = steps / (nu + np.sum(steps**2, axis=1, keepdims=True))
         local, updates = _decorrelate(steps, gains)
         for block, update in enumerate(updates):
-            local[block] = local[block] @ leftover.T
-            leftover = leftover @ update
+            local[block] = local[block] @ bias_matrix.T
+            bias_matrix = bias_matrix @ update
         weights[start : start + span] = local.reshape(-1, p)[: len(rows)]
     return weights
 
 
 def batch_weights(design: Array, ends: Array, c: float, nu: float | None) -> Array:
-    """The same when each batch, ending at ``ends``, was chosen before any of its outcomes."""
+    """(n, p), when each batch, ending at ``ends``, was chosen before any of its outcomes.
+
+    A batch X takes W = X·(XᵀX + P)⁻¹·Bᵀ, with the penalty P = h·S, or else ν·I.
+    """
     n, p = design.shape
     weights = np.empty((n, p))
-    information, leftover = np.eye(p) / n, np.eye(p)
+    information, bias_matrix = np.eye(p) / n, np.eye(p)
     for start, end in pairwise([0, *ends]):
         rows = design[start:end]
         gram = rows.T @ rows
         information += gram
         penalty = _horizon(n, end, c) * information if nu is None else nu * np.eye(p)
-        step = np.linalg.solve(gram + penalty, leftover.T)
+        step = np.linalg.solve(gram + penalty, bias_matrix.T)
         weights[start:end] = rows @ step
-        leftover -= step.T @ gram
+        bias_matrix -= step.T @ gram
     return weights
 
 
@@ -89,12 +93,12 @@ def _gains(steps: Array, inverses: Array, horizons: Array) -> Array:
 def _decorrelate(steps: Array, gains: Array) -> tuple[Array, Array]:
     """Each block's weights (blocks, length, p) and final B, as if B were I at its start."""
     _, p, blocks = steps.shape
-    leftover = np.repeat(np.eye(p)[..., None], blocks, axis=2)
-    weights, outer = np.empty_like(steps), np.empty_like(leftover)
+    bias_matrix = np.repeat(np.eye(p)[..., None], blocks, axis=2)
+    weights, outer = np.empty_like(steps), np.empty_like(bias_matrix)
     for x, gain, weight in zip(steps, gains, weights, strict=True):
-        np.einsum("abk,bk->ak", leftover, gain, out=weight)
-        leftover -= np.multiply(weight[:, None], x, out=outer)
-    return weights.transpose(2, 0, 1).copy(), leftover.transpose(2, 0, 1).copy()
+        np.einsum("abk,bk->ak", bias_matrix, gain, out=weight)
+        bias_matrix -= np.multiply(weight[:, None], x, out=outer)
+    return weights.transpose(2, 0, 1).copy(), bias_matrix.transpose(2, 0, 1).copy()
 
 
 def information_path(
@@ -115,6 +119,7 @@ def information_path(
             path.append(1 / np.sum(targets * np.linalg.solve(information, targets), axis=0))
         return counts, np.array(path) / path[-1]
     values = design[:, columns]
-    values = values - values.mean(axis=0) * (centre & (np.ptp(values, axis=0) > 0))
+    if centre:
+        values = np.where(np.ptp(values, axis=0) > 0, values - values.mean(axis=0), values)
     squares = np.cumsum(np.insert(values**2, 0, 0, axis=0), axis=0)[counts]
     return counts, squares / np.where(squares[-1] > 0, squares[-1], np.nan)

@@ -11,29 +11,27 @@ from scipy import sparse
 
 from iqlearn.adaptive.nodewise import Nodewise
 from iqlearn.adaptive.ols import LinearEstimate
+from iqlearn.adaptive.screening import NEAR_COPY, Screen
 from iqlearn.common import Array, progress_bar
 from iqlearn.core.least_squares import LeastSquares
 
 _DIRECTION_CELLS = 2**16
-_CLOSE = (0.3, 0.6, 0.9)
-# As for a whole data set, an arm of fewer rows than this cannot support a sparse fit.
-_LEAST_ROWS = 10
 
 
 @dataclass(frozen=True)
 class LassoFit:
     """``lasso`` covers every column. The rest covers those wanted, with why any has no estimate.
 
-    ``fragile`` marks near copies of other columns that there was no room to refit.
+    ``is_fragile`` marks near copies of other columns that there was no room to refit.
     """
 
     lasso: Array
     selected: int
     debiased: LinearEstimate
-    constant: Array
-    confounded: Array
-    unscored: Array
-    fragile: Array
+    is_constant: Array
+    is_collinear: Array
+    is_unscored: Array
+    is_fragile: Array
 
 
 def fit_debiased_lasso(
@@ -62,10 +60,10 @@ def fit_debiased_lasso(
         change @ found.lasso,
         found.selected,
         replace(found.debiased, coef=coef, weights=found.debiased.weights @ back.T),
-        constant=found.constant[own],
-        confounded=abs(back) @ found.confounded > 0,
-        unscored=found.unscored[own] | np.isnan(coef),
-        fragile=found.fragile[own],
+        is_constant=found.is_constant[own],
+        is_collinear=abs(back) @ found.is_collinear > 0,
+        is_unscored=found.is_unscored[own] | np.isnan(coef),
+        is_fragile=found.is_fragile[own],
     )
 
 
@@ -81,63 +79,91 @@ def _orthogonalising(
         # One that its margins determine is left as it is, to be reported as collinear.
         if solver.kept[-1]:
             solver = LeastSquares(design[:, columns], every_row)
-            change[columns, column] = -solver.solve(1.0 * every_row[None], design[:, column])[0][0]
+            change[columns, column] = -solver.coefficients(design[:, column])
     return sparse.csr_array(change)
 
 
 def _fit(
     design: Array, y: Array, ends: Array | None, wanted: Array, has_intercept: bool
 ) -> LassoFit:
+    """Standardise the columns that vary, debias them, and return to the original scale."""
     n, p = design.shape
     varies = np.ptp(design, axis=0) > 0 if has_intercept else np.any(design != 0, axis=0)
     if not varies.any():
         raise ValueError("the formula has no column that varies.")
-    mean, level = design.mean(axis=0) * has_intercept, y.mean() * has_intercept
-    scale = np.where(varies, np.sqrt(np.mean((design - mean) ** 2, axis=0)), np.inf)
-    design, y = (design - mean) / scale, y - level
-    active = np.asfortranarray(design[:, varies])
+    x_mean = design.mean(axis=0) if has_intercept else np.zeros(p)
+    y_mean = y.mean() if has_intercept else 0.0
+    centred = design[:, varies] - x_mean[varies]
+    scale = np.sqrt(np.mean(centred**2, axis=0))
+    is_fitted = varies[wanted]
+    positions = (np.cumsum(varies) - 1)[wanted[is_fitted]]
+    standardised = np.asfortranarray(centred / scale)
+    found = _fit_standardised(standardised, y - y_mean, ends, positions, has_intercept)
 
-    lasso, closeness, confounded = np.zeros(p), np.zeros(p), np.zeros(p, dtype=bool)
-    lasso[varies], closeness[varies] = scaled_lasso(active, y), _closeness(active)
-    lack_rows = np.zeros(p, dtype=bool)
-    confounded[varies], lack_rows[varies] = _dependence(active)
-    confounded |= closeness > 1 - 1e-12
-    selected = np.abs(lasso) > 1e-10 * np.abs(lasso).max()
-    answerable = (varies & ~confounded)[wanted]
-    scores = np.zeros((n, len(wanted)))
-    among_active = (np.cumsum(varies) - 1)[wanted[answerable]]
-    scores[:, answerable] = _online_scores(active, ends, among_active, has_intercept)
-    # A score is scaled to add about 1 a row to this sum. Far less means that it missed the column.
-    is_scored = np.einsum("ij,ij->j", scores, design[:, wanted]) > 0.02 * n
-    # Refitting every column of an arm that lacks rows would have no unique answer.
-    refittable = varies & (selected | ~lack_rows)
-    support = _refit_columns(
-        design, refittable, selected, closeness, _may_lack_score(design, ends) | confounded
-    )
-    estimate = _correct_refit(
-        design, y, np.flatnonzero(support), scores * is_scored, wanted, has_intercept
-    )
-    # A prediction may use a column without a score only if the refit has estimated it.
-    estimate.coef[~is_scored & (varies & ~support)[wanted]] = np.nan
-
-    lasso, coef, weights = (
-        lasso / scale,
-        estimate.coef / scale[wanted],
-        estimate.weights / scale[wanted],
-    )
-    constant, confounded, unscored = ~varies[wanted], confounded[wanted], answerable & ~is_scored
+    lasso = _with_zeros(found.lasso / scale, varies)
+    coef = _with_zeros(found.debiased.coef / scale[positions], is_fitted)
+    weights = _with_zeros(found.debiased.weights / scale[positions], is_fitted)
+    is_constant = ~is_fitted
+    is_collinear = _with_zeros(found.is_collinear, is_fitted)
+    is_unscored = _with_zeros(found.is_unscored, is_fitted)
     if has_intercept:
-        lasso[0] = level - mean @ lasso
+        lasso[0] = y_mean - x_mean @ lasso
     if has_intercept and len(wanted) == p:
-        coef[0], weights[:, 0] = level - mean @ coef, 1 / n - weights @ mean
-        constant[0], confounded[0], unscored[0] = False, confounded.any(), np.isnan(coef[0])
-    debiased = replace(estimate, coef=coef, weights=weights)
-    fragile = (~support & (closeness > _CLOSE[-1]))[wanted] & is_scored
-    return LassoFit(lasso, int(selected.sum()), debiased, constant, confounded, unscored, fragile)
+        # The intercept is ȳ − x̄ᵀθ, so it needs every slope.
+        coef[0] = y_mean - x_mean @ coef
+        weights[:, 0] = 1 / n - weights @ x_mean
+        is_constant[0] = False
+        is_collinear[0] = is_collinear.any()
+        is_unscored[0] = np.isnan(coef[0])
+    debiased = replace(found.debiased, coef=coef, weights=weights)
+    is_fragile = _with_zeros(found.is_fragile, is_fitted)
+    return LassoFit(
+        lasso, found.selected, debiased, is_constant, is_collinear, is_unscored, is_fragile
+    )
+
+
+def _with_zeros(values: Array, is_given: Array) -> Array:
+    """The values where ``is_given`` along the last axis, and zero elsewhere."""
+    filled = np.zeros((*values.shape[:-1], len(is_given)), values.dtype)
+    filled[..., is_given] = values
+    return filled
+
+
+def _fit_standardised(
+    design: Array, y: Array, ends: Array | None, wanted: Array, has_intercept: bool
+) -> LassoFit:
+    lasso = scaled_lasso(design, y)
+    is_selected = np.abs(lasso) > 1e-10 * np.abs(lasso).max()
+    runs = segments(len(design), ends)
+    screen = Screen.of(design, runs)
+    is_refitted = screen.to_refit(design, is_selected)
+
+    is_collinear = screen.is_collinear[wanted]
+    scores = _online_scores(design, runs, wanted[~is_collinear], has_intercept)
+    scores = _with_zeros(scores, ~is_collinear)
+    # A score is scaled to add about 1 a row to this sum. Far less means that it missed the column.
+    is_scored = np.einsum("ij,ij->j", scores, design[:, wanted]) > 0.02 * len(design)
+    support = np.flatnonzero(is_refitted)
+    debiased = _correct_refit(design, y, support, scores * is_scored, wanted, has_intercept)
+    # A prediction may use a column without a score only if the refit has estimated it.
+    debiased.coef[~is_scored & ~is_refitted[wanted]] = np.nan
+    is_near_copy = screen.largest_correlation > NEAR_COPY
+    return LassoFit(
+        lasso,
+        int(is_selected.sum()),
+        debiased,
+        is_constant=np.zeros(len(wanted), dtype=bool),
+        is_collinear=is_collinear,
+        is_unscored=~is_collinear & ~is_scored,
+        is_fragile=is_scored & (is_near_copy & ~is_refitted)[wanted],
+    )
 
 
 def scaled_lasso(design: Array, y: Array, multiple: float = 1.0) -> Array:
-    """The LASSO with λ = s·√(2 log p / n), for standardised columns; s is the residual's RMS."""
+    """The LASSO with λ = s·√(2 log p / n), for standardised columns; s is the residual's RMS.
+
+    After Sun and Zhang, *Scaled sparse linear regression*, Biometrika 99 (2012).
+    """
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import Lasso
 
@@ -167,10 +193,11 @@ def segments(n: int, ends: Array | None) -> list[tuple[slice, slice]]:
     return [(slice(start, end), slice(start)) for start, end in pairwise(episodes)]
 
 
-def _online_scores(design: Array, ends: Array | None, coordinates: Array, centre: bool) -> Array:
+def _online_scores(
+    design: Array, runs: list[tuple[slice, slice]], coordinates: Array, centre: bool
+) -> Array:
     """(n, coordinates): for each coordinate, a predictable score that is blind to the others."""
     scores = np.zeros((len(design), len(coordinates)))
-    runs = segments(len(design), ends)
     step = max(32, _DIRECTION_CELLS // design.shape[1])
     with progress_bar(len(runs) * len(coordinates), "Debiasing") as bar:
         for rows, reference in runs:
@@ -185,112 +212,28 @@ def _online_scores(design: Array, ends: Array | None, coordinates: Array, centre
 def _correct_refit(
     design: Array, y: Array, support: Array, scores: Array, coordinates: Array, has_intercept: bool
 ) -> LinearEstimate:
-    """Correct a least-squares refit on ``support``.
+    """θₐ = refitₐ + zₐᵀr / zₐᵀxₐ, for the residuals r of least squares on the ``support`` S.
 
+    That is gₐᵀy, where gₐ = (I − H)·zₐ / zₐᵀxₐ, plus the row of (X_SᵀX_S)⁻¹X_Sᵀ if a is in S.
     With an intercept, ``design`` and ``y`` must be centred.
     """
     n = len(y)
     basis, sizes, rotation = np.linalg.svd(design[:, support], full_matrices=False)
     kept = sizes > 1e-8 * np.sqrt(n)
     basis, inverse = basis[:, kept], rotation[kept] / sizes[kept, None]
-    df_resid = n - int(kept.sum()) - has_intercept
+    df_resid = n - int(kept.sum()) - int(has_intercept)
     if df_resid < n / 2:
         raise ValueError(
             f"the LASSO keeps {len(support):,} columns for {n:,} rows. The method needs a sparse "
             "model, with far fewer real effects than rows."
         )
-    reach = np.einsum("ij,ij->j", scores, design[:, coordinates])
-    weights = scores / np.where(reach > 0, reach, 1)
+    denominators = np.einsum("ij,ij->j", scores, design[:, coordinates])
+    weights = scores / np.where(denominators > 0, denominators, 1)
+    leverage = np.sum(basis**2, axis=1)
     if has_intercept:
         weights -= weights.mean(axis=0)
-    weights += basis @ (inverse @ (support[:, None] == coordinates) - basis.T @ weights)
-    leverage = np.sum(basis**2, axis=1) + has_intercept / n
+        leverage += 1 / n
+    of_refit = inverse @ (support[:, None] == coordinates)
+    weights += basis @ (of_refit - basis.T @ weights)
     resid = y - basis @ (basis.T @ y)
     return LinearEstimate(y @ weights, weights, None, resid, leverage, df_resid)
-
-
-def _refit_columns(
-    design: Array, varies: Array, selected: Array, closeness: Array, awkward: Array
-) -> Array:
-    """The LASSO's support, with the columns whose omission it cannot be trusted to detect.
-
-    The LASSO takes one of several correlated columns for all of them, and the correction then
-    leaves a bias that no standard error shows. So they are refitted too, as far as the rows allow.
-    """
-    n = len(design)
-    if varies.sum() <= n / 4:
-        return varies
-    basis = np.linalg.qr(design[:, selected])[0]
-    explained = np.sum((basis.T @ design) ** 2, axis=0) / n
-    support = selected.copy()
-    for extra in (awkward, explained > 0.5, *(closeness > each for each in reversed(_CLOSE))):
-        if (
-            np.sum(varies & extra & ~selected) <= n / 8
-            and np.sum(varies & (support | extra)) <= n / 3
-        ):
-            support |= varies & extra
-    return support
-
-
-def _may_lack_score(design: Array, ends: Array | None) -> Array:
-    """Columns that vary in the reference rows of few scored rows, or that are very rare."""
-    runs = segments(len(design), ends)
-    scored = sum((rows.stop - rows.start) * (np.ptp(design[ref], axis=0) > 0) for rows, ref in runs)
-    unusual = np.sum(design != np.median(design, axis=0), axis=0)
-    return np.asarray((scored < 0.1 * len(design)) | (unusual <= 5))
-
-
-def _closeness(design: Array) -> Array:
-    """Each standardised column's largest correlation with another."""
-    largest = []
-    for start in range(0, design.shape[1], 512):
-        correlations = np.abs(design[:, start : start + 512].T @ design) / len(design)
-        np.fill_diagonal(correlations[:, start:], 0)
-        largest.append(correlations.max(axis=1))
-    return np.concatenate(largest)
-
-
-def _dependence(design: Array) -> tuple[Array, Array]:
-    """Of standardised columns: those that are collinear, and those that only lack rows.
-
-    An arm with fewer rows than it has columns makes these dependent by count, as p > n does all
-    columns, and fits each of its rows exactly. Sparsity still tells such columns apart, so among
-    them only the dummies are searched further.
-    """
-    n, p = design.shape
-    collinear, lack_rows = np.zeros(p, dtype=bool), np.zeros(p, dtype=bool)
-    is_dummy = ((design == design.min(axis=0)) | (design == design.max(axis=0))).all(axis=0)
-    is_wide = p >= n - 1
-    for columns in [np.arange(p)] if is_wide else _dependent_sets(design):
-        if is_wide or _rows_fitted_exactly(design[:, columns]) >= _LEAST_ROWS:
-            lack_rows[columns] = not is_wide
-            dummies = columns[is_dummy[columns]]
-            for some in _dependent_sets(design[:, dummies]) if 2 * len(dummies) < n else []:
-                collinear[dummies[some]] = (
-                    _rows_fitted_exactly(design[:, dummies[some]]) < _LEAST_ROWS
-                )
-        else:
-            collinear[columns] = True
-    return collinear, lack_rows & ~collinear
-
-
-def _dependent_sets(design: Array) -> list[Array]:
-    """The groups of columns that exact linear relations tie together."""
-    from scipy.sparse.csgraph import connected_components
-
-    gram = design.T @ design / len(design)
-    if not (np.linalg.eigvalsh(gram) < 1e-11).any():
-        return []
-    values, vectors = np.linalg.eigh(gram)
-    null_space = vectors[:, values < 1e-11]
-    involved = np.flatnonzero(np.sum(null_space**2, axis=1) > 1e-8)
-    is_tied = np.abs(null_space[involved] @ null_space[involved].T) > 1e-8
-    size, group = connected_components(is_tied, directed=False)
-    return [involved[group == each] for each in range(size)]
-
-
-def _rows_fitted_exactly(design: Array) -> int:
-    """How many rows have leverage 1 in a regression on these columns and a constant."""
-    basis, sizes, _ = np.linalg.svd(np.insert(design, 0, 1, axis=1), full_matrices=False)
-    leverage = np.sum(basis[:, sizes > 1e-6 * np.sqrt(len(design))] ** 2, axis=1)
-    return int(np.sum(leverage > 1 - 1e-6))

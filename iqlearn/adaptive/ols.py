@@ -25,33 +25,42 @@ class LinearEstimate:
 
 @dataclass(frozen=True)
 class Decorrelated:
-    """``leftover`` is B, in the orthonormal basis: the share of an initial error that remains."""
+    """``bias_matrix`` is B = I − WᵀX: it maps the error of the first estimate to what remains.
+
+    That error is in the orthonormal basis, and what remains is in the coefficients.
+    """
 
     naive: LinearEstimate
     debiased: LinearEstimate
-    leftover: Array
+    bias_matrix: Array
+
+    @property
+    def unrepaired_share(self) -> Array:
+        whole = np.linalg.norm(np.asarray(self.naive.to_coef), axis=1)
+        return np.asarray(np.linalg.norm(self.bias_matrix, axis=1) / whole)
 
 
 def debias_least_squares(
     design: Array, solver: LeastSquares, y: Array, ends: Array | None, c: float, nu: float | None
 ) -> Decorrelated:
+    """θᵈ = θ̂ + Wᵀ(y − Xθ̂) = Gᵀy. In an orthonormal basis X, G = W + X·Bᵀ."""
     basis, (n, p) = solver.basis, design.shape
-    coef = solver.solve(np.ones((1, n)), y)[0]
-    resid, leverage = y - solver.fitted(coef)[0], solver.leverage
+    coef = solver.coefficients(y)
+    resid, leverage = y - solver.fitted(coef), solver.leverage
     rows = basis if nu is None else design
-    is_by_row = ends is None or len(ends) == n
-    weights = (
-        row_weights(rows, c, nu) if is_by_row else batch_weights(rows, np.asarray(ends), c, nu)
-    )
+    if ends is None or len(ends) == n:
+        weights = row_weights(rows, c, nu)
+    else:
+        weights = batch_weights(rows, ends, c, nu)
     if nu is not None:
         weights = weights @ solver.to_basis.T
-    leftover = np.eye(p) - weights.T @ basis
-    debiased = coef[0] + solver.to_coef @ (resid @ weights)
-    weights += basis @ leftover.T
+    bias_matrix = np.eye(p) - weights.T @ basis
+    debiased = coef + solver.to_coef @ (resid @ weights)
+    weights += basis @ bias_matrix.T
     return Decorrelated(
-        LinearEstimate(coef[0], basis, solver.to_coef, resid, leverage, n - p),
+        LinearEstimate(coef, basis, solver.to_coef, resid, leverage, n - p),
         LinearEstimate(debiased, weights, solver.to_coef, resid, leverage, n - p),
-        leftover,
+        solver.to_coef @ bias_matrix,
     )
 
 
@@ -67,7 +76,7 @@ def fit_base(
     fits_its_own = has_intercept and design.shape[1] > 1 and any(settings[n] for n in intercepts)
     columns = design[:, 1:] if fits_its_own else design
     predictions = np.ravel(model.fit(columns, y).predict(columns))
-    coef = solver.solve(np.ones((1, len(y))), predictions)[0]
-    if np.abs(predictions - solver.fitted(coef)[0]).max() > 1e-6 * np.abs(y).max():
+    coef = solver.coefficients(predictions)
+    if np.abs(predictions - solver.fitted(coef)).max() > 1e-6 * np.abs(y).max():
         raise ValueError(f"base={base!r} is not linear in the terms of the formula.")
-    return np.asarray(coef[0])
+    return coef

@@ -1,38 +1,12 @@
 """A robust score test that two sets of columns are unrelated, given a third."""
 
 import numpy as np
-from scipy import sparse, special
+from scipy import special
 
 from iqlearn.common import Array
+from iqlearn.core.distributions import chi_square
+from iqlearn.core.groups import cluster_sums
 from iqlearn.core.least_squares import LeastSquares
-
-
-def indicators(groups: Array) -> Array:
-    """(n, G): a column of 0 and 1 for each distinct value."""
-    return np.asarray(groups[:, None] == np.unique(groups), dtype=float)
-
-
-def crossed(columns: Array, groups: Array) -> Array:
-    """A copy of the columns for each group, zero outside it."""
-    return np.hstack([columns * each[:, None] for each in indicators(groups).T])
-
-
-def membership(clusters: Array) -> "sparse.csr_array[np.float64]":
-    """The matrix that sums rows by cluster."""
-    return sparse.csr_array((np.ones(len(clusters)), (clusters, np.arange(len(clusters)))))
-
-
-def cluster_sums(values: Array, clusters: Array) -> Array:
-    """(clusters, k), for those that have a row."""
-    numbers = np.unique(clusters, return_inverse=True)[1]
-    return np.asarray(membership(numbers) @ values)
-
-
-def chi_square(moments: Array, covariance: Array) -> tuple[float, int]:
-    """mᵀV⁻m, and the rank of V."""
-    values, vectors = np.linalg.eigh(covariance)
-    kept = values > 1e-10 * values.max()
-    return float(np.sum((moments @ vectors[:, kept]) ** 2 / values[kept])), int(kept.sum())
 
 
 def association_pvalue(

@@ -1,4 +1,4 @@
-"""The normal and t laws, from scipy.special: scipy.stats is slow to import."""
+"""Sampling distributions, from scipy.special: scipy.stats is slow to import."""
 
 from typing import Any
 
@@ -22,3 +22,26 @@ def t_critical(df: Any, alpha: float) -> Any:
 def t_pvalue(df: Any, ratio: Any) -> Any:
     """Two-sided."""
     return 2 * special.stdtr(df, -np.abs(ratio))
+
+
+def quadratic_form(gradient: Array, covariance: Array) -> Array:
+    """gᵀVg, the variance of each linear combination g along the last axis of ``gradient``."""
+    return np.asarray(np.maximum(np.einsum("...p,...p->...", gradient @ covariance, gradient), 0))
+
+
+def whitener(covariance: Array) -> Array:
+    """(k, rank): W with WWᵀ = V⁻, which turns errors of covariance V into uncorrelated ones."""
+    values, vectors = np.linalg.eigh(covariance)
+    kept = values > 1e-10 * values.max()
+    return np.asarray(vectors[:, kept] / np.sqrt(values[kept]))
+
+
+def chi_square(moments: Array, covariance: Array) -> tuple[float, int]:
+    """mᵀV⁻m, and the rank of V."""
+    whitened = moments @ whitener(covariance)
+    return float(np.sum(whitened**2)), len(whitened)
+
+
+def hotelling(statistic: float, rank: int, df: float) -> tuple[float, float]:
+    """T² as an F ratio and its second degrees of freedom, when V is estimated with ``df``."""
+    return statistic * (df - rank + 1) / (rank * df), df - rank + 1

@@ -1,4 +1,7 @@
-"""Logistic regression for a stack of weight vectors."""
+"""Families of a generalised linear model, each with its canonical link and a batched fit."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import special
@@ -12,21 +15,71 @@ RIDGE = 1e-9
 _LARGEST_STEP = 10
 
 
-def fit_logistic(solver: LeastSquares, weights: Array, events: Array) -> tuple[Array, Array]:
-    """Coefficients (B, p) by Newton's method, and which fits are singular."""
-    coef, singular = solver.solve(weights, 4 * events - 2.0)
-    coef[singular] = 0
-    active = np.flatnonzero(~singular)
-    for _ in range(100):
-        if not len(active):
-            break
-        log_odds, counts = solver.fitted(coef[active]), weights[active]
-        chance = special.expit(log_odds)
-        scores = (counts * (events - chance - RIDGE * log_odds)) @ solver.basis
-        step = solver.solve_sums(counts * (chance * (1 - chance) + RIDGE), scores[:, None])[0][:, 0]
-        change = np.abs(solver.fitted(step)).max(axis=1)
-        allowed = _LARGEST_STEP + np.abs(log_odds).max(axis=1) / 2
-        coef[active] += step * (allowed / np.maximum(change, allowed))[:, None]
-        # Convergence is quadratic, so a step this small leaves an error of about its square.
-        active = active[change > 1e-5]
-    return coef, singular
+class Family(ABC):
+    @abstractmethod
+    def mean(self, linear: Array) -> Array:
+        """μ, from the linear predictor η."""
+
+    @abstractmethod
+    def slope(self, mean: Array) -> Array | float:
+        """dμ/dη."""
+
+    @abstractmethod
+    def solve(
+        self, solver: LeastSquares, weights: Array, response: Array, offset: Array | None
+    ) -> tuple[Array, Array]:
+        """Coefficients (B, p) that solve Σw·x·(y − μ) = 0, and which of the B fits are singular."""
+
+
+@dataclass(frozen=True)
+class Gaussian(Family):
+    def mean(self, linear: Array) -> Array:
+        return linear
+
+    def slope(self, mean: Array) -> float:
+        return 1.0
+
+    def solve(
+        self, solver: LeastSquares, weights: Array, response: Array, offset: Array | None
+    ) -> tuple[Array, Array]:
+        return solver.solve(weights, response if offset is None else response - offset)
+
+
+@dataclass(frozen=True)
+class Binomial(Family):
+    def mean(self, linear: Array) -> Array:
+        return np.asarray(special.expit(linear))
+
+    def slope(self, mean: Array) -> Array:
+        return np.asarray(mean * (1 - mean))
+
+    def solve(
+        self, solver: LeastSquares, weights: Array, response: Array, offset: Array | None
+    ) -> tuple[Array, Array]:
+        """Newton's method, from its first step away from log odds of zero."""
+        coef, singular = GAUSSIAN.solve(solver, weights, 4 * response - 2.0, offset)
+        coef[singular] = 0
+        active = np.flatnonzero(~singular)
+        for _ in range(100):
+            if not len(active):
+                break
+            linear, counts = solver.fitted(coef[active]), weights[active]
+            probability = self.mean(linear if offset is None else linear + offset)
+            events = response if len(response) == 1 else response[active]
+            scores = (counts * (events - probability - RIDGE * linear)) @ solver.basis
+            curvature = counts * (self.slope(probability) + RIDGE)
+            step = solver.solve_sums(curvature, scores[:, None])[0][:, 0]
+            change = np.abs(solver.fitted(step)).max(axis=1)
+            coef[active] += step * damping(change, np.abs(linear).max(axis=1))[:, None]
+            # Convergence is quadratic, so a step this small leaves an error of about its square.
+            active = active[change > 1e-5]
+        return coef, singular
+
+
+def damping(change: Array, log_odds: Array) -> Array:
+    """The share of a Newton step to take, given the largest change and the largest log odds."""
+    allowed = _LARGEST_STEP + log_odds / 2
+    return np.asarray(allowed / np.maximum(change, allowed))
+
+
+GAUSSIAN, BINOMIAL = Gaussian(), Binomial()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from iqlearn.common import Array
+from iqlearn.core.groups import is_constant_within
 from iqlearn.core.least_squares import LeastSquares
 
 
@@ -40,7 +41,8 @@ class Features:
 
     def __getitem__(self, rows: Array | slice) -> "Features":
         by_row = {name: each for name, each in vars(self).items() if name != "coding"}
-        return replace(self, **{name: e[rows] for name, e in by_row.items() if e is not None})
+        taken = {name: values[rows] for name, values in by_row.items() if values is not None}
+        return replace(self, **taken)
 
     @property
     def options(self) -> Array:
@@ -94,17 +96,26 @@ class Sample:
 
     features: Features
     arms: Array
-    used: Array
     solver: LeastSquares
     clusters: Array | None = None
+
+    @property
+    def used(self) -> Array:
+        return self.solver.used
+
+    @property
+    def degrees_of_freedom(self) -> int:
+        """For t quantiles. Clusters are the independent units."""
+        if self.clusters is None:
+            return self.solver.df_resid
+        return max(1, min(self.solver.df_resid, len(np.unique(self.clusters[self.used])) - 1))
 
     def treated_together(self, rows: Array) -> Array | None:
         """The clusters of these rows, if each had its treatment whole."""
         if self.clusters is None:
             return None
         clusters = self.clusters[rows]
-        pairs = np.unique(np.column_stack([clusters, self.arms[rows]]), axis=0)
-        return clusters if len(pairs) == len(np.unique(clusters)) else None
+        return clusters if is_constant_within(self.arms[rows], clusters) else None
 
     def as_treated(self) -> Array:
         """The (n, size) design under the treatments received; zero for a row without one."""
@@ -114,6 +125,5 @@ class Sample:
 
     def on(self, features: Features, used: Array) -> "Sample":
         """The same patients, with other terms or rows."""
-        weights = self.solver.weights if isinstance(self.solver.weights, np.ndarray) else None
-        solver = LeastSquares(features.matrix(self.arms), used, weights)
-        return Sample(features, self.arms, used, solver, self.clusters)
+        solver = self.solver.with_design(features.matrix(self.arms), used)
+        return Sample(features, self.arms, solver, self.clusters)

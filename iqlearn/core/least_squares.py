@@ -1,10 +1,12 @@
 """Weighted least squares for a stack of weight vectors."""
 
 import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from iqlearn.common import Array
+from iqlearn.common import Array, count, quote
 
 # A column is redundant when less than this share of its length lies outside the earlier ones.
 _COLLINEAR = 1e-10
@@ -12,6 +14,23 @@ _COLLINEAR = 1e-10
 _JITTER = 1e-13
 _SINGULAR = 1e7
 _CHUNK_CELLS = 2**18
+
+
+@dataclass(frozen=True)
+class RowSpace:
+    """The span of a design's rows, within which predictions are estimable.
+
+    In it, the ``is_aliased`` columns equal ``row @ relation``. ``scale`` is their usual size.
+    """
+
+    is_aliased: Array
+    relation: Array
+    scale: Array
+
+    def contains(self, design: Array) -> Array:
+        implied = design @ self.relation
+        error = np.abs(design[:, self.is_aliased] - implied)
+        return np.asarray(np.all(error <= 1e-6 * (self.scale + np.abs(implied)), axis=1))
 
 
 class LeastSquares:
@@ -30,10 +49,10 @@ class LeastSquares:
     """
 
     def __init__(self, design: Array, used: Array, weights: Array | None = None) -> None:
-        """Zeroes the unused rows of ``design`` in place, which spares a copy."""
-        design[~used] = 0
+        self.used = used
         self.weights: Array | float = 1.0 if weights is None else weights
-        triangle = _triangle(design if weights is None else design * np.sqrt(weights)[:, None])
+        is_plain = weights is None and used.all()
+        triangle = _triangle(design, None if is_plain else np.sqrt(self.weights) * used)
         self.aliased = _aliased(triangle)
         self.kept = ~np.isin(np.arange(design.shape[1]), list(self.aliased))
         rotation, square = np.linalg.qr(triangle[:, self.kept])
@@ -41,22 +60,39 @@ class LeastSquares:
         self.to_coef = np.zeros(self.to_basis.T.shape)
         self.to_coef[self.kept] = np.linalg.inv(square)
         self.basis: Array = (self.to_coef.T @ design.T).T
+        self.basis[~used] = 0
+
+    def with_design(self, design: Array, used: Array) -> "LeastSquares":
+        """Other columns or rows, under the same weights."""
+        weights = self.weights if isinstance(self.weights, np.ndarray) else None
+        return LeastSquares(design, used, weights)
 
     @property
     def rank(self) -> int:
         return int(self.basis.shape[1])
 
+    @property
+    def df_resid(self) -> int:
+        return int(self.used.sum()) - self.rank
+
     @functools.cached_property
     def leverage(self) -> Array:
         return np.asarray(np.einsum("ij,ij->i", self.basis, self.basis) * self.weights)
 
-    def can_predict(self, design: Array) -> Array:
-        """Which rows lie in the span of those fitted, so that the aliased columns do not matter."""
-        aliased = ~self.kept
-        implied = design @ self.to_coef @ self.to_basis[:, aliased]
-        size = np.abs(self.to_basis[:, aliased]).max(axis=0, initial=0) / np.sqrt(len(self.basis))
-        error = np.abs(design[:, aliased] - implied)
-        return np.asarray(np.all(error <= 1e-6 * (size + np.abs(implied)), axis=1))
+    @property
+    def row_space(self) -> RowSpace:
+        aliased = self.to_basis[:, ~self.kept]
+        scale = np.abs(aliased).max(axis=0, initial=0) / np.sqrt(len(self.basis))
+        return RowSpace(~self.kept, self.to_coef @ aliased, scale)
+
+    def coefficients(self, response: Array) -> Array:
+        """(p,): the fit of one (n,) response, under the design's own weights."""
+        weights = np.broadcast_to(self.weights, (1, len(response)))
+        return np.asarray(self.solve(weights, response)[0][0])
+
+    def project(self, response: Array) -> Array:
+        """(n,): the fitted values of that fit."""
+        return self.fitted(self.coefficients(response))
 
     def fitted(self, coef: Array) -> Array:
         """(B, n) fitted values, zero outside the rows in use."""
@@ -71,10 +107,11 @@ class LeastSquares:
         return coef[:, 0], singular
 
     def solve_sums(self, weights: Array, sums: Array) -> tuple[Array, Array]:
-        """The same for G responses a fit, given their weighted sums over the basis: (B, G, p)."""
+        """(B, G, p): solve (ZᵀWZ)·θ = s in the basis Z, for G sums s = ZᵀWy a fit."""
         stack, responses, size = sums.shape
-        # A generic extra right-hand side blows up exactly when the matrix is singular, which
-        # tests the rank for the price of one more back-substitution.
+        # With jitter ε, ‖(ZᵀWZ + εI)⁻¹v‖ is about 1 at full rank, and about 1/ε otherwise unless v
+        # is orthogonal to the null space. The cosines are a v that no design's structure shares, so
+        # one more right-hand side tests the rank, where eigenvalues would cost several solves.
         sides = np.empty((stack, size, responses + 1))
         sides[..., :-1] = sums.transpose(0, 2, 1)
         sides[..., -1] = np.cos(np.arange(1, size + 1))
@@ -118,11 +155,16 @@ def _pairs(size: int) -> tuple[Array, Array, Array]:
     return left, right, position
 
 
-def _triangle(design: Array) -> Array:
+def _triangle(design: Array, row_scale: Array | None = None) -> Array:
     """R of the QR decomposition, from blocks of rows that fit in the processor's cache."""
     step = max(2048, 8 * design.shape[1])
-    blocks = [np.linalg.qr(design[at : at + step], mode="r") for at in range(0, len(design), step)]
-    return np.asarray(np.linalg.qr(np.vstack(blocks), mode="r"))
+    triangles = []
+    for start in range(0, len(design), step):
+        block = design[start : start + step]
+        if row_scale is not None:
+            block = block * row_scale[start : start + step, None]
+        triangles.append(np.linalg.qr(block, mode="r"))
+    return np.asarray(np.linalg.qr(np.vstack(triangles), mode="r"))
 
 
 def _aliased(triangle: Array) -> dict[int, list[int]]:
@@ -144,21 +186,35 @@ def _aliased(triangle: Array) -> dict[int, list[int]]:
     return found
 
 
-def weighted_sd(values: Array, weights: Array, total: Array) -> Array:
-    """Row-wise standard deviation, with weights as counts that sum to ``total``; divisor n − 1."""
-    spread = (
-        np.einsum("bn,bn,bn->b", weights, values, values) - row_dot(weights, values) ** 2 / total
-    )
-    return np.asarray(np.sqrt(np.maximum(spread, 0) / np.maximum(total - 1, 1)))
+def identified_solver(
+    design: Array,
+    used: Array,
+    names: Sequence[str],
+    weights: Array | None = None,
+    may_alias: Array | None = None,
+) -> LeastSquares:
+    """The solver for a design, or an error that names a collinear column.
+
+    Collinearity is allowed if it involves one of the columns that ``may_alias`` marks.
+    """
+    if not np.isfinite(design).all():
+        overflowing = np.array(names)[~np.isfinite(design).all(axis=0)].tolist()
+        raise ValueError(f"{quote(overflowing)} is too large to compute. Rescale its columns.")
+    solver = LeastSquares(design, used, weights)
+    for column, partners in solver.aliased.items():
+        if may_alias is not None and may_alias[[column, *partners]].any():
+            continue
+        cause = f"collinear with {quote(names[each] for each in partners)}" if partners else "zero"
+        message = (
+            f"{names[column]!r} is {cause} in the {count(used.sum())} used, so its effect "
+            "cannot be estimated. Leave out that term, or merge rare levels."
+        )
+        if "cr(" in names[column]:
+            message += ' Beside an intercept, cr() needs constraints="center".'
+        raise ValueError(message)
+    return solver
 
 
-def row_dot(left: Array, right: Array) -> Array:
-    """The dot product of each pair of rows. On short rows this beats ``einsum`` and ``sum``."""
-    return np.asarray((left[:, None] @ right[..., None])[:, 0, 0])
-
-
-def weighted_quantile(values: Array, weights: Array, levels: Array | float) -> Array:
-    """The least value at which the weighted distribution function reaches each level."""
-    order = np.flatnonzero(weights)[np.argsort(values[weights != 0])]
-    reached = np.cumsum(weights[order]) / weights.sum()
-    return np.asarray(values[order][np.minimum(reached.searchsorted(levels), len(order) - 1)])
+def is_exact_fit(fitted: Array, resid: Array) -> bool:
+    """Whether the residuals are only rounding error."""
+    return not np.abs(resid).max() > 1e-9 * np.abs(fitted).max()

@@ -1,41 +1,10 @@
-"""Distribution functions of an outcome that is a modelled mean plus independent noise."""
+"""Roots of many functions at once."""
 
 from collections.abc import Callable
 
 import numpy as np
 
 from iqlearn.common import Array
-
-_BINS = 4_096
-
-
-class TabulatedCdf:
-    """The weighted empirical distribution of (B, n) values, tabulated so that lookup is O(1)."""
-
-    def __init__(self, values: Array, weights: Array) -> None:
-        stack = len(weights)
-        lowest, highest = values.min(axis=1), values.max(axis=1)
-        self._density = _BINS / np.maximum(highest - lowest, 1e-300 * _BINS)
-        self._lowest = lowest
-        bins = np.minimum((values - lowest[:, None]) * self._density[:, None], _BINS - 1).astype(
-            int
-        )
-        cells = (bins + _BINS * np.arange(stack)[:, None]).ravel()
-        mass = np.bincount(cells, weights.ravel(), stack * _BINS).reshape(stack, _BINS)
-        mass = mass / np.maximum(mass.sum(axis=1, keepdims=True), 1e-300)
-        # A point within a bin counts half of it, which keeps the two tails alike.
-        middle = np.cumsum(mass, axis=1) - mass / 2
-        self._table = np.column_stack([np.zeros(stack), middle, np.ones(stack)]).ravel()
-
-    def __call__(self, points: Array) -> Array:
-        """For (B, ...) points, which it overwrites."""
-        shape = (-1,) + (1,) * (points.ndim - 1)
-        points -= self._lowest.reshape(shape)
-        with np.errstate(over="ignore"):
-            points *= self._density.reshape(shape)
-        np.clip(points, -1, _BINS, out=points)
-        points += 1 + (_BINS + 2) * np.arange(len(points)).reshape(shape)
-        return self._table.take(points.astype(np.intp))
 
 
 def solve_increasing(
@@ -62,10 +31,10 @@ def solve_increasing(
         if done.all():
             break
         is_low = error < 0
+        # An end that stays twice in a row has its value halved, which draws the next guess to it.
         shrink = np.where(np.sign(error) == side, 0.5, 1)
-        below, above = (
-            np.where(is_low, error, below * shrink),
-            np.where(is_low, above * shrink, error),
-        )
-        low, high, side = np.where(is_low, root, low), np.where(is_low, high, root), np.sign(error)
+        below = np.where(is_low, error, below * shrink)
+        above = np.where(is_low, above * shrink, error)
+        low, high = np.where(is_low, root, low), np.where(is_low, high, root)
+        side = np.sign(error)
     return np.asarray(root)

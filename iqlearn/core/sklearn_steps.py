@@ -3,31 +3,47 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from iqlearn.common import Array
 from iqlearn.core.features import Features, Sample
-from iqlearn.core.steps import Fit, Fits, Response, Step
-from iqlearn.regimes.iq.q_function import VarianceFit, VarianceStep
+from iqlearn.core.responses import Response
+from iqlearn.core.steps import Fit, Fits, RegressionStep, Step
 
 
-def seeded_clone(model: Any) -> Any:
+def seeded_clone(model: Any, seed: int = 0) -> Any:
     """An unfitted copy, with a fixed seed wherever the user left it open."""
     from sklearn.base import clone
 
     model = clone(model)
-    unseeded = [
-        k for k, v in model.get_params().items() if k.endswith("random_state") and v is None
-    ]
-    return model.set_params(**dict.fromkeys(unseeded, 0))
+    unset = [name for name, value in model.get_params().items() if value is None]
+    unseeded = [name for name in unset if name.endswith("random_state")]
+    return model.set_params(**dict.fromkeys(unseeded, seed % 2**32))
 
 
 def takes_weights(model: Any) -> bool:
     from sklearn.utils.validation import has_fit_parameter
 
     return bool(has_fit_parameter(model, "sample_weight"))
+
+
+@dataclass(frozen=True)
+class RegressorPredictor:
+    """B fitted regressors, which see the design from ``first_column`` on, and a (B, 1) shift."""
+
+    models: Sequence[Any]
+    first_column: int
+    shift: Array
+
+    def predict(self, features: Features) -> Array:
+        arms, size = range(len(features.coding)), len(features.covered)
+        if not size:
+            return np.empty((len(arms), len(self.models), 0))
+        matrix = np.vstack([features.matrix(arm) for arm in arms])[:, self.first_column :]
+        predictions = [model.predict(matrix).reshape(len(arms), size) for model in self.models]
+        return np.asarray(np.stack(predictions, axis=1) + self.shift)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +60,13 @@ class Regressor:
     first_column: int
     n_jobs: int | None
 
-    def train(self, weights: Array, response: Array) -> list[Any]:
-        return self._each(_train, weights, response)
+    def train(self, weights: Array, response: Array) -> Fit:
+        """Its one coefficient shifts the predictions, and is zero."""
+        unshifted = Fit.regular(np.zeros((len(weights), 1)))
+        return replace(unshifted, response=response, models=self._each(_train, weights, response))
+
+    def predictor(self, fit: Fit) -> RegressorPredictor:
+        return RegressorPredictor(fit.models, self.first_column, fit.coef)
 
     def held_out(self, weights: Array, response: Array) -> Array:
         """(B, n) predictions, each from a model that did not see that row."""
@@ -53,24 +74,12 @@ class Regressor:
         predictions[:, self.rows] = self._each(_held_out, weights, response, self.folds)
         return predictions
 
-    def predict(self, models: Sequence[Any], features: Features) -> Array:
-        arms, size = range(len(features.coding)), len(features.covered)
-        if not size:
-            return np.empty((len(arms), len(models), 0))
-        matrix = np.vstack([features.matrix(arm) for arm in arms])[:, self.first_column :]
-        return np.stack(
-            [model.predict(matrix).reshape(len(arms), size) for model in models], axis=1
-        )
-
     def _each(self, task: Any, weights: Array, response: Array, *arguments: Array) -> list[Any]:
         from joblib import Parallel, delayed
 
         matrix = self.sample.features.matrix(self.sample.arms)[self.rows, self.first_column :]
-        pairs = zip(
-            np.broadcast_to(response, weights.shape)[:, self.rows],
-            weights[:, self.rows],
-            strict=True,
-        )
+        responses = np.broadcast_to(response, weights.shape)[:, self.rows]
+        pairs = zip(responses, weights[:, self.rows], strict=True)
         tasks = (delayed(task)(self.model, matrix, y, counts, *arguments) for y, counts in pairs)
         return list(Parallel(n_jobs=self.n_jobs if len(weights) > 1 else 1)(tasks))
 
@@ -91,12 +100,8 @@ def _held_out(model: Any, matrix: Array, y: Array, weights: Array, folds: Array)
     return predictions
 
 
-def _without_coefficients(response: Array, stack: int, models: Sequence[Any] = ()) -> Fit:
-    return Fit(response, np.zeros((stack, 1)), np.zeros(stack, dtype=bool), models=models)
-
-
 @dataclass(frozen=True, eq=False)
-class FlexibleStep(Step):
+class RegressorStep(RegressionStep):
     """Its fitted values are out of fold, since a flexible model's own residuals are too small."""
 
     response: Response
@@ -108,48 +113,25 @@ class FlexibleStep(Step):
         return self.response.inputs
 
     def fit(self, fits: Fits) -> Fit:
-        response = self.response.value(fits)
-        return _without_coefficients(
-            response, len(fits.weights), self.regressor.train(fits.weights, response)
-        )
+        return self.regressor.train(fits.weights, self.response.value(fits))
 
     def fitted(self, fits: Fits) -> Array:
-        return fits[self._held_out].response.copy()
+        return fits[self._held_out].coef.copy()
 
-    def predict(self, fits: Fits, features: Features) -> Array:
-        return self.regressor.predict(fits[self].models, features)
+    def predictor(self, fits: Fits) -> RegressorPredictor:
+        return self.regressor.predictor(fits[self])
 
     @cached_property
     def _held_out(self) -> Step:
-        return _HeldOutStep(self.sample, self)
+        return _HeldOutStep(self, self.regressor)
 
 
 @dataclass(frozen=True, eq=False)
 class _HeldOutStep(Step):
-    """A step of its own, so that it is computed only when wanted, and then once."""
+    """The predictions out of fold. As a step, they are computed only when wanted, and then once."""
 
-    of: FlexibleStep
+    of: Step
+    regressor: Regressor
 
     def fit(self, fits: Fits) -> Fit:
-        predictions = self.of.regressor.held_out(fits.weights, fits[self.of].response)
-        return _without_coefficients(predictions, len(fits.weights))
-
-
-@dataclass(frozen=True, eq=False)
-class FlexibleVarianceStep(VarianceStep):
-    """Its one coefficient is the shift."""
-
-    regressor: Regressor
-    is_batched = False
-
-    def fitted(self, fits: Fits) -> Array:
-        fit = cast(VarianceFit, fits[self])
-        return np.asarray((fit.unshifted + fit.coef) * self.sample.used)
-
-    def predict(self, fits: Fits, features: Features) -> Array:
-        return np.asarray(self.regressor.predict(fits[self].models, features) + fits[self].coef)
-
-    def _regress(self, weights: Array, log_square: Array) -> tuple[Fit, Array]:
-        fit = _without_coefficients(log_square, len(weights))
-        models = self.regressor.train(weights, log_square)
-        return replace(fit, models=models), self.regressor.held_out(weights, log_square)
+        return Fit.regular(self.regressor.held_out(fits.weights, fits[self.of].response))

@@ -1,28 +1,27 @@
 """The fixed regimes that a SMART's design embeds, compared with one another."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
-from typing import TYPE_CHECKING, Any
+from itertools import compress, product
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array, NotEstimableError, check_alpha, naming
-from iqlearn.core.distributions import t_critical, t_pvalue
-from iqlearn.evaluation.evaluator import Valuation
-from iqlearn.evaluation.scores import error_roots
+from iqlearn.core.estimates import Estimates
+from iqlearn.core.groups import patterns
+from iqlearn.core.simultaneous import PairwiseComparisons
+from iqlearn.evaluation.influence import ValueEstimate, joint_error
+from iqlearn.evaluation.policy import Policy
+from iqlearn.evaluation.setting import Evaluation
 from iqlearn.evaluation.user_rule import NOBODY, not_yet_known
-from iqlearn.evaluation.value import Value, describe_method, make_value
+from iqlearn.evaluation.valuation import as_value, estimate_value
+from iqlearn.evaluation.value import Value
 from iqlearn.reporting import trial_plots
+from iqlearn.reporting.canvas import Axes, Figure
 from iqlearn.reporting.summary import Section, Summary
-from iqlearn.trial.eligibility import patterns
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
-_DRAWS = 20_000
 _MOST_REGIMES = 64
 
 
@@ -65,7 +64,12 @@ class EmbeddedRegimes:
         return self._values[labels]
 
     def summary(self) -> Summary:
-        """Both tables."""
+        """Both tables.
+
+        Returns
+        -------
+        Summary
+        """
         level = f"{100 * (1 - self._alpha):g}%"
         marks = ["yes" if labels in self.best else "no" for labels in self.table.index]
         sizes = [round(each.effective_n) for each in self._values.values()]
@@ -82,8 +86,18 @@ class EmbeddedRegimes:
         ]
         return Summary("Embedded regimes", sections)
 
-    def plot(self, *, ax: "Axes | None" = None) -> "Figure":
-        """A forest plot, which marks the regimes that may be best."""
+    def plot(self, *, ax: Axes | None = None) -> Figure:
+        """A forest plot, which marks the regimes that may be best.
+
+        Parameters
+        ----------
+        ax : Axes, optional
+            Where to draw.
+
+        Returns
+        -------
+        Figure
+        """
         table = self.table.set_axis([_name(labels) for labels in self.table.index])
         is_best = np.array([labels in self.best for labels in self.table.index])
         xlabel = f"{self._scale}, with {100 * (1 - self._alpha):g}% interval"
@@ -96,93 +110,60 @@ class EmbeddedRegimes:
 
 
 def compare_embedded(
-    valuation: Valuation, propensity: Any, by: Mapping[str, str], alpha: float, seed: int
+    evaluation: Evaluation,
+    as_policy: Callable[[Sequence[Array]], Policy],
+    by: Mapping[str, str],
+    alpha: float,
+    seed: int,
 ) -> EmbeddedRegimes:
+    """``as_policy`` gives each regime's arms their outcome model, if any."""
     check_alpha(alpha)
-    names = [each.name for each in valuation.trial.treatments]
-    by = valuation.trial.by_treatment("by", by)
-    for name, column in by.items():
-        column, future = (
-            valuation.trial.table.spelling(column),
-            valuation.future(names.index(name) + 1),
-        )
+    trial = evaluation.trial
+    names, by = list(trial.options.treatments), trial.by_treatment("by", by)
+    for name, given in by.items():
+        column, future = trial.table.spelling(given), evaluation.future(names.index(name) + 1)
         if column in future:
             raise not_yet_known(column, future[column], name)
-    values: dict[Any, Value] = {}
-    for labels, rule in _regimes(valuation, by, valuation.patients, 0):
-        if len(values) == _MOST_REGIMES:
+    found: dict[Any, ValueEstimate] = {}
+    for labels, arms in enumerate_regimes(evaluation, by, evaluation.patients):
+        if len(found) == _MOST_REGIMES:
             raise NotEstimableError(
                 f"There are over {_MOST_REGIMES} embedded regimes. Use value() for some."
             )
         key = labels if len(labels) > 1 else labels[0]
         with naming(f"Regime {_name(key)}"):
-            values[key] = make_value(
-                valuation, valuation.of(valuation.fixed(rule)), _name(key), propensity, seed
-            )
-    keys, rng = list(values), np.random.default_rng(seed)
-    rows = [(each.estimate, each.se, *each.conf_int(alpha)) for each in values.values()]
-    index = (
-        pd.MultiIndex.from_tuples(keys, names=names)
-        if len(names) > 1
-        else pd.Index(keys, name=names[0])
-    )
+            found[key] = estimate_value(evaluation, as_policy(arms))
+    values = {key: as_value(evaluation, found[key], _name(key), seed) for key in found}
+    index = pd.Index(list(found), tupleize_cols=len(names) > 1).set_names(names)
+    rows = [(value.estimate, value.se, *value.conf_int(alpha)) for value in values.values()]
     table = pd.DataFrame(rows, index, ["estimate", "se", "lower", "upper"])
 
-    estimates = [each._estimate for each in values.values()]
-    roots = error_roots(estimates, valuation.units, rng)
-    covariance, df = roots @ roots.T, min(each.df for each in estimates)
-    spread = np.sqrt(
-        np.maximum(np.add.outer(np.diag(covariance), np.diag(covariance)) - 2 * covariance, 0)
+    rng = np.random.default_rng(seed)
+    error = joint_error(list(found.values()), evaluation.units, rng)
+    pairs = PairwiseComparisons(Estimates(index, table["estimate"].to_numpy(), error), rng)
+    best = list(compress(found, pairs.may_be_best(evaluation.direction, alpha)))
+    return EmbeddedRegimes(
+        table, pairs.table(alpha), best, values, alpha, evaluation.cohort.scale, evaluation.notes
     )
-    scale = np.where(spread > 1e-9 * spread.max(), spread, np.inf)
-    gaps = np.subtract.outer(*[table["estimate"].to_numpy()] * 2)
-    # Draws of the estimates' errors, from a multivariate t, give the law of the largest ratio.
-    draws = rng.multivariate_normal(np.zeros(len(keys)), covariance, _DRAWS, check_valid="ignore")
-    draws /= np.sqrt(rng.chisquare(df, (_DRAWS, 1)) / df)
-    leads = np.array([((draws - draws[:, [i]]) / scale[i]).max(axis=1) for i in range(len(keys))])
-    deficits = (-valuation.direction * gaps / scale).max(axis=1)
-    best = [
-        key
-        for key, fits in zip(keys, deficits <= np.quantile(leads, 1 - alpha, axis=1), strict=True)
-        if fits
-    ]
-
-    first, second = np.triu_indices(len(keys), 1)
-    largest, estimate, se = np.sort(leads.max(axis=0)), gaps[first, second], spread[first, second]
-    margin = max(np.quantile(largest, 1 - alpha), t_critical(df, alpha)) * se
-    ratios = np.abs(estimate) / scale[first, second]
-    pvalues = np.maximum(1 - largest.searchsorted(ratios) / _DRAWS, t_pvalue(df, ratios))
-    flat = index.to_flat_index()
-    pairs = pd.MultiIndex.from_arrays([flat[first], flat[second]], names=["first", "second"])
-    columns = {
-        "estimate": estimate,
-        "se": se,
-        "lower": estimate - margin,
-        "upper": estimate + margin,
-    }
-    differences = pd.DataFrame({**columns, "pvalue": pvalues}, index=pairs)
-    notes = describe_method(valuation.method, propensity)
-    return EmbeddedRegimes(table, differences, best, values, alpha, valuation.scale, notes)
 
 
-def _regimes(
-    valuation: Valuation, by: Mapping[str, str], following: Array, stage: int
+def enumerate_regimes(
+    evaluation: Evaluation, by: Mapping[str, str], following: Array, stage: int = 0
 ) -> Iterator[tuple[tuple[Hashable, ...], list[Array]]]:
-    """Labels and arms from ``stage`` on: one treatment for each group with its own options."""
-    if stage == len(valuation.courses):
+    """Labels and arms after ``stage`` stages: one treatment for each group with its own options."""
+    if stage == len(evaluation.courses):
         yield (), []
         return
-    treatment, course = valuation.trial.treatments[stage], valuation.courses[stage]
-    features, rows = valuation.features[stage], following & course.ready
-    group, names = np.zeros(len(rows), dtype=int), None
+    treatment, course = evaluation.trial.treatments[stage], evaluation.courses[stage]
+    features, rows = evaluation.features[stage], following & course.is_at_risk
     options = np.zeros((len(rows), 1), dtype=bool) if features is None else features.options
-    if treatment.name in by and rows.any():
-        names = valuation.trial.histories[stage].table[by[treatment.name]].labels
-        if (names.codes[rows] < 0).any():
+    group, is_split = np.zeros(len(rows), dtype=int), treatment.name in by and rows.any()
+    if is_split:
+        group = evaluation.trial.histories[stage].table[by[treatment.name]].labels.codes
+        if (group[rows] < 0).any():
             raise ValueError(
                 f"{by[treatment.name]!r} is missing for some patients who were treated."
             )
-        group = names.codes
     group = patterns(group, ~options)
     leaders = [np.flatnonzero(rows & (group == each))[0] for each in np.unique(group[rows])]
     for choice in product(*(np.flatnonzero(options[leader]) for leader in leaders)):
@@ -191,11 +172,12 @@ def _regimes(
         for leader, arm in zip(leaders, choice, strict=True):
             arms[group == group[leader]] = arm
         chosen = [treatment.labels[arm] for arm in choice]
-        is_plain = names is None and len(set(chosen)) == 1
-        label = chosen[0] if is_plain else " / ".join(map(str, chosen)) if chosen else NOBODY
-        onward = following & (~course.ready | (course.arms == arms))
-        for labels, rule in _regimes(valuation, by, onward, stage + 1):
-            yield (label, *labels), [arms, *rule]
+        label: Hashable = " / ".join(map(str, chosen)) if chosen else NOBODY
+        if not is_split and len(set(chosen)) == 1:
+            label = chosen[0]
+        onward = following & (~course.is_at_risk | (course.arms == arms))
+        for labels, later_arms in enumerate_regimes(evaluation, by, onward, stage + 1):
+            yield (label, *labels), [arms, *later_arms]
 
 
 def _name(labels: Any) -> str:

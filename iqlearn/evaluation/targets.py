@@ -1,4 +1,4 @@
-"""What IQ-learning can optimise in place of the mean."""
+"""What a regime can optimise, and be valued by, in place of the mean."""
 
 from dataclasses import dataclass
 
@@ -9,8 +9,17 @@ import numpy as np
 class Threshold:
     """Make an outcome better than ``y`` as likely as possible.
 
-    Better is above ``y``, or below it with ``maximize=False``. The stage-2 noise may differ by
-    treatment, and its spread with the stage-2 terms.
+    The stage-2 noise may differ by treatment, and its spread with the stage-2 terms.
+
+    Parameters
+    ----------
+    y : float
+        On the outcome's scale. Better is above it, or below it with ``maximize=False``.
+
+    References
+    ----------
+    Linn, Laber and Stefanski (2017). Interactive Q-learning for quantiles. *Journal of the
+    American Statistical Association* 112.
 
     Examples
     --------
@@ -40,13 +49,32 @@ class Threshold:
 class Quantile:
     """Make the ``tau``-quantile of the outcome as good as possible.
 
-    ``tau`` refers to the outcome as it is, so ``Quantile(0.9)`` with ``maximize=False`` makes the
-    90th percentile small. The noise is that of :class:`Threshold`.
+    The noise is that of :class:`Threshold`.
+
+    Parameters
+    ----------
+    tau : float
+        It refers to the outcome as it is, so ``Quantile(0.9)`` with ``maximize=False`` makes the
+        90th percentile small.
+
+    References
+    ----------
+    Linn, Laber and Stefanski (2017). Interactive Q-learning for quantiles. *Journal of the
+    American Statistical Association* 112.
 
     Examples
     --------
-    >>> Quantile(0.25)
-    Quantile(tau=0.25)
+    >>> import iqlearn as iq
+    >>> trial = iq.load_dataset("weight_loss")
+    >>> fit = iq.IQLearning(
+    ...     "y ~ A1 * parent_BMI + A2 * month4_BMI",
+    ...     trial,
+    ...     treatments=("A1", "A2"),
+    ...     main="~ A1 * parent_BMI",
+    ...     target=iq.Quantile(0.25),
+    ... ).fit()
+    >>> bool(fit.threshold > trial.y.quantile(0.25))  # the regime beats the trial's randomisation
+    True
     """
 
     tau: float
@@ -56,3 +84,14 @@ class Quantile:
             raise ValueError(
                 f"tau must lie between 0 and 1 (0.5 for the median), not {self.tau!r}."
             )
+
+
+# ``None`` is the mean.
+Target = Threshold | Quantile | None
+
+
+def describe_scale(target: Target, direction: int) -> str:
+    """What a value is."""
+    if isinstance(target, Threshold):
+        return f"Chance of an outcome {'above' if direction > 0 else 'below'} {target.y:g}"
+    return f"{target.tau:g}-quantile of the outcome" if target else "Mean outcome"

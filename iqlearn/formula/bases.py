@@ -127,7 +127,7 @@ def bs(
     values, degree = _known(x), whole_number(degree, "the degree", 0, _MAX_DEGREE)
     has_intercept = bool(intercept or include_intercept)
     boundary = _boundary(values, boundary_knots, lower_bound, upper_bound)
-    inner = _inner_knots(values, boundary, knots, df, degree + has_intercept)
+    inner = _inner_knots(values, boundary, knots, df, degree + int(has_intercept))
     spline = _b_splines(boundary, inner, degree, has_intercept)
     return replace(spline, is_straight_beyond=boundary_knots is None)
 
@@ -142,7 +142,7 @@ def ns(
     """R's natural cubic splines: B-splines with no curvature at the boundary."""
     values = _known(x)
     boundary = _boundary(values, boundary_knots)
-    inner = _inner_knots(values, boundary, knots, df, 1 + bool(intercept))
+    inner = _inner_knots(values, boundary, knots, df, 2 if intercept else 1)
     spline = _b_splines(boundary, inner, 3, bool(intercept))
     return spline.subject_to(spline.derivative(boundary, 2))
 

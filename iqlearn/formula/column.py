@@ -23,6 +23,19 @@ _NUMBER = re.compile(r"[<>≤≥~$€£'(]?=?\s*[-+−]?[\d.,'’\s]*\d\.?(e[-+]
 _MANY_LABELS = 20
 
 
+Kind = Literal["number", "boolean", "label"]
+
+
+@dataclass(frozen=True)
+class ColumnType:
+    """How the fit read a column, so that new patients' can be read alike. It holds no rows."""
+
+    kind: Kind
+    levels: "pd.CategoricalDtype[Any] | None" = None
+    declared: tuple[Hashable, ...] | None = None
+    landmarks: tuple[float, ...] = ()
+
+
 @dataclass(frozen=True)
 class Column:
     """Floats with NaN for gaps (numbers and booleans), or a Categorical (labels).
@@ -39,7 +52,7 @@ class Column:
         Every level of a Categorical, those that no row has included.
     """
 
-    kind: Literal["number", "boolean", "label"]
+    kind: Kind
     values: Any
     doubt: str | None = None
     missing_codes: tuple[Any, ...] = ()
@@ -49,6 +62,12 @@ class Column:
     @cached_property
     def present(self) -> Array:
         return np.asarray(pd.notna(self.values))
+
+    @cached_property
+    def type(self) -> ColumnType:
+        if self.kind == "label":
+            return ColumnType(self.kind, self.values.dtype, self.declared)
+        return ColumnType(self.kind, landmarks=missing_codes.landmarks(self.values[self.present]))
 
     @cached_property
     def labels(self) -> "pd.Categorical[Any]":
@@ -133,10 +152,10 @@ def sort_categories(series: "pd.Series[Any]") -> "pd.Series[Any]":
     return series.cat.reorder_categories(series.cat.categories.sort_values())
 
 
-def conform(name: Hashable, column: Column, training: Column) -> Column:
+def conform(name: Hashable, column: Column, training: ColumnType) -> Column:
     """A column of new patients, read as that of the fit was."""
-    if training.kind == "label":
-        labels = match_levels(name, column.labels, training.values.dtype)
+    if training.levels is not None:
+        labels = match_levels(name, column.labels, training.levels)
         return Column("label", labels, declared=training.declared)
     if column.kind == "label":
         levels = column.values.categories
@@ -149,7 +168,7 @@ def conform(name: Hashable, column: Column, training: Column) -> Column:
     known = column.values[column.present]
     if training.kind == "boolean" and not np.isin(known, (0, 1)).all():
         raise ValueError(f"{name!r} held True and False in the fit, but now holds other numbers.")
-    codes = missing_codes.among_new(known, training.values)
+    codes = missing_codes.among_new(known, training.landmarks)
     doubt = _code_doubt(name, known, codes)
     return Column(training.kind, column.values, doubt, tuple(codes), column.exact)
 

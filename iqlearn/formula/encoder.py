@@ -97,6 +97,11 @@ class Encoder:
             offset[target] = sum(values[label][:, 0] for label in self._offsets)
         return Encoded(matrices, offset, covered)
 
+    @property
+    def columns(self) -> list[Hashable]:
+        """Those that it reads."""
+        return [name for each in self._variables.values() for name in each.variable.columns]
+
     def terms(self, matrix: int = 0) -> list[Term]:
         """The term behind each column of a matrix."""
         return [block.term for block in self._blocks[matrix] for _ in range(block.width)]

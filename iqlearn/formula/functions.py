@@ -86,7 +86,7 @@ def _find_interval(
         raise ValueError("vec must be sorted")
     found = edges.searchsorted(x.numbers, side="left" if left_open else "right")
     if rightmost_closed:
-        found += x.numbers == edges[0] if left_open else -1 * (x.numbers == edges[-1])
+        found[x.numbers == edges[0 if left_open else -1]] += 1 if left_open else -1
     return Vector(np.where(np.isnan(x.numbers), np.nan, found), x.gap)
 
 

@@ -4,6 +4,8 @@ Only an all-nines number raises the suspicion. Codebooks put others beside it, s
 −8, and those must not hide it by stretching the column's range.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from iqlearn.common import Array
@@ -25,13 +27,26 @@ def among(values: Array) -> list[float]:
     return codes if any(is_repeated) else []
 
 
-def among_new(values: Array, training: Array) -> list[float]:
-    """The codes among new patients, where one occurrence is enough."""
+def among_new(values: Array, seen: Sequence[float]) -> list[float]:
+    """The codes among new patients, where one is enough. ``seen`` are the fit's ``landmarks``."""
     if not _ends_in_a_code(values):
         return []
-    seen = np.unique(training[~np.isnan(training)])
     codes = [each for each in _far_outside(np.union1d(seen, values)) if each not in seen]
     return codes if np.isin(np.abs(codes), _NINES).any() else []
+
+
+def landmarks(values: Array) -> tuple[float, ...]:
+    """All that ``among_new`` needs of a column: its ordinary range, and any codes beyond it."""
+    found = set()
+    for extreme in (np.min, np.max):
+        rest = values
+        while len(rest):
+            end = float(extreme(rest))
+            found.add(end)
+            if abs(end) not in _CODES and end not in _SMALL_NEGATIVE_CODES:
+                break
+            rest = rest[rest != end]
+    return tuple(sorted(found))
 
 
 def _ends_in_a_code(values: Array) -> bool:

@@ -3,10 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from iqlearn.common import Array, count, quote
-from iqlearn.core.least_squares import LeastSquares
+from iqlearn.common import Array, count
 from iqlearn.formula.encoder import Encoder
 from iqlearn.formula.table import Table
 from iqlearn.formula.terms import Variable
@@ -29,9 +26,9 @@ def settle_rows(
 
 
 def describe_rows(used: int, left_out: Mapping[str, int]) -> str:
-    return f"{count(used)} used" + (
-        f" (left out, {_describe_left_out(left_out)})" if left_out else ""
-    )
+    if not left_out:
+        return f"{count(used)} used"
+    return f"{count(used)} used (left out, {_describe_left_out(left_out)})"
 
 
 def _describe_left_out(left_out: Mapping[str, int]) -> str:
@@ -47,8 +44,8 @@ def present_rows(
 ) -> dict[str, Array]:
     """For each column, the rows that have it, keyed by the reason for leaving out the rest."""
     masks = available(variables, table, functions)
-    for name, mask in masks.items() if missing == "raise" else ():
-        if gaps := (table.occupied & among & ~mask).sum():
+    for name, mask in masks.items():
+        if missing == "raise" and (gaps := (table.occupied & among & ~mask).sum()):
             raise ValueError(
                 f"{name!r} is missing in {count(gaps)}. Fill them in, or pass missing='drop'."
             )
@@ -69,33 +66,3 @@ def check_enough_rows(
             f"too few rows: {describe_rows(used.sum(), left_out)} for {len(names):,} coefficients."
             + (encoder.largest_factor() or f" Use {remedy}.")
         )
-
-
-def prepare_solver(
-    design: Array,
-    used: Array,
-    names: Sequence[str],
-    weights: Array | None = None,
-    may_alias: Array | None = None,
-) -> LeastSquares:
-    """The solver for a design, or an error that names a redundant column.
-
-    A redundancy is allowed if it involves one of the columns that ``may_alias`` marks.
-    """
-    if not np.isfinite(design).all():
-        overflowing = np.array(names)[~np.isfinite(design).all(axis=0)].tolist()
-        raise ValueError(f"{quote(overflowing)} is too large to compute. Rescale its columns.")
-    solver = LeastSquares(design, used, weights)
-    for column, partners in solver.aliased.items():
-        if may_alias is None or not may_alias[[column, *partners]].any():
-            cause = (
-                f"collinear with {quote(names[each] for each in partners)}" if partners else "zero"
-            )
-            hint = ' Beside an intercept, cr() needs constraints="center".' * (
-                "cr(" in names[column]
-            )
-            raise ValueError(
-                f"{names[column]!r} is {cause} in the {count(used.sum())} used, so its effect "
-                f"cannot be estimated. Leave out that term, or merge rare levels.{hint}"
-            )
-    return solver

@@ -1,7 +1,7 @@
 """The user's frame, whose columns are read when first used, and always by position."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, cast
@@ -12,6 +12,7 @@ import pandas as pd
 from iqlearn.common import Array
 from iqlearn.formula.column import (
     Column,
+    ColumnType,
     conform,
     read_column,
     sort_categories,
@@ -19,17 +20,24 @@ from iqlearn.formula.column import (
 )
 from iqlearn.formula.labels import find_column, tidy, unknown_column
 
+Schema = Mapping[Hashable, ColumnType]
 
-def as_pandas(frame: Any) -> pd.DataFrame:
-    """A pandas frame as it is; a polars frame or an Arrow table converted."""
-    if isinstance(frame, pd.DataFrame):
-        return frame
-    converted = frame.to_pandas() if hasattr(frame, "to_pandas") else None
-    if not isinstance(converted, pd.DataFrame):
+
+def check_frame(frame: object) -> None:
+    is_table = hasattr(frame, "to_pandas") and hasattr(frame, "columns")
+    if not isinstance(frame, pd.DataFrame) and not is_table:
         raise TypeError(
             f"Patients must come as a pandas or polars DataFrame, not as {type(frame).__name__}. "
             "For one patient, use data.iloc[[i]] or pd.DataFrame([{...}])."
         )
+
+
+def as_pandas(frame: Any) -> pd.DataFrame:
+    """A pandas frame as it is; a polars frame or an Arrow table converted."""
+    check_frame(frame)
+    if isinstance(frame, pd.DataFrame):
+        return frame
+    converted: pd.DataFrame = frame.to_pandas()
     for name, series in converted.select_dtypes("category").items():
         converted[name] = sort_categories(series)
     return converted
@@ -38,12 +46,12 @@ def as_pandas(frame: Any) -> pd.DataFrame:
 class Table:
     """A frame whose columns are checked when first used.
 
-    New patients pass the training table as ``like``, so that their columns are read the same way.
+    New patients pass the fit's schema as ``like``, so that their columns are read the same way.
     A pickle keeps only the columns in use, unless ``keep_unused`` is set.
     """
 
     def __init__(
-        self, frame: pd.DataFrame, *, like: "Table | None" = None, keep_unused: bool = False
+        self, frame: pd.DataFrame, *, like: Schema | None = None, keep_unused: bool = False
     ) -> None:
         self._frame = as_pandas(frame).copy(deep=like is None)
         self._frame.attrs = {}
@@ -77,6 +85,9 @@ class Table:
         frame = _without_traces(self.frame.loc[:, kept])
         return {**vars(self), "_frame": frame, "occupied": self.occupied, "_columns": {}}
 
+    def schema(self, names: Iterable[Hashable]) -> Schema:
+        return {name: self[name].type for name in names}
+
     def keep(self, names: Iterable[Hashable]) -> None:
         """Mark columns as needed after a pickle round trip."""
         self._in_use.update(names)
@@ -97,6 +108,9 @@ class Table:
         found = find_column(name, self.frame.columns) if isinstance(name, str) else None
         return name if found is None else found
 
+    def has(self, name: Hashable) -> bool:
+        return self.spelling(name) in self.frame.columns
+
     def series(self, name: Any) -> "pd.Series[Any]":
         name = self.spelling(name)
         if name not in self.frame.columns:
@@ -114,9 +128,12 @@ class StageTable(Table):
     """What one stage sees of a table. Other ``rows`` are blank, whatever they hold."""
 
     def __init__(
-        self, whole: Table, rows: Array, replaced: dict[Hashable, Column], like: Table | None
+        self, whole: Table, rows: Array, replaced: dict[Hashable, Column], like: Schema | None
     ) -> None:
-        self.like, self._whole, self._rows, self._replaced = like, whole, rows, replaced
+        self.like = like
+        self._whole = whole
+        self._rows = rows
+        self._replaced = replaced
         self._columns = {}
 
     def __getstate__(self) -> dict[str, Any]:

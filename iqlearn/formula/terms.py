@@ -68,6 +68,10 @@ class Variable:
         """Whether it can be known where a column is missing, or missing where none is."""
         return any(MOVE_GAPS.intersection(_operations(node)) for node in syntax.walk(self.tree))
 
+    def is_determined_by(self, columns: Collection[Hashable]) -> bool:
+        """A change score shares its baseline with the covariates; only all its columns give it."""
+        return set(self.columns) <= set(columns)
+
     def names_all(self, codes: Collection[Any]) -> bool:
         """Whether these values stand in it, signs aside."""
         written = [node.value for node in syntax.walk(self.tree) if isinstance(node, Literal)]
@@ -170,9 +174,13 @@ def parse_variable(
     return _variable(_parse(text, columns, functions), functions)
 
 
-def split_sides(text: str) -> tuple[str, str]:
+def check_formula(text: object) -> None:
     if not isinstance(text, str):
         raise TypeError(f"A formula must be a string, such as 'y ~ x', not {text!r}.")
+
+
+def split_sides(text: str) -> tuple[str, str]:
+    check_formula(text)
     for token in TOKEN.finditer(text):
         if token.group() == "~":
             return text[: token.start()].strip(), text[token.end() :].strip()
@@ -184,7 +192,10 @@ def has_dot(text: str) -> bool:
 
 
 def update_formula(old: str, new: str) -> str:
-    """As in R's ``update``: a dot in ``new`` stands for that side of ``old``."""
+    """As in R's ``update``: a dot in ``new`` stands for that side of ``old``.
+
+    An empty left side keeps the old one, and ``NULL`` removes it.
+    """
     old_left, old_right = split_sides(old)
     new_left, new_right = split_sides(new)
 
@@ -193,7 +204,8 @@ def update_formula(old: str, new: str) -> str:
 
     is_compound = len(TOKEN.findall(old_left)) > 1 and new_left != "."
     left = fill(new_left, f"({old_left})" if is_compound else old_left)
-    return f"{left or old_left} ~ {fill(new_right, f'({old_right})')}".strip()
+    left = "" if left == "NULL" else left or old_left
+    return f"{left} ~ {fill(new_right, f'({old_right})')}".strip()
 
 
 def terms_alone(text: str) -> str:

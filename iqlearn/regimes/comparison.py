@@ -8,14 +8,16 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array, Seed, check_alpha, fixed_seed
-from iqlearn.core.bootstrap import resampling_units
-from iqlearn.core.steps import Fits
-from iqlearn.evaluation.evaluator import FOLDS, Policy, Valuation
-from iqlearn.evaluation.value import Value, are_paired, make_value
-from iqlearn.regimes.iq.q_function import InteractiveQFunction, VarianceStep, among_eligible
-from iqlearn.regimes.regime_results import RegimeResults
+from iqlearn.evaluation.policy import FOLDS, Policy, learned_policy
+from iqlearn.evaluation.setting import rows_in_play
+from iqlearn.evaluation.valuation import as_value, estimate_value
+from iqlearn.evaluation.value import Value
+from iqlearn.regimes.fitted import FittedRegime
+from iqlearn.regimes.regime_results import RegimeResults, record_of
+from iqlearn.regimes.regime_values import evaluation_of
 from iqlearn.reporting.summary import Section, Summary
 from iqlearn.trial.outcome import TotalOutcome
+from iqlearn.trial.patient_order import resampling_units
 
 LOG_SCORE = "Density log score"
 
@@ -50,7 +52,12 @@ class Comparison:
     _notes: Sequence[str]
 
     def summary(self) -> Summary:
-        """The losses, the values and the agreement."""
+        """The losses, the values and the agreement.
+
+        Returns
+        -------
+        Summary
+        """
         limits = ["value", "lower", "upper"]
         about = ["Mean squared errors: smaller is better. Log score: larger is better."]
         sections = [
@@ -75,10 +82,16 @@ def compare(
 
     Parameters
     ----------
-    fits
+    *fits : RegimeResults
         The fits, or one dict that names them.
-    propensity
-        As in ``value``.
+    propensity, folds, rng
+        As in :meth:`RegimeResults.value`.
+    alpha : float
+        One less the confidence level.
+
+    Returns
+    -------
+    Comparison
 
     Notes
     -----
@@ -99,101 +112,87 @@ def compare(
     named = _named(fits)
     first, seed = next(iter(named.values())), fixed_seed(rng)
     for name, fit in named.items():
-        is_same = are_paired(fit._trial, first._trial) and not _outcome(fit).differs_from(
-            _outcome(first)
-        )
-        if not is_same or _aim(fit) != _aim(first):
+        if not _is_comparable(fit, first):
             raise ValueError(f"Fit {name!r} differs from the first in its rows, outcome or target.")
-    valuations = {name: Valuation(fit, "aipw", propensity) for name, fit in named.items()}
-    rows = np.logical_or.reduce([each.units.unit < len(each.units) for each in valuations.values()])
-    units = resampling_units([each._design for each in first._regressions], rows)
+    designs = [component.design for component in first.components]
+    in_play = np.logical_or.reduce([rows_in_play(fit.designs) for fit in named.values()])
+    units = resampling_units(designs, in_play)
     losses, values = {}, {}
-    for name, valuation in valuations.items():
-        valuation.units = units
-        policy = valuation.learned(folds, seed)
-        losses[name] = _held_out_losses(named[name], policy)
-        values[name] = make_value(valuation, valuation.of(policy), str(name), propensity, seed)
-
-    table = pd.DataFrame(index=pd.Index(list(named), name="fit", tupleize_cols=False))
-    for title in sorted(
-        dict.fromkeys(t for each in losses.values() for t in each), key=LOG_SCORE.__eq__
-    ):
-        by_fit = {name: each.get(title, np.array(np.nan)) for name, each in losses.items()}
-        by_fit = {name: each for name, each in by_fit.items() if not np.isnan(each).all()}
-        if not by_fit:
-            continue
-        shared = ~np.isnan(list(by_fit.values())).any(axis=0)
-        weights = first._trial.base_weights[shared]
-        table[title] = [
-            np.average(by_fit[n][shared], weights=weights) if n in by_fit else np.nan for n in named
-        ]
+    for name, fit in named.items():
+        evaluation = evaluation_of(fit, "aipw", propensity, units)
+        policy = learned_policy(evaluation, fit, folds, seed)
+        losses[name] = _held_out_losses(fit, policy)
+        values[name] = as_value(evaluation, estimate_value(evaluation, policy), str(name), seed)
+    table = _loss_table(losses, first.trial.base_weights)
     table[["value", "lower", "upper"]] = [
-        (each.estimate, *each.conf_int(alpha)) for each in values.values()
+        (value.estimate, *value.conf_int(alpha)) for value in values.values()
     ]
     return Comparison(table, _agreement(named), values, _caveats(list(named.values())))
 
 
-def _outcome(fit: RegimeResults) -> TotalOutcome:
-    return TotalOutcome.of([stage.reward for stage in fit._stages])
-
-
-def _aim(fit: RegimeResults) -> object:
-    return fit._goal, fit._trial.direction
-
-
-def _caveats(fits: Sequence[RegimeResults]) -> list[str]:
-    sources = {
-        (frozenset(f._regressions[0].params.index), f._stages[0].carries_residuals) for f in fits
-    }
-    if len(sources) > 1:
-        return ["The last stages differ, so the other losses are for different responses."]
-    if any(fit._stages[0].density for fit in fits):
-        return ["Variance losses differ with the mean model; across those, use the log score."]
-    return []
-
-
-def _named(fits: tuple[Any, ...]) -> dict[Any, RegimeResults]:
+def _named(fits: tuple[Any, ...]) -> dict[Any, FittedRegime]:
     given = fits[0] if len(fits) == 1 and not isinstance(fits[0], RegimeResults) else fits
-    named = (
-        dict(given)
-        if isinstance(given, Mapping)
-        else {f"fit {i}": f for i, f in enumerate(given, 1)}
-    )
-    if not named or not all(isinstance(each, RegimeResults) for each in named.values()):
+    if not isinstance(given, Mapping):
+        given = {f"fit {number}": fit for number, fit in enumerate(given, start=1)}
+    if not given or not all(isinstance(fit, RegimeResults) for fit in given.values()):
         raise TypeError("compare takes fitted regimes, or one dict that names them.")
-    return named
+    return {name: record_of(fit) for name, fit in given.items()}
 
 
-def _held_out_losses(regime: RegimeResults, policy: Policy) -> dict[str, Array]:
+def _is_comparable(one: FittedRegime, other: FittedRegime) -> bool:
+    return (
+        one.trial.has_patients_of(other.trial)
+        and not TotalOutcome.of(one.rewards).differs_from(TotalOutcome.of(other.rewards))
+        and (one.target, one.trial.direction) == (other.target, other.trial.direction)
+    )
+
+
+def _held_out_losses(fit: FittedRegime, policy: Policy) -> dict[str, Array]:
     """For each regression, each row's loss under the fit that left out its fold."""
     losses: dict[str, Array] = {}
-    for rows, fits in policy.parts:
-        found = {
-            each._design.title: _squared_errors(each._step, fits)
-            for each in regime._regressions
-            if not (isinstance(each._step, VarianceStep) and each._step.result(each._fits).exact[0])
-        }
-        interactive = among_eligible(regime._stages[0].mean)
-        if isinstance(interactive, InteractiveQFunction) and len(interactive.variances) == 1:
-            found[LOG_SCORE] = interactive.log_density(fits, rows)
+    for rows, fits in policy.folds:
+        found = {}
+        for component in fit.components:
+            if component.has_coefficients:
+                step = component.step
+                errors = fits[step].response[0] - step.as_treated(fits)[0]
+                found[component.design.title] = np.where(step.sample.used, errors**2, np.nan)
+        if (score := fit.model.log_score(fits, rows)) is not None:
+            found[LOG_SCORE] = score
         for title, values in found.items():
             losses.setdefault(title, np.full(len(rows), np.nan))[rows] = values[rows]
     return losses
 
 
-def _squared_errors(step: Any, fits: Fits) -> Array:
-    return np.where(
-        step.sample.used, (fits[step].response[0] - step.as_treated(fits)[0]) ** 2, np.nan
-    )
+def _loss_table(losses: Mapping[Any, Mapping[str, Array]], weights: Array) -> pd.DataFrame:
+    """Each mean loss, over the rows that all the fits with that regression use."""
+    table = pd.DataFrame(index=pd.Index(list(losses), name="fit", tupleize_cols=False))
+    titles = dict.fromkeys(title for found in losses.values() for title in found)
+    for title in [*(title for title in titles if title != LOG_SCORE), LOG_SCORE]:
+        by_fit = {name: found.get(title, np.nan) for name, found in losses.items()}
+        by_row = np.array([np.broadcast_to(loss, len(weights)) for loss in by_fit.values()])
+        has_loss = ~np.isnan(by_row).all(axis=1)
+        if has_loss.any():
+            shared = ~np.isnan(by_row[has_loss]).any(axis=0)
+            table[title] = np.average(by_row[:, shared], axis=1, weights=weights[shared])
+    return table
 
 
-def _agreement(named: Mapping[Any, RegimeResults]) -> pd.DataFrame:
+def _caveats(fits: Sequence[FittedRegime]) -> list[str]:
+    responses = {(frozenset(fit.components[0].design.names), fit.carries_residuals) for fit in fits}
+    if len(responses) > 1:
+        return ["The last stages differ, so the other losses are for different responses."]
+    if any(component.scale == "log variance" for fit in fits for component in fit.components):
+        return ["Variance losses differ with the mean model; across those, use the log score."]
+    return []
+
+
+def _agreement(named: Mapping[Any, FittedRegime]) -> pd.DataFrame:
     tables = {}
-    for stage in range(1, len(next(iter(named.values()))._stages) + 1):
-        advice = pd.DataFrame(
-            {name: fit.recommend(stage=stage).to_numpy() for name, fit in named.items()}
-        ).dropna()
-        tables[stage] = pd.DataFrame(
-            {name: advice.eq(advice[name], axis=0).mean() for name in named}
-        )
+    for number in range(1, len(next(iter(named.values())).stages) + 1):
+        stages = [fit.stage(number) for fit in named.values()]
+        labels = [stage.rule.recommend(stage.patients(None)).to_numpy() for stage in stages]
+        advice = pd.DataFrame(dict(zip(named, labels, strict=True))).dropna()
+        shares = {name: advice.eq(advice[name], axis=0).mean() for name in named}
+        tables[number] = pd.DataFrame(shares)
     return pd.concat(tables, names=["stage", "fit"])

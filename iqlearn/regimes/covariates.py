@@ -17,13 +17,8 @@ FEW_VALUES = 7
 def levels_of(table: Table, name: Hashable, *, is_factor: bool = False) -> Any:
     """The column as a Categorical if it is a label or nearly one, else ``None``."""
     column = table[name]
-    if (
-        column.kind == "number"
-        and not is_factor
-        and pd.Series(column.values).nunique() > FEW_VALUES
-    ):
-        return None
-    return column.labels
+    is_number = column.kind == "number" and not is_factor
+    return None if is_number and pd.Series(column.values).nunique() > FEW_VALUES else column.labels
 
 
 def axis_for(table: Table, name: str, rows: Array, *, is_factor: bool = False) -> Covariate:
@@ -57,9 +52,8 @@ def reference_patient(
             # An observed value, in case the formula treats the number as a factor.
             patient[name] = np.nanquantile(table[name].values[rows], 0.5, method="lower").item()
         else:
-            patient[name] = labels.categories.tolist()[
-                np.bincount(labels.codes[rows & (labels.codes >= 0)]).argmax()
-            ]
+            commonest = np.bincount(labels.codes[rows & (labels.codes >= 0)]).argmax()
+            patient[name] = labels.categories.tolist()[commonest]
     if unused := [name for name in at if name not in patient]:
         raise ValueError(
             f"at= can fix only {quote(patient, most=20) or 'other terms'}, not {quote(unused)}."

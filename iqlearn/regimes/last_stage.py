@@ -1,18 +1,16 @@
 """The last stage's regression, split into a main effect and a contrast."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array
+from iqlearn.regimes.component import Component
 from iqlearn.regimes.covariates import axis_for, groups_for
 from iqlearn.regimes.regression_results import RegressionResults
 from iqlearn.reporting import effect_plots
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+from iqlearn.reporting.canvas import Axes, Figure
 
 
 class LastStageResults(RegressionResults):
@@ -25,24 +23,37 @@ class LastStageResults(RegressionResults):
     @property
     def main_effect(self) -> "pd.Series[float]":
         """The fitted main effect of every row; missing where the row lacks a term."""
-        values = self._design.sample.features.main_effect(self._fits[self._step].coef)
+        values = self._component.design.sample.features.main_effect(self._component.coef)
         return self._by_patient(values.T, ["main_effect"])["main_effect"]
 
     @property
-    def contrast(self) -> Any:
+    def contrast(self) -> "pd.Series[float] | pd.DataFrame":
         """The fitted contrast of every row: a Series, or with more than two levels a DataFrame."""
         values = self._contrasts.T
         if values.shape[1] == 1:
             return self._by_patient(values, ["contrast"])["contrast"]
-        return self._by_patient(values, list(self._design.treatment.labels[1:]))
+        return self._by_patient(values, list(self._component.design.treatment.labels[1:]))
 
-    def plot_contrast(self, x: str, by: str | None = None, *, ax: "Axes | None" = None) -> "Figure":
-        """The fitted contrast against the column ``x``, with a smooth for each level of ``by``.
+    def plot_contrast(self, x: str, by: str | None = None, *, ax: Axes | None = None) -> Figure:
+        """The fitted contrast against a column, with a smooth curve.
 
         Curves suggest terms for the contrast mean, and changes of spread for its variance.
+
+        Parameters
+        ----------
+        x : str
+            The column on the horizontal axis.
+        by : str, optional
+            A column of up to seven levels, each of which gets its own curve.
+        ax : Axes, optional
+            Where to draw.
+
+        Returns
+        -------
+        Figure
         """
-        table, treatment = self._design.history.table, self._design.treatment
-        features = self._design.sample.features
+        table, treatment = self._component.design.history.table, self._component.design.treatment
+        features = self._component.design.sample.features
         rows = features.covered & table.complete([x] if by is None else [x, by])
         contrasts = self._contrasts[:, rows]
         groups = (
@@ -68,12 +79,16 @@ class LastStageResults(RegressionResults):
     @property
     def _contrasts(self) -> Array:
         """(J − 1, n), missing unless both treatments are open to the patient."""
-        features = self._design.sample.features
+        features = self._component.design.sample.features
         is_open = features.options.T
-        contrasts = features.contrasts(self._fits[self._step].coef)[:, 0]
+        contrasts = features.contrasts(self._component.coef)[:, 0]
         return np.where(is_open[:1] & is_open[1:], contrasts, np.nan)
 
     def _by_patient(self, values: Array, columns: list[Any]) -> pd.DataFrame:
-        covered = self._design.sample.features.covered
-        index = self._design.trial.table.frame.index
+        covered = self._component.design.sample.features.covered
+        index = self._component.design.trial.table.frame.index
         return pd.DataFrame(np.where(covered[:, None], values, np.nan), index, columns)
+
+
+def view_of_stage(component: Component) -> RegressionResults:
+    return RegressionResults(component) if component.step.inputs else LastStageResults(component)

@@ -1,39 +1,50 @@
 """The arguments that IQ-learning and Q-learning share."""
 
-import copy
-from collections.abc import Set
-from dataclasses import dataclass, field, fields
-from typing import Generic, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Generic, TypeVar
 
 import pandas as pd
 
 from iqlearn.common import check_choice
 from iqlearn.core.sandwich import COV_TYPES
-from iqlearn.formula.table import Table
-from iqlearn.trial.trial import Settings, Trial, read_trial
+from iqlearn.formula.table import check_frame
+from iqlearn.trial.trial import Trial, TrialOptions
 
 Formulas = TypeVar("Formulas")
+Self = TypeVar("Self", bound="Learner[Any]")
 
 
 @dataclass(frozen=True, eq=False)
-class Learner(Settings, Generic[Formulas]):
+class Learner(TrialOptions, ABC, Generic[Formulas]):
     formula: Formulas
     data: pd.DataFrame = field(repr=False)
+    _: KW_ONLY
+    pseudo_outcome: str = "auto"
+    cov_type: str = "HC2"
 
-    @property
-    def _names(self) -> tuple[str, ...]:
-        if isinstance(self.treatments, Set):
-            raise TypeError("treatments must be in the order of the stages, which a set has not.")
-        return (self.treatments,) if isinstance(self.treatments, str) else tuple(self.treatments)
-
-    def _read(self, last_formula: str, cov_type: str | None, *, keep_unused: bool = False) -> Trial:
-        given = {each.name: getattr(self, each.name) for each in fields(Settings)}
-        # Copies, so that changing an argument afterwards cannot change the fit.
-        given |= {name: copy.deepcopy(given[name]) for name in ("eligible", "feasible")}
-        given |= {"functions": dict(self.functions or {}), "treatments": self._names}
-        given["cov_type"] = cov_type or self.cov_type
-        settings = Settings(**given)
-        check_choice("cov_type", settings.cov_type, COV_TYPES)
-        if settings.cov_type == "nonrobust" and (self.weights or self.cluster):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_frame(self.data)
+        check_choice("pseudo_outcome", self.pseudo_outcome, ("auto", "fitted", "regret"))
+        check_choice("cov_type", self.cov_type, COV_TYPES)
+        if self.cov_type == "nonrobust" and not (self.weights is None and self.cluster is None):
             raise ValueError("cov_type='nonrobust' ignores weights and clusters. Leave it out.")
-        return read_trial(Table(self.data, keep_unused=keep_unused), last_formula, settings)
+
+    @abstractmethod
+    def fit(self, *, cov_type: str | None = None) -> Any: ...
+
+    @abstractmethod
+    def _fill_dots(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """The changes, with this learner's terms for each dot in a formula."""
+
+
+def without_data(learner: Self, trial: Trial) -> Self:
+    """The arguments as the trial read them, for a fit to keep: they hold no patient rows."""
+    return replace(learner, data=pd.DataFrame(), **vars(trial.options))
+
+
+def refit(learner: Learner[Any], data: pd.DataFrame, changes: Mapping[str, Any]) -> Any:
+    filled = learner._fill_dots(changes)  # noqa: SLF001
+    return replace(learner, **{"data": data, **filled}).fit()

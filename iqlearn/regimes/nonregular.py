@@ -1,80 +1,94 @@
 """How many patients have no clear effect at a later stage, and the resample size that follows.
 
 The best of two Q-values has a kink where they are equal. The plain bootstrap fails there, and
-resamples smaller than the data repair it.
+resamples smaller than the data repair it (Chakraborty, Laber and Zhao, Biometrics 69, 2013).
 """
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from iqlearn.common import Array
-from iqlearn.core import sandwich
-from iqlearn.core.steps import Best, Fits, Step, closure
-from iqlearn.regimes.estimands import Target
-from iqlearn.regimes.iq.q_function import VarianceStep
+from iqlearn.core.distributions import quadratic_form
+from iqlearn.core.features import Sample
+from iqlearn.core.sandwich import coefficient_covariance
+from iqlearn.core.steps import Fits, RegressionStep
+from iqlearn.regimes.best import Best
 
-# χ² cut-offs with one degree of freedom: the published 0.1% for Q-learning, and 5% for IQ-learning.
-_Q_PRETEST = 10.83
-_IQ_PRETEST = 3.84
+# The published cut-off for Q-learning: χ² with one degree of freedom, at 0.1%.
+Q_CUTOFF = 10.83
 
 
-def no_effect_share(target: Target, fits: Fits) -> float:
-    """The share of patients with no clear effect, at the later stage where it is largest.
+class Pretest(Protocol):
+    def no_effect_share(self, fits: Fits, data: Fits, cov_type: str) -> float:
+        """Effects are those of ``fits``, and their variances those of the ``data``."""
 
-    Effects are those of ``fits``, and their variances those of the data.
+
+@dataclass(frozen=True)
+class Nonregularity:
+    """Where an estimate has kinks.
+
+    ``maxima`` are those of Q-learning, which bias it upwards, so that its intervals are not
+    symmetric. ``contrast_terms`` counts the stage-2 coefficients that IQ-learning averages over.
     """
-    steps = closure(target.q_function.steps)
-    # The variance of a main effect, which thresholds and quantiles model, has no kink.
-    variances = [step for step in steps if isinstance(step, VarianceStep) and step.of_contrast]
-    if len(variances) > 1:
-        return _share_tied(Best(steps[0], target.direction), _IQ_PRETEST, target, fits)
-    if variances and len(steps[0].sample.features.coding) == 2:
-        return _share_without_spread(variances[0], steps[0], target, fits)
-    return max((_share_tied(best, _Q_PRETEST, target, fits) for best in target.maxima), default=0.0)
+
+    pretests: Sequence[Pretest] = ()
+    maxima: Sequence[Best] = ()
+    contrast_terms: int = 0
+
+    @classmethod
+    def of_maxima(cls, maxima: Sequence[Best]) -> "Nonregularity":
+        return cls([NearTie(best, Q_CUTOFF) for best in maxima], maxima)
+
+    def no_effect_share(self, fits: Fits, data: Fits, cov_type: str) -> float:
+        """At the later stage where it is largest."""
+        shares = [pretest.no_effect_share(fits, data, cov_type) for pretest in self.pretests]
+        return max(shares, default=0.0)
+
+    def resample_size(self, sample: Sample, n: int, share: float, xi: float) -> int:
+        """m = ⌈n^((1 + ξ(1 − share)) / (1 + ξ))⌉, from n patients or clusters.
+
+        Some of n is first given up, which widens intervals in small trials much as degrees of
+        freedom do: one for each contrast term or, of clusters, two and one for each of the
+        ``sample``'s terms.
+        """
+        given_up = self.contrast_terms if sample.clusters is None else 2 + sample.solver.rank
+        exponent = (1 + xi * (1 - share)) / (1 + xi)
+        return math.ceil(math.pow(max(n - given_up, n / 2), exponent) - 1e-9)
 
 
-def resample_size(target: Target, n: int, share: float, xi: float) -> int:
-    """Chakraborty, Laber and Zhao's m, from n patients or clusters.
+@dataclass(frozen=True)
+class NearTie:
+    """The difference d between a patient's two best Q-values has d² ≤ cutoff·Var(d)."""
 
-    Some of n is first given up, which widens intervals in small trials much as degrees of freedom
-    do: in IQ-learning one for each contrast term, and of clusters one for each term of the target.
+    best: Best
+    cutoff: float
+
+    def no_effect_share(self, fits: Fits, data: Fits, cov_type: str) -> float:
+        step, signed = self.best.step, self.best.signed_q_values(fits)[:, 0]
+        second, first = top = np.argsort(signed, axis=0)[-2:]
+        difference = np.diff(np.take_along_axis(signed, top, axis=0), axis=0)[0]
+        bound = self.cutoff * difference_variance(step, data, cov_type, first, second)
+        return share_within(difference**2, bound, fits.weights[0] * step.sample.used)
+
+
+def difference_variance(
+    step: RegressionStep, fits: Fits, cov_type: str, one: Array | int, other: Array | int
+) -> Array:
+    """For each row, that of the fitted difference between two of its Q-values.
+
+    Where a step has no derivatives it is infinite: no effect is then clear, and m is at its least.
     """
-    steps = closure(target.q_function.steps)
-    spent = 0
-    if not target.maxima and len(steps) > 1:
-        spent = steps[0].sample.features.size - steps[0].sample.features.main.shape[1]
-    if target.step.sample.clusters is not None:
-        spent = 2 + target.step.sample.solver.rank
-    return math.ceil(math.pow(max(n - spent, n / 2), (1 + xi * (1 - share)) / (1 + xi)) - 1e-9)
+    features, covariance = step.sample.features, coefficient_covariance(step, fits, cov_type)
+    of_one, of_other = (step.gradient(fits, features, arms) for arms in (one, other))
+    if covariance is None or of_one is None or of_other is None:
+        return np.full(len(features.covered), np.inf)
+    return quadratic_form((of_one - of_other) @ covariance.gradient, covariance.base)
 
 
-def gap_variance(target: Target, step: Step, one: Array | int, other: Array | int) -> Array:
-    """For each row, the variance of the fitted difference between two of its Q-values."""
-    features = step.sample.features
-    gradient = (features.matrix(one) - features.matrix(other)) @ step.sample.solver.to_coef
-    return sandwich.quadratic_form(
-        gradient, sandwich.covariance(step, target.fits, target.cov_type)
-    )
-
-
-def _share_tied(best: Best, cutoff: float, target: Target, fits: Fits) -> float:
-    merits = best.merits(fits)[:, 0]
-    top = np.argsort(merits, axis=0)[-2:]
-    gap = np.diff(np.take_along_axis(merits, top, axis=0), axis=0)[0]
-    bound = cutoff * gap_variance(target, best.step, *top)
-    return _share(gap**2, bound, fits.weights[0] * best.step.sample.used)
-
-
-def _share_without_spread(step: VarianceStep, stage2: Step, target: Target, fits: Fits) -> float:
-    """IQ-learning averages over the contrast, so what must be clear is its mean square."""
-    spread = np.exp(step.fitted(fits)[0]) * (step.sample.used & ~step.result(fits).exact[0])
-    bound = _IQ_PRETEST * gap_variance(target, stage2, 1, 0) / 4
-    return _share(
-        step.mean.fitted(fits)[0] ** 2 + spread, bound, fits.weights[0] * step.has_residual
-    )
-
-
-def _share(square: Array, bound: Array, weights: Array) -> float:
+def share_within(square: Array, bound: Array, weights: Array) -> float:
     # A difference that the model fixes at zero is known, and has no kink.
     return float(np.average((square <= bound) & (bound > 0), weights=weights))

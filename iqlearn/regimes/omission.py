@@ -11,13 +11,13 @@ import numpy as np
 from scipy import special
 
 from iqlearn.common import CLEAR, Array, quote
-from iqlearn.core import sandwich
-from iqlearn.core import score_tests as checks
-from iqlearn.core.association import association_pvalue, crossed
-from iqlearn.core.least_squares import LeastSquares
-from iqlearn.core.steps import Fits, LinearStep
+from iqlearn.core.association import association_pvalue
+from iqlearn.core.groups import crossed
+from iqlearn.core.least_squares import LeastSquares, is_exact_fit
+from iqlearn.core.score_tests import Test, omitted_terms, omitted_terms_in_few_clusters
+from iqlearn.core.steps import Fits, RegressionStep
 from iqlearn.formula.terms import term_label
-from iqlearn.trial.stage_design import Regression
+from iqlearn.trial.stage_design import StageDesign
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,12 @@ class OmittedColumns:
     rows: Array
 
     @classmethod
-    def of(cls, later: Regression, earlier: Sequence[Regression]) -> "OmittedColumns":
+    def of(cls, later: StageDesign, earlier: Sequence[StageDesign]) -> "OmittedColumns":
         history = earlier[0].history
-        included = {
-            *map(frozenset, later.column_terms),
-            *(frozenset([e]) for e in later.formula.offsets),
-        }
-        columns, terms = [np.empty((len(history.skipped), 0))], []
+        included = set(map(frozenset, later.column_terms))
+        included |= {frozenset([offset]) for offset in later.formula.offsets}
+        columns = [np.empty((len(history.skipped), 0))]
+        terms = []
         rows = later.sample.used
         if history.skipped.any():
             columns.append(1.0 * history.eligible[:, None])
@@ -47,18 +46,16 @@ class OmittedColumns:
             if any(is_omitted):
                 columns.append(sample.as_treated()[:, is_omitted])
                 terms += np.array([*map(term_label, design.column_terms)])[is_omitted].tolist()
-            if (
-                sample.features.offset is not None
-                and design.formula.offsets != later.formula.offsets
-            ):
-                columns.append(sample.features.offset[:, None])
+            offset = sample.features.offset
+            if offset is not None and design.formula.offsets != later.formula.offsets:
+                columns.append(offset[:, None])
                 terms.append(" + ".join(each.label for each in design.formula.offsets))
         return cls(np.hstack(columns), terms, rows)
 
-    def test(self, step: LinearStep, fits: Fits) -> checks.Test | None:
+    def test(self, step: RegressionStep, fits: Fits) -> Test | None:
         if not self.terms:
             return None
-        return checks.omitted_terms(step, fits, self.matrix, self.rows)
+        return omitted_terms(step, fits, self.matrix, self.rows)
 
 
 @dataclass(frozen=True)
@@ -91,41 +88,37 @@ class Omission:
 
 
 def find_omission(
-    later: Regression, step: LinearStep, fits: Fits, earlier: Regression
+    later: StageDesign, step: RegressionStep, fits: Fits, earlier: StageDesign
 ) -> Omission | None:
-    """Only when ``pseudo_outcome`` is left to the data."""
-    if later.trial.settings.pseudo_outcome != "auto":
-        return None
     omitted = OmittedColumns.of(later, [earlier])
     if not omitted.terms:
         return None
-    resid = sandwich.residuals(step, fits)
-    if np.abs(resid).max() <= 1e-9 * np.abs(fits[step].response).max():
+    resid = step.residuals(fits)
+    if is_exact_fit(fits[step].response, resid):
         return None
     # The score statistic cannot exceed the number of clusters, so with few it has little power.
     cutoff = special.chdtri(len(omitted.terms), CLEAR)
-    if step.sample.clusters is not None and sandwich.degrees_of_freedom(step) < 4 * cutoff:
-        test = checks.omitted_terms_in_few_clusters(step, fits, omitted.matrix, omitted.rows)
+    if step.sample.clusters is not None and step.sample.degrees_of_freedom < 4 * cutoff:
+        test = omitted_terms_in_few_clusters(step, fits, omitted.matrix, omitted.rows)
     else:
         test = omitted.test(step, fits)
     if test is None or test.pvalue >= CLEAR:
         return None
 
     rank, weights = step.sample.solver.rank, later.trial.base_weights
-    joint = LeastSquares(
-        np.hstack([step.sample.solver.basis, omitted.matrix]), omitted.rows, weights
-    )
+    columns = np.hstack([step.sample.solver.basis, omitted.matrix])
+    joint = LeastSquares(columns, omitted.rows, weights)
     terms = dict.fromkeys(np.array(omitted.terms)[joint.kept[rank:]].tolist())
     omission = Omission(later.title, earlier.stage, tuple(terms))
-    effect = omitted.matrix @ joint.solve(weights[None], resid)[0][0, rank:]
-    if _confounds(effect, step, weights, omitted.rows):
+    effect = omitted.matrix @ joint.coefficients(resid)[rank:]
+    if _predicts_treatment(effect, step, weights, omitted.rows):
         raise omission.refusal(
             f"They also predict {later.treatment.name!r}, whose effect they would confound"
         )
     return omission
 
 
-def _confounds(effect: Array, step: LinearStep, weights: Array, rows: Array) -> bool:
+def _predicts_treatment(effect: Array, step: RegressionStep, weights: Array, rows: Array) -> bool:
     """Carrying back residuals trusts the contrast, which needs a treatment blind to the effect."""
     from scipy.sparse.csgraph import connected_components
 

@@ -7,20 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from iqlearn.common import Array, count, naming, warn
-from iqlearn.core.features import Sample
-from iqlearn.core.steps import Fits, LinearQFunction, LinearStep, QFunction
-from iqlearn.formula.terms import Variable, update_formula
-from iqlearn.regimes.backward import Plan, backward_steps, gap_sample
-from iqlearn.regimes.fitted import Stage
-from iqlearn.regimes.last_stage import LastStageResults
-from iqlearn.regimes.learner import Learner
+from iqlearn.common import Array, count, warn
+from iqlearn.core.glm import GLMStep
+from iqlearn.core.steps import Fits
+from iqlearn.evaluation.q_functions import Q, QFunction, RegressionQFunction
+from iqlearn.formula.table import Table
+from iqlearn.formula.terms import check_formula, update_formula
+from iqlearn.regimes.backward import Plan, backward_steps, plan_stages
+from iqlearn.regimes.best import Best
+from iqlearn.regimes.component import Component, FitOptions
+from iqlearn.regimes.fitted import FittedRegime, LearnedModel
+from iqlearn.regimes.last_stage import view_of_stage
+from iqlearn.regimes.learner import Learner, without_data
+from iqlearn.regimes.nonregular import Nonregularity
 from iqlearn.regimes.omission import Omission, find_omission
 from iqlearn.regimes.regime_results import RegimeResults
-from iqlearn.regimes.regression_results import RegressionResults, ResampledResults
-from iqlearn.trial.outcome import Outcome
-from iqlearn.trial.stage_design import Regression, design_regression, read_reward
-from iqlearn.trial.trial import Trial
+from iqlearn.regimes.regression_results import RegressionResults
+from iqlearn.regimes.stage import Stage
+from iqlearn.trial.trial import Trial, read_trial, treatment_names
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +49,10 @@ class QLearning(Learner[Sequence[str]]):
     maximum is seldom linear in earlier covariates, even in simple settings, so the earlier models
     are approximations. :class:`IQLearning` avoids this.
 
+    References
+    ----------
+    Murphy (2005). A generalization error for Q-learning. *Journal of Machine Learning Research* 6.
+
     Examples
     --------
     >>> import iqlearn as iq
@@ -55,116 +63,111 @@ class QLearning(Learner[Sequence[str]]):
     ['Intercept', 'parent_BMI', 'A1', 'A1:parent_BMI']
     """
 
-    def fit(self, *, cov_type: str | None = None) -> "QLearningResults":
-        """Fit every stage, last first. ``cov_type`` overrides the model's."""
-        formulas = _as_list(self.formula)
-        if len(formulas) != len(self._names) or not formulas:
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        formulas, names = _as_list(self.formula), treatment_names(self)
+        for formula in formulas:
+            check_formula(formula)
+        if len(formulas) != len(names) or not formulas:
             raise ValueError(
                 "Q-learning needs one formula for each treatment, first stage first, but has "
-                f"{len(formulas)} for {count(len(self._names), 'treatment')}."
+                f"{len(formulas)} for {count(len(names), 'treatment')}."
             )
-        if self.n_jobs is not None:
-            raise ValueError(
-                "n_jobs= is for IQ-learning's regressors. Q-learning has no use for it."
-            )
-        trial = self._read(formulas[-1], cov_type)
-        return QLearningResults(*learn_backwards(trial, formulas), tuple(formulas))
+
+    def fit(self, *, cov_type: str | None = None) -> "QLearningResults":
+        """Fit every stage, last first.
+
+        Parameters
+        ----------
+        cov_type : str, optional
+            In place of the model's.
+
+        Returns
+        -------
+        QLearningResults
+        """
+        formulas = _as_list(self.formula)
+        learner = replace(self, formula=formulas, cov_type=cov_type or self.cov_type)
+        trial = read_trial(Table(self.data), formulas[-1], learner)
+        return QLearningResults(learn_backwards(learner, trial, formulas))
+
+    def _fill_dots(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        old = _as_list(self.formula)
+        new = _as_list(changes.get("formula", old))
+        if new != old and len(new) == len(old):
+            new = list(map(update_formula, old, new))
+        return {**changes, "formula": new}
 
 
-def learn_backwards(
-    trial: Trial, formulas: Sequence[str]
-) -> tuple[tuple[Stage, ...], tuple[Plan, ...]]:
-    designs, rewards, plans = _design_stages(trial, formulas)
-    regret = trial.settings.pseudo_outcome == "regret"
+@dataclass(frozen=True)
+class _BackwardModel(LearnedModel):
+    plans: Sequence[Plan]
+    steps: Sequence[GLMStep | None]
+    direction: int
+    regret: bool
+
+    def means(self) -> Sequence[QFunction | None]:
+        return [RegressionQFunction(step) if step else None for step in self.steps]
+
+    def following(self, arms: Sequence[Array]) -> "_BackwardModel":
+        return replace(self, steps=backward_steps(self.plans, self.direction, self.regret, arms))
+
+
+def learn_backwards(learner: Learner[Any], trial: Trial, formulas: Sequence[str]) -> FittedRegime:
+    plans, regret = plan_stages(trial, formulas), learner.pseudo_outcome == "regret"
     steps, fits = backward_steps(plans, trial.direction, regret), Fits(trial.base_weights[None])
-    omissions = _omissions(designs, steps, fits)
+    omissions = _omissions(plans, steps, fits) if learner.pseudo_outcome == "auto" else []
     if omissions:
         regret, fits = True, Fits(fits.weights)
         steps = backward_steps(plans, trial.direction, regret)
         if len(steps) > 2:
             # The effects now reach the middle stages, whose models may leave them out too.
-            omissions = list(dict.fromkeys([*omissions, *_omissions(designs, steps, fits)]))
+            omissions = list(dict.fromkeys([*omissions, *_omissions(plans, steps, fits)]))
     for omission in omissions:
         warn(omission.note)
+    model = _BackwardModel(plans, steps, trial.direction, regret)
+    options = FitOptions(learner.cov_type, learner.pseudo_outcome)
+    notes = [
+        f"Stage {number}: {count(sum(each.rows.sum() for each in plan.imputations))} with nothing "
+        "to carry back, filled in from their group"
+        for number, plan in enumerate(plans, start=1)
+        if plan.imputations
+    ]
+    stages, kept = _stages(trial, model, fits, options), without_data(learner, trial)
+    omissions.sort(key=lambda omission: omission.earlier_stage)
+    return FittedRegime("Q-learning", kept, trial, stages, model, omissions=omissions, notes=notes)
+
+
+def _stages(
+    trial: Trial, model: _BackwardModel, fits: Fits, options: FitOptions
+) -> tuple[Stage, ...]:
     stages: list[Stage] = []
-    later: tuple[RegressionResults, ...] = ()
-    for number in range(len(formulas), 0, -1):
-        design, step, reward = designs[number], steps[number - 1], rewards[number]
-        if design is None or step is None:
-            stages.insert(0, Stage(trial, number, reward))
+    maxima: list[Best] = []
+    component = None
+    for number in range(len(model.plans), 0, -1):
+        plan, step = model.plans[number - 1], model.steps[number - 1]
+        if plan.design is None or step is None:
+            stages.insert(0, Stage(trial, number, plan.reward, fits))
             continue
-        kind = ResampledResults if step.inputs else LastStageResults
-        later = (kind(design, step, fits, later),)
-        own = [each for each in omissions if each.earlier_stage == number]
-        stage = Stage(trial, number, reward, LinearQFunction(step), later)
-        stages.insert(0, replace(stage, carries_residuals=regret, omissions=own))
-    return tuple(stages), tuple(plans)
+        kinks, method = Nonregularity.of_maxima(maxima), "m_out_of_n" if step.inputs else "wald"
+        component = Component(Q, plan.design, step, fits, options, component, kinks, method)
+        q_function = RegressionQFunction(step)
+        stages.insert(0, Stage(trial, number, plan.reward, fits, [component], q_function, kinks))
+        maxima = [*maxima, Best(step, trial.direction)]
+    return tuple(stages)
 
 
 def _omissions(
-    designs: Mapping[int, Regression | None], steps: Sequence[LinearStep | None], fits: Fits
+    plans: Sequence[Plan], steps: Sequence[GLMStep | None], fits: Fits
 ) -> list[Omission]:
     """Of each stage's terms, from every later model."""
-    fitted = [(designs[number], step) for number, step in enumerate(steps, start=1)]
+    fitted = [(plan.design, step) for plan, step in zip(plans, steps, strict=True)]
     found = [
         find_omission(later, step, fits, earlier)
         for (earlier, _), (later, step) in itertools.combinations(fitted, 2)
         if earlier and later and step
     ]
-    return [each for each in found if each]
-
-
-def _design_stages(
-    trial: Trial, formulas: Sequence[str]
-) -> tuple[dict[int, Regression | None], dict[int, Outcome | None], list[Plan]]:
-    designs: dict[int, Regression | None] = {}
-    rewards: dict[int, Outcome | None] = {}
-    plans: list[Plan] = []
-    later_rewards: list[Variable] = []
-    # Who has a value to carry back from the later stages.
-    carries = np.ones(len(trial.table), dtype=bool)
-    for number in range(len(formulas), 0, -1):
-        title, text = f"Stage-{number} model", formulas[number - 1]
-        history, groups = trial.histories[number - 1], trial.later_groups(number)
-        with naming(title):
-            reward = read_reward(trial, number, trial.parse(text))
-        needs = {"nothing to carry back": np.logical_or.reduce([carries, *groups])}
-        carries = carries & (reward.present if reward else True)
-        design, gaps = None, []
-        if history.eligible.any():
-            design = design_regression(
-                title,
-                trial,
-                number,
-                text,
-                needs,
-                fills_reward=bool(groups),
-                later_rewards=later_rewards,
-            )
-            gaps = _gaps(design, carries, groups)
-        designs[number], rewards[number] = design, reward
-        later_rewards += [reward.variable] if reward else []
-        sample = design.sample if design else None
-        plans.insert(0, Plan(sample, reward.values if reward else 0.0, history.skipped, gaps))
-        carries = (carries & history.skipped) | (sample.features.covered if sample else False)
-    return designs, rewards, plans
-
-
-def _gaps(
-    design: Regression, carries: Array, groups: Sequence[Array]
-) -> list[tuple[Sample, Array]]:
-    gaps = []
-    for members in (design.sample.used & each for each in groups):
-        lost = members & ~carries
-        if lost.any() and (sample := gap_sample(design.sample, members & carries, lost)):
-            gaps.append((sample, lost))
-            carries = carries | lost
-    if stranded := np.count_nonzero(design.sample.used & ~carries):
-        raise ValueError(
-            f"{design.title}: {count(stranded, 'patient')} have nothing to carry back, and too few "
-            "with the same treatment and eligibility do. Remove them."
-        )
-    return gaps
+    return [omission for omission in found if omission]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -184,35 +187,21 @@ class QLearningResults(RegimeResults):
     400
     """
 
-    _learner = "Q-learning"
-    _plans: tuple[Plan, ...]
-    _formulas: tuple[str, ...]
-
     def stage(self, stage: int) -> RegressionResults:
-        """The regression of a stage, counted from 1."""
-        self._stage(stage).fitted()
-        return self._stage(stage).regressions[0]
+        """The regression of a stage.
 
-    def update(self, **changes: Any) -> "QLearningResults":
-        old = list(self._formulas)
-        new = _as_list(changes.pop("formula", old))
-        if new != old and len(new) == len(old):
-            new = [update_formula(*pair) for pair in zip(old, new, strict=True)]
-        return QLearning(new, **self._options() | changes).fit()
+        Parameters
+        ----------
+        stage : int
+            Counted from 1.
 
-    def _following(self, rule: Sequence[Array]) -> list[QFunction | None]:
-        regret = self._stages[0].carries_residuals
-        steps = backward_steps(self._plans, self._trial.direction, regret, rule)
-        return [LinearQFunction(step) if step else None for step in steps]
-
-    def _settings(self) -> list[str]:
-        filled = [sum(rows.sum() for _, rows in plan.gaps) for plan in self._plans]
-        return [
-            f"Stage {stage}: {count(rows)} with nothing to carry back, filled in from their group"
-            for stage, rows in enumerate(filled, start=1)
-            if rows
-        ]
+        Returns
+        -------
+        RegressionResults
+            A :class:`LastStageResults`, where the response is the outcome itself.
+        """
+        return view_of_stage(self._fit.stage(stage).first_component)
 
 
-def _as_list(formulas: Sequence[str]) -> list[str]:
-    return [formulas] if isinstance(formulas, str) else list(formulas)
+def _as_list(formulas: Any) -> list[str]:
+    return list(formulas) if np.ndim(formulas) else [formulas]

@@ -1,70 +1,78 @@
-"""What a fitted regime offers, whichever method learned it."""
+"""The public view of a fitted regime, whichever method learned it."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
-import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array, Seed, check_alpha, check_choice, fixed_seed
-from iqlearn.core.steps import LogisticStep, QFunction
-from iqlearn.evaluation.embedded import EmbeddedRegimes, compare_embedded
-from iqlearn.evaluation.evaluator import FOLDS, Valuation
-from iqlearn.evaluation.targets import Quantile, Threshold
-from iqlearn.evaluation.user_rule import by_stage, name_rule
-from iqlearn.evaluation.value import Value, make_value
-from iqlearn.formula.labels import position
-from iqlearn.formula.table import as_pandas
-from iqlearn.regimes.fitted import Stage
-from iqlearn.regimes.intervals import XI, Intervals
-from iqlearn.regimes.iq.outcome_distribution import Distribution
-from iqlearn.regimes.model_checks import check_table, influence_table
-from iqlearn.regimes.regression_results import RegressionResults, summary_options, with_details
+from iqlearn.common import Seed, check_alpha, check_choice, fixed_seed
+from iqlearn.evaluation.embedded import EmbeddedRegimes
+from iqlearn.evaluation.policy import FOLDS
+from iqlearn.evaluation.value import Value
+from iqlearn.regimes import q_intervals, summaries
+from iqlearn.regimes.fitted import FittedRegime
+from iqlearn.regimes.influential import influence_table
+from iqlearn.regimes.intervals import DEFAULT_METHODS, XI
+from iqlearn.regimes.learner import refit
+from iqlearn.regimes.model_checks import check_table
+from iqlearn.regimes.regime_values import embedded_values, evaluation_of, regime_value
+from iqlearn.regimes.regression_results import RegressionResults
+from iqlearn.regimes.regression_tables import regression_section, summary_options
 from iqlearn.regimes.report import build_report
 from iqlearn.regimes.rule_plot import plot_rule
-from iqlearn.regimes.summaries import checks_section, describe_trial, treatment_table
-from iqlearn.reporting import diagnostics, trial_plots
-from iqlearn.reporting.summary import Section, Summary
+from iqlearn.reporting import trial_plots
+from iqlearn.reporting.canvas import Axes, Figure
+from iqlearn.reporting.summary import Summary
 from iqlearn.trial.flow import flow_table
-from iqlearn.trial.trial import Trial
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 Regime = TypeVar("Regime", bound="RegimeResults")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class RegimeResults(ABC):
-    """A treatment regime learned from a trial.
+class RegimeResults:
+    """A treatment regime learned from a trial, by either method.
 
-    Wherever a method takes ``new``, ``None`` means the training rows. Output keeps the index and
-    order of ``new`` and the user's treatment labels. Stages are counted from 1.
+    Output keeps the index and order of ``new``, and the user's treatment labels.
     """
 
-    _stages: tuple[Stage, ...]
-    _learner: ClassVar[str]
+    _fit: FittedRegime
 
     def predict(self, new: pd.DataFrame | None = None, *, stage: int = 1) -> pd.DataFrame:
         """Q-values: the expected outcome of each treatment, if later ones are chosen best.
+
+        Parameters
+        ----------
+        new : DataFrame, optional
+            By default, the training rows.
+        stage : int
+            Counted from 1.
 
         Returns
         -------
         DataFrame
             One column for each treatment label. A row that lacks a covariate is missing.
         """
-        fitted = self._stage(stage)
-        return pd.DataFrame(fitted.q_values(new), self._index(new), fitted.labels)
+        fitted = self._fit.stage(stage)
+        return fitted.rule.predict(fitted.patients(new))
 
     def recommend(self, new: pd.DataFrame | None = None, *, stage: int = 1) -> "pd.Series[Any]":
-        """The treatment with the best Q-value. A tie goes to the first level."""
-        fitted = self._stage(stage)
-        return pd.Series(fitted.labels).reindex(fitted.best(new)).set_axis(self._index(new))
+        """The treatment with the best Q-value. A tie goes to the first level.
+
+        Parameters
+        ----------
+        new, stage
+            As in :meth:`predict`.
+
+        Returns
+        -------
+        Series
+            Labels, missing for a patient who lacks a covariate or is not eligible.
+        """
+        fitted = self._fit.stage(stage)
+        return fitted.rule.recommend(fitted.patients(new))
 
     def q_conf_int(
         self,
@@ -81,6 +89,10 @@ class RegimeResults(ABC):
 
         Parameters
         ----------
+        new, stage
+            As in :meth:`predict`.
+        alpha : float
+            One less the confidence level.
         method : {"m_out_of_n", "wald", "percentile", "basic", "aci"}, optional
             By default ``"wald"`` at the last stage and ``"m_out_of_n"`` before it, where the
             others can under-cover if some patients have no later treatment effect. ``"aci"``, the
@@ -97,11 +109,18 @@ class RegimeResults(ABC):
         DataFrame
             ``estimate``, ``lower`` and ``upper``, indexed by row and treatment. ``attrs`` holds
             the method and, for resampling, ``m``, ``no_effect_share`` and ``singular``.
+
+        References
+        ----------
+        Chakraborty, Laber and Zhao (2013). Inference for optimal dynamic treatment regimes using
+        an adaptive m-out-of-n bootstrap scheme. *Biometrics* 69.
+
+        Laber, Lizotte, Qian, Pelham and Murphy (2014). Dynamic treatment regimes: technical
+        challenges and applications. *Electronic Journal of Statistics* 8.
         """
-        fitted = self._stage(stage)
-        options = fitted.options(alpha, method, reps, rng, xi)
-        intervals = fitted.intervals(new, np.eye(len(fitted.labels)), options)
-        return _interval_frame(intervals, _by_treatment(self._index(new), fitted.labels))
+        fitted = self._fit.stage(stage)
+        options = fitted.interval_options(alpha, method, reps, rng, xi)
+        return q_intervals.q_value_intervals(fitted, fitted.patients(new), options)
 
     def effect_conf_int(
         self,
@@ -115,22 +134,24 @@ class RegimeResults(ABC):
         xi: float | Literal["auto"] = XI,
         against: Hashable | None = None,
     ) -> pd.DataFrame:
-        """Confidence intervals for Q(second level) − Q(first level), one row for each patient.
+        """Confidence intervals for each treatment's Q-value less that of the first level.
 
-        With more levels, each is set against the first, and rows are indexed by treatment too.
-        ``against`` names another level to compare with. The other options are those of
-        :meth:`q_conf_int`.
+        Parameters
+        ----------
+        new, stage, alpha, method, reps, rng, xi
+            As in :meth:`q_conf_int`.
+        against : label, optional
+            Another level to compare with.
+
+        Returns
+        -------
+        DataFrame
+            ``estimate``, ``lower`` and ``upper``, with a row for each patient. With more than two
+            levels, rows are indexed by treatment too.
         """
-        fitted, index = self._stage(stage), self._index(new)
-        options = fitted.options(alpha, method, reps, rng, xi)
-        labels = fitted.labels.tolist()
-        arm = 0 if against is None else position(against, labels)
-        if arm < 0:
-            check_choice("against", against, labels)
-        intervals = fitted.intervals(new, fitted.against(arm), options)
-        if len(labels) > 2:
-            index = _by_treatment(index, fitted.labels.delete(arm))
-        return _interval_frame(intervals, index)
+        fitted = self._fit.stage(stage)
+        options = fitted.interval_options(alpha, method, reps, rng, xi)
+        return q_intervals.effect_intervals(fitted, fitted.patients(new), options, against)
 
     def recommend_set(
         self,
@@ -144,29 +165,23 @@ class RegimeResults(ABC):
         rng: Seed = 0,
         xi: float | Literal["auto"] = XI,
     ) -> pd.DataFrame:
-        """The treatments that the data cannot rule out, as a boolean column for each.
+        """The treatments that the data cannot rule out. The recommended one always stays.
 
-        A treatment is ruled out when an interval shows another to be better by more than
-        ``margin``. With J treatments, each interval has level alpha / (J − 1). The recommended
-        treatment always stays, and a row that lacks a covariate is missing.
+        Parameters
+        ----------
+        new, stage, alpha, method, reps, rng, xi
+            As in :meth:`q_conf_int`. With J treatments, each interval has level alpha / (J − 1).
+        margin : float
+            A treatment is ruled out when an interval shows another to be better by more than this.
+
+        Returns
+        -------
+        DataFrame
+            A boolean column for each treatment. A row that lacks a covariate is missing.
         """
-        if not margin >= 0:
-            raise ValueError(f"margin must be a difference in outcome from 0 up, not {margin!r}.")
-        fitted = self._stage(stage)
-        arms = np.eye(len(fitted.labels))
-        first, second = np.triu_indices(len(arms), 1)
-        options = fitted.options(alpha, method, reps, rng, xi)
-        rivals = fitted.designs[0].sample.features.options.sum(axis=1).max() - 1
-        options = replace(options, alpha=alpha / max(rivals, 1))
-        gains = fitted.intervals(new, fitted.direction * (arms[second] - arms[first]), options)
-        margin += fitted.tie
-        defeats = (gains.lower > margin) @ arms[first] + (gains.upper < -margin) @ arms[second]
-        values, best = fitted.q_values(new), fitted.best(new)[:, None]
-        kept = ((defeats == 0) & ~np.isnan(values)) | (best == np.arange(len(arms)))
-        frame = pd.DataFrame(kept, self._index(new), fitted.labels)
-        if (best < 0).any():
-            frame = frame.astype("boolean").mask(np.broadcast_to(best < 0, kept.shape))
-        return with_details(frame, gains)
+        fitted = self._fit.stage(stage)
+        options = fitted.interval_options(alpha, method, reps, rng, xi)
+        return q_intervals.plausible_treatments(fitted, fitted.patients(new), options, margin)
 
     def value(
         self,
@@ -194,19 +209,23 @@ class RegimeResults(ABC):
             probability of the treatment received. A number means equal allocation. By default,
             the observed share of each treatment, within earlier treatments, among the eligible.
         cross_fit : bool
-            For the learned regime: score each of ``folds`` folds by a regime learned without it.
-            Judging a regime on its own training rows is optimistic.
+            For the learned regime: score each fold by a regime learned without it. Judging a
+            regime on its own training rows is optimistic.
+        folds : int
+        rng : int or Generator
+            For the folds, and the plug-in's refits.
+
+        Returns
+        -------
+        Value
+
+        References
+        ----------
+        Zhang, Tsiatis, Laber and Davidian (2013). Robust estimation of optimal dynamic treatment
+        regimes for sequential treatment decisions. *Biometrika* 100.
         """
-        valuation, seed = Valuation(self, method, propensity), fixed_seed(rng)
-        valued = valuation.of(valuation.policy(regime, cross_fit, folds, seed))
-        if regime is not None:
-            return make_value(
-                valuation, valued, name_rule(by_stage(self._trial, regime)), propensity, seed
-            )
-        note = f"Cross-fitted in {folds} folds" if cross_fit else "Not cross-fitted: optimistic"
-        return make_value(
-            valuation, valued, f"the {self._learner} regime", propensity, seed, [note]
-        )
+        evaluation = evaluation_of(self._fit, method, propensity)
+        return regime_value(self._fit, evaluation, fixed_seed(rng), regime, cross_fit, folds)
 
     def embedded_regimes(
         self,
@@ -220,48 +239,94 @@ class RegimeResults(ABC):
         """The value of every fixed regime in the design, and their pairwise differences.
 
         A regime has one label for each stage. Where patients fall into groups with different
-        feasible sets, or different values of the column that ``by`` gives for that treatment, it
-        has one for each group, joined by slashes. The other options are those of :meth:`value`.
+        feasible sets, it has one for each group, joined by slashes.
+
+        Parameters
+        ----------
+        by : mapping, optional
+            For a treatment, a column whose values also make such groups.
+        method, propensity, rng
+            As in :meth:`value`.
+        alpha : float
+            One less the confidence level.
+
+        Returns
+        -------
+        EmbeddedRegimes
+
+        References
+        ----------
+        Ertefaie, Wu, Lynch and Nahum-Shani (2016). Identifying a set that contains the best
+        dynamic treatment regimes. *Biostatistics* 17.
         """
-        return compare_embedded(
-            Valuation(self, method, propensity), propensity, by or {}, alpha, fixed_seed(rng)
-        )
+        evaluation = evaluation_of(self._fit, method, propensity)
+        return embedded_values(self._fit, evaluation, by or {}, alpha, fixed_seed(rng))
 
     def patient_flow(self) -> pd.DataFrame:
-        """For each path of treatments: its ``patients``, those ``with outcome``, those ``lost``."""
-        return flow_table(self._trial)
+        """How many patients took each path through the trial.
 
-    def plot_flow(self) -> "Figure":
-        """A diagram of :meth:`patient_flow`."""
+        Returns
+        -------
+        DataFrame
+            For each path of treatments: its ``patients``, those ``with outcome``, those ``lost``.
+        """
+        return flow_table(self._fit.trial)
+
+    def plot_flow(self) -> Figure:
+        """A diagram of :meth:`patient_flow`.
+
+        Returns
+        -------
+        Figure
+        """
         return trial_plots.plot_flow(self.patient_flow())
 
-    @abstractmethod
     def update(self: Regime, **changes: Any) -> Regime:
-        """Refit with some arguments changed. In a formula, a dot stands for the old terms."""
+        """Refit with some arguments changed.
+
+        Parameters
+        ----------
+        **changes
+            Arguments of the learner. In a formula, a dot stands for the old terms. An empty left
+            side keeps the old reward, and ``NULL`` there removes it.
+
+        Returns
+        -------
+        RegimeResults
+            Of the same kind.
+        """
+        updated: Regime = refit(self._fit.learner, self._fit.trial.table.frame, changes)
+        return updated
 
     def summary(
         self, alpha: float = 0.05, *, method: str = "m_out_of_n", reps: int = 1000, rng: Seed = 0
     ) -> Summary:
         """The treatments, the share of patients recommended each, every regression, and checks.
 
-        The options are for the regressions that resample; ``method="wald"`` spares them that.
-        """
-        options = summary_options(alpha, method, reps, rng)
-        sections = [each._section(options) for each in self._regressions]
-        resamples = method != "wald"
-        return self._summary(
-            sections, check_table(self._stages, alpha, resamples=resamples), resamples
-        )
+        Parameters
+        ----------
+        method : {"m_out_of_n", "wald"}
+            For the regressions that resample. ``"wald"`` spares them that, and the checks too.
+        alpha, reps, rng
+            As in :meth:`q_conf_int`.
 
-    def plot_diagnostics(self) -> "Figure":
-        """The four residual panels of every regression, one row each."""
-        return diagnostics.plot_residuals(
-            [
-                each._residuals()
-                for each in self._regressions
-                if not isinstance(each._step, LogisticStep)
-            ]
-        )
+        Returns
+        -------
+        Summary
+        """
+        options, resamples = summary_options(alpha, method, reps, rng), method != "wald"
+        sections = [regression_section(component, options) for component in self._fit.components]
+        checks = check_table(self._fit, alpha, fixed_seed(rng) if resamples else None)
+        return summaries.regime_summary(self._fit, sections, checks, resampled=resamples)
+
+    def plot_diagnostics(self) -> Figure:
+        """The four residual panels of every regression, one row each.
+
+        Returns
+        -------
+        Figure
+        """
+        return summaries.plot_residuals(self._fit)
 
     def plot_rule(
         self,
@@ -271,33 +336,58 @@ class RegimeResults(ABC):
         at: Mapping[str, Any] | None = None,
         bands: bool | None = None,
         alpha: float = 0.05,
+        method: str | None = None,
         reps: int = 1000,
         rng: Seed = 0,
-        ax: "Axes | None" = None,
-    ) -> "Figure":
-        """The treatment effect against the column ``x``; the rule changes where it crosses zero.
+        ax: Axes | None = None,
+    ) -> Figure:
+        """The treatment effect against a column; the rule changes where it crosses zero.
 
-        Points are the patients, marked by recommendation. The curve is for a reference patient,
-        with the median or commonest value of each other covariate unless ``at`` gives one. The
-        inner band is ``effect_conf_int`` at each point; the outer covers the whole curve at once.
-        They are drawn unless that needs a slow loop of refits; ``bands`` overrules this.
+        Points are the patients, marked by recommendation. The curve is for a reference patient. The
+        inner band is :meth:`effect_conf_int` at each point; the outer covers the whole curve.
+
+        Parameters
+        ----------
+        x : str
+            The column on the horizontal axis.
+        at : mapping, optional
+            The reference patient's other covariates. By default, the median or commonest values.
+        bands : bool, optional
+            By default they are drawn unless that needs a slow loop of refits.
+        method : {"m_out_of_n", "wald"}, optional
+        stage, alpha, reps, rng
+            As in :meth:`q_conf_int`, whose default method it has too.
+        ax : Axes, optional
+            Where to draw.
+
+        Returns
+        -------
+        Figure
         """
-        fitted = self._stage(stage)
-        options = fitted.options(alpha, reps=reps, rng=rng)
+        fitted = self._fit.stage(stage)
+        options = fitted.interval_options(alpha, method, reps, rng)
+        check_choice("method", options.method, DEFAULT_METHODS)
         has_bands = fitted.is_quick if bands is None else bands
         return plot_rule(fitted, x, at or {}, options if has_bands else None, ax)
 
-    def checks(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Tests of the working models.
+    def checks(self, alpha: float = 0.05, *, rng: Seed = 0) -> pd.DataFrame:
+        """Tests of the working models. P-values are not adjusted for their number.
+
+        Parameters
+        ----------
+        alpha : float
+            The level at which a check is flagged.
+        rng : int or Generator
+            For the checks that resample.
 
         Returns
         -------
         DataFrame
-            Indexed by model and check: ``statistic``, ``pvalue``, whether it is ``flagged`` at
-            level ``alpha``, and then what to ``try``. P-values are not adjusted for their number.
+            Indexed by model and check: ``statistic``, ``pvalue``, whether it is ``flagged``, and
+            then what to ``try``.
         """
         check_alpha(alpha)
-        return check_table(self._stages, alpha, resamples=True)
+        return check_table(self._fit, alpha, fixed_seed(rng))
 
     def influence(self) -> pd.DataFrame:
         """The patients, most influential first.
@@ -308,7 +398,7 @@ class RegimeResults(ABC):
             Cook's distance in each regression, and for each stage how many other patients'
             recommendations flip without that patient.
         """
-        return influence_table(self._stages)
+        return influence_table(self._fit)
 
     def report(
         self,
@@ -324,81 +414,25 @@ class RegimeResults(ABC):
         It has the patient flow, the rules in words, intervals, values, tables and plots. Patients
         appear as unnamed points in the plots, and in no table. Coefficients that would describe a
         group of under ten patients are withheld.
+
+        Parameters
+        ----------
+        path : str or path
+            The file to write.
+        title : str
+        propensity
+            As in :meth:`value`.
+        alpha, rng
+            As in :meth:`q_conf_int`.
         """
-        Path(path).write_text(build_report(self, title, propensity, alpha, rng), encoding="utf-8")
+        page = build_report(self._fit, title, propensity, alpha, rng)
+        Path(path).write_text(page, encoding="utf-8")
 
     def __repr__(self) -> str:
-        return "\n  ".join([self._title(), *map(repr, self._regressions)])
-
-    @abstractmethod
-    def _following(self, rule: Sequence[Array]) -> list[QFunction | None]:
-        """Each stage's Q-function when later treatments follow ``rule``, an arm for each row."""
-
-    def _distributions(self, rule: Sequence[Array] | None) -> list[Distribution | None]:
-        """The same for the outcome's distribution; without ``rule``, under the best treatments."""
-        raise NotImplementedError
-
-    @property
-    def _goal(self) -> Threshold | Quantile | None:
-        return None
-
-    def _summary(
-        self, regressions: Sequence[Section], checks: pd.DataFrame, is_whole: bool
-    ) -> Summary:
-        about = [*self._about(), *self._settings()]
-        sections = [
-            Section(
-                "Treatments",
-                treatment_table(self._stages),
-                about,
-                formats={"share recommended": "percent"},
-            ),
-            *regressions,
-            checks_section(checks, not is_whole and bool(self._stages[0].density)),
-        ]
-        note = "Estimates and intervals refer to the working models, and cannot repair a wrong one."
-        return Summary(self._title(), sections, [note])
-
-    def _title(self) -> str:
-        return f"{self._learner} results"
-
-    def _about(self) -> list[str]:
-        return describe_trial(self._stages)
-
-    def _settings(self) -> list[str]:
-        return []
-
-    @property
-    def _trial(self) -> Trial:
-        return self._stages[0].trial
-
-    @property
-    def _regressions(self) -> list[RegressionResults]:
-        """In the order of fitting: the last stage first."""
-        return [each for stage in reversed(self._stages) for each in stage.regressions]
-
-    def _stage(self, stage: int) -> Stage:
-        check_choice("stage", stage, range(1, len(self._stages) + 1))
-        return self._stages[stage - 1]
-
-    def _options(self) -> dict[str, Any]:
-        """The arguments that both learners take, as this fit had them."""
-        return {"data": self._trial.table.frame, **vars(self._trial.settings)}
-
-    def _index(self, new: pd.DataFrame | None) -> "pd.Index[Any]":
-        return (self._trial.table.frame if new is None else as_pandas(new)).index
+        regressions = [repr(RegressionResults(component)) for component in self._fit.components]
+        return "\n  ".join([f"{self._fit.method} results", *regressions])
 
 
-def _by_treatment(rows: "pd.Index[Any]", labels: "pd.Index[Any]") -> pd.MultiIndex:
-    """Each row's own index, of however many levels, with the treatment as one more."""
-    rows = rows if isinstance(rows, pd.MultiIndex) else pd.MultiIndex.from_arrays([rows])
-    codes: list[Any] = [np.repeat(each, len(labels)) for each in rows.codes]
-    codes.append(np.tile(np.arange(len(labels)), len(rows)))
-    name = "treatment" if labels.name in rows.names else labels.name
-    levels: list[Any] = [*rows.levels, labels]
-    return pd.MultiIndex(levels, codes, names=[*rows.names, name], verify_integrity=False)
-
-
-def _interval_frame(intervals: Intervals, index: "pd.Index[Any]") -> pd.DataFrame:
-    columns = {name: getattr(intervals, name).ravel() for name in ("estimate", "lower", "upper")}
-    return with_details(pd.DataFrame(columns, index=index), intervals)
+def record_of(results: RegimeResults) -> FittedRegime:
+    """The record behind a view that the user hands back."""
+    return results._fit  # noqa: SLF001

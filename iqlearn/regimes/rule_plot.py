@@ -1,27 +1,25 @@
 """The numbers behind ``plot_rule``."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array, NotEstimableError
 from iqlearn.regimes.covariates import axis_for, describe, reference_patient
-from iqlearn.regimes.fitted import Stage, with_gaps
-from iqlearn.regimes.intervals import Options, bands
+from iqlearn.regimes.intervals import IntervalOptions, bands
+from iqlearn.regimes.rule import Patients
+from iqlearn.regimes.stage import Stage
 from iqlearn.regimes.words import covariates
 from iqlearn.reporting import effect_plots
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+from iqlearn.reporting.canvas import Axes, Figure
 
 
 def plot_rule(
-    stage: Stage, x: str, at: Mapping[str, Any], options: Options | None, ax: "Axes | None"
-) -> "Figure":
-    values, best = stage.q_values(None), stage.best(None)
+    stage: Stage, x: str, at: Mapping[str, Any], options: IntervalOptions | None, ax: Axes | None
+) -> Figure:
+    values, best = stage.rule.q_values(stage.patients(None)), stage.recommended()
     trial, design = stage.trial, stage.designs[0]
     table, treatment = design.history.table, design.treatment
     x, at = table.spelling(x), {table.spelling(name): each for name, each in at.items()}
@@ -35,8 +33,9 @@ def plot_rule(
         grid = np.linspace(axis.values.min(), axis.values.max(), 101)
     else:
         grid = np.arange(len(axis.levels))
-    profile = pd.DataFrame({x: grid if axis.levels is None else axis.levels, **patient})
-    is_open = ~np.isnan(stage.q_values(profile)).all(axis=0)
+    along = grid if axis.levels is None else axis.levels
+    profile = stage.patients(pd.DataFrame({x: along, **patient}))
+    is_open = profile.options.any(axis=0)
     if is_open.sum() < 2:
         raise NotEstimableError(
             f"A patient with {describe(patient)} has no choice. Choose another with at=."
@@ -49,28 +48,28 @@ def plot_rule(
     groups = {f"Recommended {each}": shown & (best[rows] == arm) for arm, each in enumerate(labels)}
     groups = {name: members for name, members in groups.items() if members.any() or is_open.all()}
     effect = f"Q({labels[rest[0]] if len(rest) == 1 else treatment.name}) − Q({labels[first]})"
-    caption = f"Stage {stage.number}." + f" Reference patient: {describe(patient)}" * bool(patient)
+    caption = f"Stage {stage.number}."
+    if patient:
+        caption += f" Reference patient: {describe(patient)}"
     curves = _curves(stage, profile, grid, [first, *rest], options)
     return effect_plots.plot_rule(axis, differences, groups, curves, (effect, caption), ax)
 
 
 def _curves(
-    stage: Stage, profile: pd.DataFrame, grid: Array, arms: list[Any], options: Options | None
+    stage: Stage, profile: Patients, grid: Array, arms: list[Any], options: IntervalOptions | None
 ) -> list[effect_plots.Curve]:
     """The effect of each of ``arms`` against the first of them."""
-    units = np.eye(len(stage.labels))
-    contrasts = units[arms[1:]] - units[arms[0]]
-    target, is_open = stage.target(profile, contrasts)
-    limits = {}
+    labels = stage.rule.labels
+    contrasts = np.eye(len(labels))[arms[1:]] - np.eye(len(labels))[arms[0]]
+    estimand, limits = stage.estimand(profile, contrasts), {}
     if options is not None:
-        pointwise, simultaneous = bands(target, stage.units, options)
-        level = f"{100 * (1 - options.alpha):g}%"
-        for name, band in (("simultaneous", simultaneous), ("pointwise", pointwise)):
-            limits[f"{level} {name}"] = [with_gaps(e, contrasts, is_open) for e in band.arrays[1:]]
-    estimate = with_gaps(target.estimate(), contrasts, is_open)
+        for name, band in bands(estimand, lambda: stage.units, options).items():
+            ends = [profile.spread(end, contrasts) for end in band]
+            limits[f"{100 * (1 - options.alpha):g}% {name}"] = ends
+    estimate = profile.spread(estimand.estimate(), contrasts)
     return [
         effect_plots.Curve(
-            "Reference patient" + f": {stage.labels[arm]}" * (len(arms) > 2),
+            f"Reference patient: {labels[arm]}" if len(arms) > 2 else "Reference patient",
             grid,
             estimate[:, column],
             {name: (low[:, column], high[:, column]) for name, (low, high) in limits.items()},

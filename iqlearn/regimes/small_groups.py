@@ -4,16 +4,16 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from iqlearn.core.groups import patterns
 from iqlearn.core.least_squares import LeastSquares
 from iqlearn.regimes.covariates import FEW_VALUES, levels_of
-from iqlearn.regimes.fitted import Stage
-from iqlearn.trial.eligibility import patterns
-from iqlearn.trial.stage_design import Regression
+from iqlearn.regimes.stage import Stage
+from iqlearn.trial.stage_design import StageDesign
 
 LEAST_PATIENTS = 10
 
 
-def small_group_names(design: Regression) -> list[str]:
+def small_group_names(design: StageDesign) -> list[str]:
     """The coefficients that could not be estimated without some small group.
 
     That is a rare level's own, or if it is the reference level, all that are measured from it.
@@ -44,5 +44,5 @@ def has_small_level(stage: Stage, name: Hashable) -> bool:
     labels = levels_of(stage.designs[0].history.table, name, is_factor=is_factor)
     if labels is None:
         return False
-    sizes = np.bincount(labels.codes[(stage.best(None) >= 0) & (labels.codes >= 0)])
+    sizes = np.bincount(labels.codes[(stage.recommended() >= 0) & (labels.codes >= 0)])
     return bool(((sizes > 0) & (sizes < LEAST_PATIENTS)).any())

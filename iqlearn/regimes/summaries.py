@@ -1,4 +1,4 @@
-"""The parts of a regime's summary that belong to no one regression."""
+"""A regime's summary, and its plot of every regression's residuals."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -6,30 +6,49 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iqlearn.regimes.fitted import Stage
-from iqlearn.reporting.summary import Section
+from iqlearn.regimes.fitted import FittedRegime
+from iqlearn.regimes.regression_tables import residual_panels
+from iqlearn.reporting import diagnostics
+from iqlearn.reporting.canvas import Figure
+from iqlearn.reporting.summary import Formats, Section, Summary
+from iqlearn.trial.outcome import TotalOutcome
 
 
-def describe_trial(stages: Sequence[Stage]) -> list[str]:
-    trial, settings = stages[0].trial, stages[0].trial.settings
-    outcome = " + ".join(each.reward.variable.label for each in stages if each.reward)
-    lines = [f"Outcome: {outcome} ({'larger' if settings.maximize else 'smaller'} is better)"]
-    lines += [line for each in trial.treatments for line in each.describe()]
-    lines += [
-        f"Nobody was eligible for {each.name}" for each in trial.treatments if not each.labels
-    ]
-    named = {"Sampling weights": settings.weights, "Clusters": settings.cluster}
+def regime_summary(
+    fit: FittedRegime, regressions: Sequence[Section], checks: pd.DataFrame, *, resampled: bool
+) -> Summary:
+    about = [*describe_regime(fit), *fit.notes]
+    shares: Formats = {"share recommended": "percent"}
+    treatments = Section("Treatments", _treatment_table(fit), about, formats=shares)
+    is_partial = fit.model.has_own_checks and not resampled
+    sections = [treatments, *regressions, _checks_section(checks, is_partial)]
+    note = "Estimates and intervals refer to the working models, and cannot repair a wrong one."
+    return Summary(f"{fit.method} results", sections, [note])
+
+
+def describe_regime(fit: FittedRegime) -> list[str]:
+    options, treatments = fit.trial.options, fit.trial.treatments
+    better = "larger" if options.maximize else "smaller"
+    lines = [f"Outcome: {TotalOutcome.of(fit.rewards).label} ({better} is better)"]
+    lines += [line for treatment in treatments for line in treatment.describe()]
+    lines += [f"Nobody was eligible for {each.name}" for each in treatments if not each.labels]
+    named = {"Sampling weights": options.weights, "Clusters": options.cluster}
     lines += [f"{role}: {name}" for role, name in named.items() if name is not None]
-    if settings.pseudo_outcome == "regret":
+    if fit.learner.pseudo_outcome == "regret":
         lines.append("Pseudo-outcome: regret")
-    return lines + [omission.note for each in stages for omission in each.omissions]
+    lines += [omission.note for omission in fit.omissions]
+    return [*lines, *fit.target_notes]
 
 
-def treatment_table(stages: Sequence[Stage]) -> pd.DataFrame:
+def plot_residuals(fit: FittedRegime) -> Figure:
+    components = [component for component in fit.components if component.scale != "log odds"]
+    return diagnostics.plot_residuals(list(map(residual_panels, components)))
+
+
+def _treatment_table(fit: FittedRegime) -> pd.DataFrame:
     rows: dict[tuple[str, Hashable], dict[str, Any]] = {}
-    for stage in stages:
-        treatment, best = stage.trial.treatment(stage.number), stage.best(None)
-        is_signed = len(treatment.labels) == 2
+    for stage, treatment in zip(fit.stages, fit.trial.treatments, strict=True):
+        best, is_signed = stage.recommended(), len(treatment.labels) == 2
         codes = ["-1", "+1"] if is_signed else ["reference", *treatment.code_names]
         for arm, label in enumerate(treatment.labels):
             rows[treatment.name, label] = {
@@ -41,15 +60,10 @@ def treatment_table(stages: Sequence[Stage]) -> pd.DataFrame:
     return pd.DataFrame(list(rows.values()), index=index)
 
 
-def checks_section(checks: pd.DataFrame, is_partial: bool) -> Section:
+def _checks_section(checks: pd.DataFrame, is_partial: bool) -> Section:
     rows = checks["try"].reset_index().to_numpy()
     advice = [f"{model}, {check}: {text}" for model, check, text in rows if text]
     table = checks[["statistic", "pvalue"]].rename(columns={"pvalue": "p-value"})
-    skipped = ["The checks that resample are left out: see checks()."] * is_partial
-    return Section(
-        "Model checks",
-        table,
-        skipped,
-        advice or ["None of these is flagged."],
-        {"p-value": "pvalue"},
-    )
+    above = ["The checks that resample are left out: see checks()."] if is_partial else []
+    below = advice or ["None of these is flagged."]
+    return Section("Model checks", table, above, below, {"p-value": "pvalue"})

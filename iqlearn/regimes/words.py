@@ -10,8 +10,9 @@ import pandas as pd
 from iqlearn.common import Array
 from iqlearn.formula.table import Table
 from iqlearn.regimes.covariates import reference_patient
-from iqlearn.regimes.fitted import Stage
+from iqlearn.regimes.regression_tables import coding_note
 from iqlearn.regimes.small_groups import LEAST_PATIENTS
+from iqlearn.regimes.stage import Stage
 
 _MOST_GROUPS = 6
 _CLOSE_ENOUGH = 0.9
@@ -19,23 +20,21 @@ _CLOSE_ENOUGH = 0.9
 
 def exact_rule(stage: Stage) -> str | None:
     """The inequality that decides between two treatments, if one linear regression does."""
-    regression, *others = stage.regressions
-    features = regression._design.sample.features
-    if others or stage.chance or len(stage.labels) != 2 or features.feasible is not None:
+    component, labels = stage.first_component, stage.rule.labels
+    design, features = component.design, component.design.sample.features
+    is_one_inequality = len(stage.components) == 1 and len(labels) == 2 and not stage.probability
+    if not is_one_inequality or features.feasible is not None:
         return None
-    name, (first, second) = str(stage.labels.name), stage.labels
-    params = regression.params
-    slopes = (
-        stage.trial.direction
-        * params[params.index.isin(regression._design.names[features.main.shape[1] :])]
-    )
+    name, (first, second) = str(labels.name), labels
+    params = stage.trial.direction * component.estimates.params
+    slopes = params[params.index.isin(design.names[features.main.shape[1] :])]
+    exact = slopes.to_numpy()
     constant, slopes = slopes.get(name, 0.0), slopes.drop(name, errors="ignore")
     if slopes.empty:
         return f"Give {second if constant > 0 else first} to everyone."
     # With large, close terms, a rounded rule can be a different one.
-    kept = regression._design.sample.solver.kept[features.main.shape[1] :]
+    kept = design.sample.solver.kept[features.main.shape[1] :]
     columns = features.contrast[features.covered][:, kept]
-    exact = stage.trial.direction * params.iloc[-columns.shape[1] :].to_numpy()
     for digits in range(4, 18):
         rounded = np.array([float(f"{each:.{digits}g}") for each in exact])
         if np.array_equal(columns @ rounded > 0, columns @ exact > 0):
@@ -44,23 +43,19 @@ def exact_rule(stage: Stage) -> str | None:
         f"{'-' if slope < 0 else '+'} {abs(slope):.{digits}g} × {str(term)[len(name) + 1 :]}"
         for term, slope in slopes.items()
     )
-    coding = (
-        " " + regression._coding_note(stage.number - 1)
-        if any(t.name in terms for t in stage.trial.treatments[: stage.number - 1])
-        else ""
-    )
+    earlier = stage.trial.treatments[: stage.number - 1]
+    coding = f" {coding_note(earlier)}" if any(each.name in terms for each in earlier) else ""
     condition = f"{re.sub('^- ', '-', terms.removeprefix('+ '))} is above {-constant:.{digits}g}"
     return f"Give {second} when {condition}; otherwise give {first}.{coding}"
 
 
 def covariates(stage: Stage) -> list[Hashable]:
     names = [name for each in stage.designs for name in each.formula.columns]
-    names = [name for name in names if name != stage.labels.name]
+    names = [name for name in names if name != stage.rule.labels.name]
     if stage.needs_first_treatment:
         names.append(stage.trial.treatment(1).name)
-    needed = (
-        name for each in stage.trial.treatments[: stage.number] for name in each.condition_columns
-    )
+    treatments = stage.trial.treatments[: stage.number]
+    needed = [name for treatment in treatments for name in treatment.condition_columns]
     return list(dict.fromkeys([*names, *needed]))
 
 
@@ -68,21 +63,18 @@ def simple_rule(stage: Stage) -> tuple[pd.DataFrame, pd.DataFrame, list[Hashable
     """A few groups that follow the rule closely, their typical patients, and the columns used."""
     from sklearn.tree import DecisionTreeClassifier
 
-    best, table, names = stage.best(None), stage.designs[0].history.table, covariates(stage)
+    best, table, names = stage.recommended(), stage.designs[0].history.table, covariates(stage)
     rows = best >= 0
     splits = [(None, None, np.zeros(len(rows))), *_splits(table, names)]
     matrix = np.nan_to_num(np.column_stack([values for *_, values in splits]))
-    options = {
-        "min_samples_leaf": LEAST_PATIENTS,
-        "min_impurity_decrease": 0.01,
-        "random_state": 0,
-    }
+    options = {"min_samples_leaf": LEAST_PATIENTS, "min_impurity_decrease": 0.01, "random_state": 0}
     for size in range(2, _MOST_GROUPS + 1):
         model = DecisionTreeClassifier(max_leaf_nodes=size, **options).fit(matrix[rows], best[rows])
         if model.score(matrix[rows], best[rows]) >= _CLOSE_ENOUGH:
             break
     tree = model.tree_
-    groups, patients, used = {}, [], []
+    groups = {}
+    patients, used = [], []
 
     def verdicts(node: int) -> set[int]:
         left, right = tree.children_left[node], tree.children_right[node]
@@ -91,7 +83,7 @@ def simple_rule(stage: Stage) -> tuple[pd.DataFrame, pd.DataFrame, list[Hashable
     def visit(node: int, members: Array, conditions: dict[Any, str]) -> None:
         if len(verdicts(node)) == 1:
             arm = int(np.bincount(best[members]).argmax())
-            row = stage.labels[arm], int(members.sum()), np.mean(best[members] == arm)
+            row = stage.rule.labels[arm], int(members.sum()), np.mean(best[members] == arm)
             groups[_join(conditions)] = row
             patients.append(reference_patient(table, names, members, {}))
             return
@@ -100,14 +92,13 @@ def simple_rule(stage: Stage) -> tuple[pd.DataFrame, pd.DataFrame, list[Hashable
         is_low = matrix[:, tree.feature[node]].astype(np.float32) <= tree.threshold[node]
         cut = _short_number(values[members & is_low].max(), values[members & ~is_low].min())
         for child, side in ((tree.children_left[node], True), (tree.children_right[node], False)):
-            text = f"{name} {'is at most' if side else 'is above'} {cut}"
-            if level is not None:
-                levels = [each for each in table[name].labels.categories if each != level]
-                text = (
-                    f"{name} is {level}"
-                    if not side
-                    else f"{name} is " + (f"{levels[0]}" if len(levels) == 1 else f"not {level}")
-                )
+            if level is None:
+                text = f"{name} {'is at most' if side else 'is above'} {cut}"
+            elif side:
+                others = [each for each in table[name].labels.categories if each != level]
+                text = f"{name} is {others[0]}" if len(others) == 1 else f"{name} is not {level}"
+            else:
+                text = f"{name} is {level}"
             visit(child, members & (is_low == side), {**conditions, (name, level, side): text})
 
     visit(0, rows, {})
@@ -134,9 +125,8 @@ def _splits(table: Table, names: list[Hashable]) -> Iterator[tuple[Any, Any, Arr
         if column.kind == "number" and pd.Series(column.values).nunique() > 2:
             yield name, None, column.values
         else:
-            yield from (
-                (name, level, 1.0 * (column.labels == level)) for level in column.labels.categories
-            )
+            for level in column.labels.categories:
+                yield name, level, 1.0 * (column.labels == level)
 
 
 def _short_number(low: float, high: float) -> str:

@@ -7,8 +7,11 @@ import numpy as np
 from iqlearn.common import Array
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+    from matplotlib.axes import Axes as Axes
+    from matplotlib.figure import Figure as Figure
+else:
+    # These only annotate, and matplotlib is slow to load.
+    Axes = Figure = object
 
 # Okabe and Ito's palette, which readers with colour blindness can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -30,13 +33,13 @@ def literal(text: object) -> str:
     return str(text).replace("$", r"\$")
 
 
-def new_figure(width: float, height: float) -> "Figure":
+def new_figure(width: float, height: float) -> Figure:
     import matplotlib.pyplot as plt
 
     return plt.figure(figsize=(width, height), layout="constrained")
 
 
-def single_axes(ax: "Axes | None", height: float = 4.2) -> "tuple[Figure, Axes]":
+def single_axes(ax: Axes | None, height: float = 4.2) -> tuple[Figure, Axes]:
     if ax is None:
         ax = new_figure(6.4, height).subplots()
     figure: Any = ax.figure
@@ -44,13 +47,13 @@ def single_axes(ax: "Axes | None", height: float = 4.2) -> "tuple[Figure, Axes]"
     return figure.figure, ax
 
 
-def finish(ax: "Axes", x: object, y: object, title: object = "") -> None:
+def finish(ax: Axes, x: object, y: object, title: object = "") -> None:
     ax.set(xlabel=literal(x), ylabel=literal(y))
     ax.set_title(literal(title), loc="left", fontsize="medium")
     ax.spines[["top", "right"]].set_visible(False)
 
 
-def legend_below(ax: "Axes") -> None:
+def legend_below(ax: Axes) -> None:
     """Under the axes, a legend can hide no patient."""
     from matplotlib.collections import PathCollection
 
@@ -70,7 +73,7 @@ def thin(size: int) -> Array:
     return np.linspace(0, size - 1, min(size, MOST_POINTS)).round().astype(int)
 
 
-def scatter(ax: "Axes", x: Array, y: Array, group: int = 0, label: str | None = None) -> None:
+def scatter(ax: Axes, x: Array, y: Array, group: int = 0, label: str | None = None) -> None:
     """Draw points. Of very many, an even spread is drawn, with the extremes of each axis."""
     if len(x) > MOST_POINTS:
         extremes = [np.argsort(values)[np.r_[:20, -20:0]] for values in (x, y)]
@@ -89,7 +92,7 @@ def scatter(ax: "Axes", x: Array, y: Array, group: int = 0, label: str | None = 
     )
 
 
-def smooth(ax: "Axes", x: Array, y: Array, group: int = 1) -> None:
+def smooth(ax: Axes, x: Array, y: Array, group: int = 1) -> None:
     """Draw a lowess curve, or join the means if ``x`` takes only a few values."""
     from statsmodels.nonparametric.smoothers_lowess import lowess
 

@@ -1,7 +1,6 @@
 """Plots of debiased fits, and of studies of them."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -9,32 +8,22 @@ from scipy import special
 
 from iqlearn.common import Array
 from iqlearn.core.distributions import normal_pdf
-from iqlearn.reporting.canvas import (
-    GUIDE,
-    colour,
-    finish,
-    legend_below,
-    literal,
-    marker,
-    new_figure,
-    single_axes,
-)
+from iqlearn.reporting import canvas
+from iqlearn.reporting.canvas import GUIDE, Axes, Figure, colour, finish, literal
 from iqlearn.reporting.diagnostics import qq_panel
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
-
-def plot_intervals(tables: Mapping[str, pd.DataFrame], xlabel: str) -> "Figure":
+def plot_intervals(tables: Mapping[str, pd.DataFrame], xlabel: str) -> Figure:
     """A strip for each coefficient, since coefficients seldom share units."""
     terms = next(iter(tables.values())).index
-    figure = new_figure(6.8, 0.9 + 0.6 * len(terms))
+    figure = canvas.new_figure(6.8, 0.9 + 0.6 * len(terms))
     for ax, term in zip(figure.subplots(len(terms), squeeze=False)[:, 0], terms, strict=True):
         for group, (name, table) in enumerate(tables.items()):
             row, shade = table.loc[term], colour(group)
             ax.hlines(-group, row["lower"], row["upper"], color=shade)
-            ax.plot(row["coef"], -group, marker(group), color=shade, markersize=5, label=name)
+            ax.plot(
+                row["coef"], -group, canvas.marker(group), color=shade, markersize=5, label=name
+            )
         ax.axvline(0, **GUIDE)
         ax.set(yticks=[], ylim=(0.4 - len(tables), 0.6))
         ax.set_ylabel(literal(term), rotation=0, ha="right", va="center")
@@ -47,22 +36,23 @@ def plot_intervals(tables: Mapping[str, pd.DataFrame], xlabel: str) -> "Figure":
     return figure
 
 
-def plot_information(curves: pd.DataFrame, ends: Array | None, ax: "Axes | None") -> "Figure":
-    figure, ax = single_axes(ax, height=4.8)
+def plot_information(curves: pd.DataFrame, ends: Array | None, ax: Axes | None) -> Figure:
+    figure, ax = canvas.single_axes(ax, height=4.8)
     for group, (name, shares) in enumerate(curves.items()):
         # A leading space keeps matplotlib from hiding a name that starts with an underscore.
         ax.plot(curves.index, shares, color=colour(group), label=f" {literal(name)}")
     ax.plot([0, curves.index[-1]], [0, 1], **GUIDE, label=" A fixed design")
-    for end in ends[:-1] if ends is not None and len(ends) <= 30 else ():
-        ax.axvline(end, color="0.85", linewidth=0.8, zorder=0)
+    if ends is not None and len(ends) <= 30:
+        for end in ends[:-1]:
+            ax.axvline(end, color="0.85", linewidth=0.8, zorder=0)
     finish(ax, "Rows collected", "Share of the final information")
-    legend_below(ax)
+    canvas.legend_below(ax)
     return figure
 
 
-def plot_errors(errors: Mapping[str, Array], title: str) -> "Figure":
+def plot_errors(errors: Mapping[str, Array], title: str) -> Figure:
     """For each method, a histogram and a Q-Q plot of errors divided by their standard errors."""
-    figure = new_figure(8.5, 0.4 + 3 * len(errors))
+    figure = canvas.new_figure(8.5, 0.4 + 3 * len(errors))
     figure.suptitle(literal(title), fontweight="bold")
     grid = figure.subplots(len(errors), 2, squeeze=False, sharex="col", sharey="col")
     reach = max(4, *(np.abs(values).max() for values in errors.values()))

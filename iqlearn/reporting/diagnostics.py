@@ -2,27 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy import special
 
 from iqlearn.common import Array
 from iqlearn.core.distributions import normal_pdf
-from iqlearn.reporting.canvas import (
-    GUIDE,
-    colour,
-    finish,
-    literal,
-    new_figure,
-    scatter,
-    smooth,
-    thin,
-)
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+from iqlearn.core.least_squares import is_exact_fit
+from iqlearn.reporting import canvas
+from iqlearn.reporting.canvas import GUIDE, Axes, Figure, colour, finish, literal
 
 
 @dataclass(frozen=True)
@@ -39,15 +27,13 @@ class Residuals:
     size: int
     is_log_square: bool = False
 
-    @property
-    def is_exact(self) -> bool:
-        return not np.abs(self.resid).max() > 1e-9 * np.abs(self.fitted).max()
 
-
-def plot_residuals(regressions: Sequence[Residuals]) -> "Figure":
+def plot_residuals(regressions: Sequence[Residuals]) -> Figure:
     """Four panels a regression: a square for one, a row each for several."""
     is_single = len(regressions) == 1
-    figure = new_figure(8, 6.4) if is_single else new_figure(13, 3.1 * len(regressions))
+    figure = (
+        canvas.new_figure(8, 6.4) if is_single else canvas.new_figure(13, 3.1 * len(regressions))
+    )
     rows = figure.subfigures(len(regressions), 1, squeeze=False).ravel()
     for row, regression in zip(rows, regressions, strict=True):
         row.suptitle(literal(regression.title), fontweight="bold")
@@ -55,14 +41,14 @@ def plot_residuals(regressions: Sequence[Residuals]) -> "Figure":
     return figure
 
 
-def _four_panels(axes: Sequence["Axes"], regression: Residuals) -> None:
+def _four_panels(axes: Sequence[Axes], regression: Residuals) -> None:
     standard = "Standardised residual"
     finish(axes[0], "Fitted value", "Residual", "Residuals against fitted")
     law = "Log χ²" if regression.is_log_square else "Normal"
     finish(axes[1], f"{law} quantile", standard, f"{law} Q-Q")
     finish(axes[2], "Fitted value", "√|standardised residual|", "Scale and location")
     finish(axes[3], "Leverage", standard, "Residuals against leverage")
-    if regression.is_exact:
+    if is_exact_fit(regression.fitted, regression.resid):
         for ax in axes:
             _say(ax, "Exact fit: no residuals")
         return
@@ -72,12 +58,12 @@ def _four_panels(axes: Sequence["Axes"], regression: Residuals) -> None:
     scale = np.sqrt(np.sum(resid**2) / (len(resid) - regression.size))
     standardized = resid / (scale * np.sqrt(np.maximum(1 - leverage, 1e-9)))
     for ax, values in ((axes[0], resid), (axes[2], np.sqrt(np.abs(standardized)))):
-        scatter(ax, fitted, values)
-        smooth(ax, fitted, values)
+        canvas.scatter(ax, fitted, values)
+        canvas.smooth(ax, fitted, values)
     qq_panel(
         axes[1], standardized, _log_square_quantile if regression.is_log_square else special.ndtri
     )
-    scatter(axes[3], leverage, standardized)
+    canvas.scatter(axes[3], leverage, standardized)
     axes[3].set_xlim(0, min(1.02, 1.08 * leverage.max()))
     axes[3].locator_params(axis="x", nbins=5)
     _cook_contours(axes[3], regression.size)
@@ -85,7 +71,7 @@ def _four_panels(axes: Sequence["Axes"], regression: Residuals) -> None:
         ax.axhline(0, **GUIDE)
 
 
-def _cook_contours(ax: "Axes", size: int) -> None:
+def _cook_contours(ax: Axes, size: int) -> None:
     right, (bottom, top) = ax.get_xlim()[1], ax.get_ylim()
     leverage = np.linspace(right / 100, min(right, 1), 100)
     bound = np.sqrt(0.5 * size * (1 - leverage) / leverage)
@@ -103,7 +89,7 @@ def _log_square_quantile(level: Array) -> Array:
 
 
 def qq_panel(
-    ax: "Axes",
+    ax: Axes,
     values: Array,
     quantile: Callable[[Array], Array],
     group: int = 0,
@@ -111,7 +97,7 @@ def qq_panel(
     envelope: bool = False,
 ) -> None:
     size = len(values)
-    ranks = np.unique(np.r_[thin(size), : min(size, 50), max(size - 50, 0) : size]) + 1
+    ranks = np.unique(np.r_[canvas.thin(size), : min(size, 50), max(size - 50, 0) : size]) + 1
     quantiles = quantile((ranks - 0.375) / (size + 0.25))
     if envelope:
         # The k-th smallest of n uniforms is Beta(k, n + 1 − k).
@@ -119,11 +105,11 @@ def qq_panel(
         band = quantile(edges)
         ax.fill_between(quantiles, *band, color="0.88", label="95% pointwise envelope")
         ax.legend(frameon=False, fontsize="small", loc="upper left")
-    scatter(ax, quantiles, np.sort(values)[ranks - 1], group)
+    canvas.scatter(ax, quantiles, np.sort(values)[ranks - 1], group)
     ax.axline((0, 0), slope=1, **GUIDE)
 
 
-def _say(ax: "Axes", text: str) -> None:
+def _say(ax: Axes, text: str) -> None:
     ax.text(0.5, 0.5, text, ha="center", va="center", color="0.4", transform=ax.transAxes)
     ax.set(xticks=[], yticks=[])
 
@@ -132,9 +118,9 @@ def plot_density(
     arms: Mapping[str, tuple[Array, Array]],
     density: str,
     log_pdfs: Mapping[str, Callable[[Array], Array]],
-) -> "Figure":
+) -> Figure:
     """One row for each arm, given its fitted contrast means and standardised residuals."""
-    figure = new_figure(11, 0.3 + 3.1 * len(arms))
+    figure = canvas.new_figure(11, 0.3 + 3.1 * len(arms))
     grid = figure.subplots(len(arms), 3, squeeze=False, sharex="col", sharey="col")
     everyone = np.concatenate([resid for _, resid in arms.values()])
     edges = np.histogram_bin_edges(everyone, bins=int(np.clip(len(everyone) ** 0.5, 10, 60)))
@@ -152,7 +138,7 @@ def plot_density(
         if not everyone.any():
             continue
         qq_panel(qq, resid, special.ndtri, group, envelope=True)
-        marks = {each: " (fitted)" * (each == density) for each in ("empirical", "normal")}
+        marks = {"empirical": "", "normal": "", density: " (fitted)"}
         style = {"color": colour(group), "alpha": 0.45, "edgecolor": "white"}
         histogram.hist(resid, edges, density=True, label="Empirical" + marks["empirical"], **style)
         normal = normal_pdf(points)
@@ -163,7 +149,7 @@ def plot_density(
                 points, np.exp(log_pdfs[name](points)), color=colour(group), label=fitted_label
             )
         histogram.legend(frameon=False, fontsize="small", loc="upper right")
-        scatter(spread, fitted, np.abs(resid), group)
-        smooth(spread, fitted, np.abs(resid), group)
+        canvas.scatter(spread, fitted, np.abs(resid), group)
+        canvas.smooth(spread, fitted, np.abs(resid), group)
     grid[0, 1].set_ylim(top=1.25 * grid[0, 1].get_ylim()[1])
     return figure

@@ -3,25 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from textwrap import fill
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from iqlearn.common import Array
-from iqlearn.reporting.canvas import (
-    GUIDE,
-    colour,
-    finish,
-    legend_below,
-    literal,
-    scatter,
-    single_axes,
-    smooth,
-)
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+from iqlearn.reporting import canvas
+from iqlearn.reporting.canvas import GUIDE, Axes, Figure, colour, finish, literal
 
 
 @dataclass(frozen=True)
@@ -41,7 +28,7 @@ class Covariate:
             self.values + 0.4 * (np.arange(len(self.values)) * golden_ratio % 1 - 0.5)
         )
 
-    def label_axis(self, ax: "Axes") -> None:
+    def label_axis(self, ax: Axes) -> None:
         if self.levels is not None:
             ax.set_xticks(range(len(self.levels)), [literal(level) for level in self.levels])
             ax.set_xlim(-0.6, len(self.levels) - 0.4)
@@ -61,18 +48,18 @@ class Curve:
 
 
 def plot_contrast(
-    x: Covariate, contrast: Array, groups: Mapping[str, Array], name: str, ax: "Axes | None"
-) -> "Figure":
-    figure, ax = single_axes(ax)
+    x: Covariate, contrast: Array, groups: Mapping[str, Array], name: str, ax: Axes | None
+) -> Figure:
+    figure, ax = canvas.single_axes(ax)
     positions = x.spread_out()
     for group, (label, rows) in enumerate(groups.items()):
-        scatter(ax, positions[rows], contrast[rows], group, literal(label))
-        smooth(ax, x.values[rows], contrast[rows], group)
+        canvas.scatter(ax, positions[rows], contrast[rows], group, literal(label))
+        canvas.smooth(ax, x.values[rows], contrast[rows], group)
     ax.axhline(0, **GUIDE)
     x.label_axis(ax)
     finish(ax, x.name, name)
     if len(groups) > 1:
-        legend_below(ax)
+        canvas.legend_below(ax)
     return figure
 
 
@@ -82,16 +69,16 @@ def plot_rule(
     groups: Mapping[str, Array],
     curves: Sequence[Curve],
     texts: tuple[str, str],
-    ax: "Axes | None",
-) -> "Figure":
+    ax: Axes | None,
+) -> Figure:
     """Each patient's effects (n, J − 1), grouped by recommendation, under the curves.
 
     ``texts`` are the label of the vertical axis and the caption.
     """
-    figure, ax = single_axes(ax, height=4.8)
+    figure, ax = canvas.single_axes(ax, height=4.8)
     positions = np.repeat(x.spread_out()[:, None], effects.shape[1], axis=1)
     for group, (label, rows) in enumerate(groups.items()):
-        scatter(ax, positions[rows].ravel(), effects[rows].ravel(), group, literal(label))
+        canvas.scatter(ax, positions[rows].ravel(), effects[rows].ravel(), group, literal(label))
     for position, curve in enumerate(curves):
         shade = "black" if len(curves) == 1 else colour(position + 1)
         style = "-" if x.levels is None else "D"
@@ -110,10 +97,7 @@ def plot_rule(
     ax.axhline(0, **GUIDE)
     x.label_axis(ax)
     finish(ax, x.name, texts[0])
-    ax.set_title(
-        literal(fill(texts[1].replace(" = ", "\N{NO-BREAK SPACE}=\N{NO-BREAK SPACE}"), 85)),
-        loc="left",
-        fontsize="small",
-    )
-    legend_below(ax)
+    caption = texts[1].replace(" = ", "\N{NO-BREAK SPACE}=\N{NO-BREAK SPACE}")
+    ax.set_title(literal(fill(caption, 85)), loc="left", fontsize="small")
+    canvas.legend_below(ax)
     return figure

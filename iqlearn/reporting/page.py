@@ -4,12 +4,9 @@ import base64
 import io
 from collections.abc import Sequence
 from html import escape
-from typing import TYPE_CHECKING
 
+from iqlearn.reporting.canvas import Figure
 from iqlearn.reporting.summary import Summary
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; max-width: 56rem; margin: 2rem auto;
@@ -45,7 +42,7 @@ class Page:
     def summary(self, summary: Summary) -> None:
         self._parts.append(summary.as_html())
 
-    def figure(self, figure: "Figure", caption: str) -> None:
+    def figure(self, figure: Figure, caption: str) -> None:
         import matplotlib.pyplot as plt
 
         image = io.BytesIO()

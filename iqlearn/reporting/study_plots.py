@@ -2,20 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from iqlearn.reporting.canvas import GUIDE, colour, finish, literal, marker, new_figure
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from iqlearn.reporting.canvas import GUIDE, Figure, colour, finish, literal, marker, new_figure
 
 
 def plot_metrics(
     table: pd.DataFrame, metrics: Sequence[str], xlabel: str, nominal: float
-) -> "Figure":
+) -> Figure:
     columns = min(3, len(metrics))
     rows = math.ceil(len(metrics) / columns)
     figure = new_figure(4 * columns, 3.3 * rows + 0.4)

@@ -15,6 +15,8 @@ from iqlearn.common import check_choice
 # Columns that are not in the units of their row.
 Format = Literal["pvalue", "ratio", "percent"]
 Formats = Mapping[Hashable, Format]
+# statsmodels' headings for the columns of ``Estimates.table``.
+COEFFICIENT_HEADINGS = {"estimate": "coef", "se": "std err", "pvalue": "P>|t|"}
 
 _WIDTH = 78
 _LATEX = {
@@ -35,7 +37,17 @@ _LATEX = {
 
 @dataclass(frozen=True)
 class Section:
-    """A table, with lines of text above and below it."""
+    """One table of a :class:`Summary`.
+
+    Parameters
+    ----------
+    title : str
+    table : DataFrame
+    above, below : list of str
+        Lines of text around the table.
+    formats : mapping
+        As in :meth:`Summary.of`.
+    """
 
     title: str
     table: pd.DataFrame
@@ -46,6 +58,13 @@ class Section:
 
 class Summary:
     """The tables that describe a fit. Printing shows them as text, and notebooks as HTML.
+
+    Parameters
+    ----------
+    title : str
+    sections : list of Section
+    notes : list of str
+        Lines of text after the last table.
 
     Examples
     --------
@@ -67,8 +86,17 @@ class Summary:
     ) -> "Summary":
         """Any table, such as ``fit.patient_flow()``, ready to show or export the same way.
 
-        ``formats`` may mark columns as ``"pvalue"``, ``"ratio"`` or ``"percent"``. The others are
-        printed as plain numbers, whatever their names.
+        Parameters
+        ----------
+        table : DataFrame
+        title : str
+        formats : mapping, optional
+            Marks columns as ``"pvalue"``, ``"ratio"`` or ``"percent"``. The others are printed as
+            plain numbers, whatever their names.
+
+        Returns
+        -------
+        Summary
         """
         for column, kind in (formats or {}).items():
             check_choice("A key of formats", column, table.columns)
@@ -86,7 +114,17 @@ class Summary:
         return [section.title for section in self._sections]
 
     def as_text(self, digits: int = 4) -> str:
-        """The summary as plain text, with ``digits`` decimals."""
+        """The summary as plain text.
+
+        Parameters
+        ----------
+        digits : int
+            The number of decimals.
+
+        Returns
+        -------
+        str
+        """
         grids = [_text_grid(_cells(section, digits)) for section in self._sections]
         width = max(_WIDTH, *(len(grid[0]) for grid in grids))
 
@@ -101,7 +139,17 @@ class Summary:
         return "\n".join([*lines, "=" * width, *wrap(self._notes)])
 
     def as_html(self, digits: int = 4) -> str:
-        """The summary as an HTML fragment."""
+        """The summary as an HTML fragment.
+
+        Parameters
+        ----------
+        digits : int
+            The number of decimals.
+
+        Returns
+        -------
+        str
+        """
 
         def paragraphs(lines: Sequence[str]) -> list[str]:
             return [f"<p>{html.escape(line)}</p>" for line in lines]
@@ -116,7 +164,17 @@ class Summary:
         return "\n".join([opening, *parts, *paragraphs(self._notes), "</div>"])
 
     def as_latex(self, digits: int = 4) -> str:
-        """The summary as LaTeX that needs no package."""
+        """The summary as LaTeX that needs no package.
+
+        Parameters
+        ----------
+        digits : int
+            The number of decimals.
+
+        Returns
+        -------
+        str
+        """
 
         def paragraphs(lines: Sequence[str], style: str) -> list[str]:
             return [rf"\noindent{{{style} {_escape_latex(line)}\par}}" for line in lines if line]
@@ -125,9 +183,8 @@ class Summary:
         for section in self._sections:
             # A minipage keeps a heading on the same page as its table.
             parts += [r"\par\bigskip\noindent\begin{minipage}{\linewidth}"]
-            parts += paragraphs([section.title], r"\bfseries") + paragraphs(
-                section.above, r"\small"
-            )
+            parts += paragraphs([section.title], r"\bfseries")
+            parts += paragraphs(section.above, r"\small")
             parts += [_latex_table(_cells(section, digits))]
             parts += [*paragraphs(section.below, r"\small"), r"\end{minipage}"]
         return "\n".join([*parts, r"\par\bigskip", *paragraphs(self._notes, r"\small")])

@@ -2,54 +2,38 @@
 
 from collections.abc import Mapping
 from textwrap import fill
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array
-from iqlearn.reporting.canvas import (
-    GUIDE,
-    colour,
-    finish,
-    legend_below,
-    literal,
-    new_figure,
-    single_axes,
-)
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+from iqlearn.reporting import canvas
+from iqlearn.reporting.canvas import GUIDE, Axes, Figure, colour, finish, literal
 
 
 def plot_forest(
-    table: pd.DataFrame, is_best: Array, xlabel: str, ylabel: str, ax: "Axes | None"
-) -> "Figure":
-    figure, ax = single_axes(ax, height=max(3.2, 1.4 + 0.35 * len(table)))
+    table: pd.DataFrame, is_best: Array, xlabel: str, ylabel: str, ax: Axes | None
+) -> Figure:
+    figure, ax = canvas.single_axes(ax, height=max(3.2, 1.4 + 0.35 * len(table)))
     for name, rows, shade in (("May be best", is_best, colour(0)), ("Ruled out", ~is_best, "0.55")):
         if rows.any():
             some, positions = table[rows], np.flatnonzero(rows)
             ax.hlines(positions, some["lower"], some["upper"], color=shade)
-            ax.plot(
-                some["estimate"],
-                positions,
-                "s" if name == "May be best" else "o",
-                color=shade,
-                label=name,
-            )
+            shape = "s" if name == "May be best" else "o"
+            ax.plot(some["estimate"], positions, shape, color=shade, label=name)
     ax.set_yticks(range(len(table)), [literal(name) for name in table.index])
     ax.set_ylim(len(table) - 0.4, -0.6)
     finish(ax, xlabel, ylabel)
-    legend_below(ax)
+    canvas.legend_below(ax)
     return figure
 
 
-def plot_flow(table: pd.DataFrame) -> "Figure":
+def plot_flow(table: pd.DataFrame) -> Figure:
     """A tree from left to right, with a leaf for each row of the flow table."""
     names = list(table.index.names)
     paths = [tuple(row) for row in table.index.to_frame().to_numpy()]
-    figure = new_figure(2.2 * (len(names) + 2), 0.5 + 0.62 * len(paths))
+    figure = canvas.new_figure(2.2 * (len(names) + 2), 0.5 + 0.62 * len(paths))
     ax = figure.subplots()
     ax.set(xlim=(-0.45, len(names) + 1.45), ylim=(len(paths) - 0.5, -0.9))
     ax.set_axis_off()
@@ -67,12 +51,8 @@ def plot_flow(table: pd.DataFrame) -> "Figure":
         label = fill(str(path[-1]), 24) if path else "Enrolled"
         box(depth, height, f"{label}\nn = {counts['patients']:,}", "#E3F0F8")
         if depth == len(names):
-            box(
-                depth + 1,
-                height,
-                f"{counts['with outcome']:,} with outcome\n{counts['lost']:,} lost",
-                "white",
-            )
+            ending = f"{counts['with outcome']:,} with outcome\n{counts['lost']:,} lost"
+            box(depth + 1, height, ending, "white")
             ends = [height]
         else:
             ends = [
@@ -91,9 +71,9 @@ def plot_flow(table: pd.DataFrame) -> "Figure":
 
 
 def plot_distributions(
-    curves: Mapping[str, pd.DataFrame], threshold: float | None, ax: "Axes | None"
-) -> "Figure":
-    figure, ax = single_axes(ax, height=4.6)
+    curves: Mapping[str, pd.DataFrame], threshold: float | None, ax: Axes | None
+) -> Figure:
+    figure, ax = canvas.single_axes(ax, height=4.6)
     for group, (name, curve) in enumerate(curves.items()):
         ax.fill_between(
             curve.index, curve["lower"], curve["upper"], color=colour(group), alpha=0.15, lw=0
@@ -103,5 +83,5 @@ def plot_distributions(
         ax.axvline(threshold, **GUIDE, label="Threshold")
     ax.set_ylim(0, 1)
     finish(ax, curve.index.name, "Chance of an outcome up to this")
-    legend_below(ax)
+    canvas.legend_below(ax)
     return figure

@@ -1,16 +1,10 @@
 """Generative models that know their own truth, and Monte Carlo studies on them."""
 
-from iqlearn.simulate.learners import compare_learners
-from iqlearn.simulate.sampling import (
-    GaussianTopSampling,
-    TopSampling,
-    autoregression,
-    epsilon_greedy,
-    measure_debiasing,
-    thompson,
-    ucb,
-)
-from iqlearn.simulate.smarts import EffectSizeModel, NonRegularModel, TrialModel, nine_examples
+from iqlearn.simulate.bandits import autoregression, epsilon_greedy, thompson, ucb
+from iqlearn.simulate.learners import compare_learners, measure_debiasing
+from iqlearn.simulate.sampling import GaussianTopSampling, TopSampling
+from iqlearn.simulate.smart_examples import EffectSizeModel, NonRegularModel, nine_examples
+from iqlearn.simulate.smarts import TrialModel
 from iqlearn.simulate.study import Study, monte_carlo
 
 __all__ = [

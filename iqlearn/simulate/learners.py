@@ -1,4 +1,4 @@
-"""Comparing ways to learn a regime, on models that know the truth."""
+"""Measuring the learners and debiasing, on models that know the truth."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from iqlearn.adaptive.linear_results import DebiasedResults
 from iqlearn.common import Array, Seed
 from iqlearn.regimes.iq.iq_learning import IQLearning
 from iqlearn.regimes.q_learning import QLearning
 from iqlearn.regimes.regime_results import RegimeResults
-from iqlearn.simulate.smarts import TrialModel
+from iqlearn.simulate.smarts import TrialModel, follow, mean_regret
 from iqlearn.simulate.study import Measures, Study, monte_carlo
 
 Learners = Mapping[str, Callable[[pd.DataFrame], RegimeResults]]
@@ -39,9 +40,11 @@ def compare_learners(
     learners : mapping, optional
         From a name to a function that takes a trial's data and returns a fitted regime. The
         default is IQ- and Q-learning on each model's ``stage1`` and ``stage2`` formulas.
+    n : int
+        The patients in a trial.
     intervals : bool or mapping
         ``False`` skips coverage and width; a mapping gives options for ``q_conf_int``.
-    rng, n_jobs
+    trials, rng, n_jobs
         As in :func:`monte_carlo`.
 
     Returns
@@ -60,7 +63,9 @@ def compare_learners(
     """
     rng = np.random.default_rng(rng)
     seed = int(rng.integers(2**63))
-    options = {} if intervals is True else None if intervals is False else dict(intervals)
+    options = None
+    if intervals is not False:
+        options = {} if intervals is True else dict(intervals)
     scenarios = {}
     for label, model in models.items():
         patients = model.baseline(_POPULATION, np.random.default_rng(seed))
@@ -88,8 +93,8 @@ class _Scenario:
         estimates = fit.predict(self.patients)
         truth = self.truth.reindex(columns=estimates.columns).to_numpy()
         error = estimates.to_numpy() - truth
-        history = self.model._follow(fit, self.patients, np.random.default_rng(seed))
-        regret = self.model._regret(history, self.truth)
+        history = follow(self.model, fit, self.patients, np.random.default_rng(seed))
+        regret = mean_regret(self.model, history, self.truth)
         measures = {"bias": error.mean(), "squared error": np.mean(error**2)}
         measures |= {"value": self.best_value - regret, "regret": regret}
         if self.interval_options is not None:
@@ -97,9 +102,8 @@ class _Scenario:
                 self.patients.iloc[rows], **{"rng": seed, **self.interval_options}
             )
             target = truth[rows].ravel()
-            measures["coverage"] = np.mean(
-                (limits["lower"] <= target) & (target <= limits["upper"])
-            )
+            covers = (limits["lower"] <= target) & (target <= limits["upper"])
+            measures["coverage"] = np.mean(covers)
             measures["width"] = np.mean(limits["upper"] - limits["lower"])
         return measures
 
@@ -117,3 +121,42 @@ def _fit_iq(first: str, second: str, data: pd.DataFrame) -> RegimeResults:
 
 def _fit_q(first: str, second: str, data: pd.DataFrame) -> RegimeResults:
     return QLearning([first, second], data, treatments=("A1", "A2")).fit()
+
+
+def measure_debiasing(
+    fit: DebiasedResults, target: Any, truth: float, alpha: float = 0.05
+) -> Measures:
+    """One run's measures for :func:`monte_carlo`, before and after debiasing.
+
+    Parameters
+    ----------
+    fit : DebiasedResults
+    target : str, mapping or array
+        One combination, as ``t_test`` takes it.
+    truth : float
+        Its true value.
+    alpha : float
+        One less the confidence level.
+
+    Returns
+    -------
+    dict
+        For ``"naive"`` and ``"debiased"``: the error (whose mean is the ``bias``), that error over
+        its standard error (``z``), ``coverage`` and ``width``.
+
+    Examples
+    --------
+    >>> import iqlearn as iq
+    >>> fit = iq.DebiasedOLS("y ~ 0 + lag", iq.simulate.autoregression(1.0)).fit()
+    >>> list(measure_debiasing(fit, "lag", 1.0))
+    ['naive', 'debiased']
+    """
+    measures = {}
+    for name, results in (("naive", fit.naive), ("debiased", fit)):
+        test = results.t_test(target)
+        error, ((lower, upper),) = test.effect.item() - truth, test.conf_int(alpha)
+        measures[name] = {"bias": error}
+        if np.isfinite(lower):
+            z, covers = error / test.sd.item(), lower <= truth <= upper
+            measures[name] |= {"z": z, "coverage": covers, "width": upper - lower}
+    return measures

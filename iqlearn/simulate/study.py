@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from iqlearn.common import Seed, check_choice, progress_bar
 from iqlearn.reporting import debiasing_plots, study_plots
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from iqlearn.reporting.canvas import Figure
 
 Scenario = TypeVar("Scenario")
 Measures = Mapping[str, Mapping[str, float]]
@@ -22,7 +20,7 @@ _TRIALS_A_TASK = 10
 class Study:
     """The results of a Monte Carlo study.
 
-    Attributes
+    Parameters
     ----------
     trials : DataFrame
         Every measurement: ``scenario``, ``trial``, ``method``, ``metric`` and ``value``.
@@ -39,17 +37,25 @@ class Study:
     @property
     def table(self) -> pd.DataFrame:
         """One row for each scenario, method and metric: ``estimate``, ``mc_error``, ``trials``."""
-        groups = self.trials.groupby(["scenario", "method", "metric"], sort=False, dropna=False)[
-            "value"
-        ]
-        return groups.agg(estimate="mean", mc_error="sem", trials="count").reset_index()
+        groups = self.trials.groupby(["scenario", "method", "metric"], sort=False, dropna=False)
+        return groups["value"].agg(estimate="mean", mc_error="sem", trials="count").reset_index()
 
     def plot(
         self, metrics: Sequence[str] | None = None, *, xlabel: str = "Scenario", alpha: float = 0.05
-    ) -> "Figure":
+    ) -> Figure:
         """A panel for each metric, with bars of two Monte Carlo errors.
 
-        Panels of coverage mark the nominal level, 1 − ``alpha``.
+        Parameters
+        ----------
+        metrics : list of str, optional
+            By default, all.
+        xlabel : str
+        alpha : float
+            Panels of coverage mark the nominal level, 1 − alpha.
+
+        Returns
+        -------
+        Figure
         """
         table = self.table
         known = table["metric"].unique().tolist()
@@ -57,8 +63,18 @@ class Study:
             check_choice("metric", metric, known)
         return study_plots.plot_metrics(table, metrics or known, xlabel, 1 - alpha)
 
-    def plot_errors(self, scenario: Hashable | None = None) -> "Figure":
-        """For one scenario, by default the first: each method's metric ``z`` against the normal."""
+    def plot_errors(self, scenario: Hashable | None = None) -> Figure:
+        """For one scenario, each method's metric ``z`` against the normal.
+
+        Parameters
+        ----------
+        scenario : label, optional
+            By default, the first.
+
+        Returns
+        -------
+        Figure
+        """
         errors = self.trials[self.trials["metric"] == "z"]
         known = errors["scenario"].unique().tolist()
         if not known:
@@ -90,11 +106,17 @@ def monte_carlo(
         Simulates and analyses one trial, and returns ``{method: {metric: number}}``.
     scenarios : mapping
         From the label of each scenario to what ``run_trial`` needs of it.
+    trials : int
+        For each scenario.
     rng : int or Generator
         Each trial has its own stream, the same in every scenario, so the results do not depend on
         ``n_jobs`` or the back end.
     n_jobs : int, optional
         As in joblib. Inside ``joblib.parallel_config(backend="dask")``, trials run on the cluster.
+
+    Returns
+    -------
+    Study
 
     Examples
     --------

@@ -8,12 +8,12 @@ import numpy as np
 from scipy import special
 
 from iqlearn.common import Array, count, naming, quote
-from iqlearn.core.families import fit_logistic
+from iqlearn.core.families import BINOMIAL
+from iqlearn.core.groups import patterns
 from iqlearn.core.least_squares import LeastSquares
 from iqlearn.formula.labels import key
 from iqlearn.formula.terms import Variable, split_sides
 from iqlearn.trial.calibration import check_propensities
-from iqlearn.trial.eligibility import patterns
 from iqlearn.trial.outcome import Outcome
 from iqlearn.trial.stage_design import design_regression
 from iqlearn.trial.trial import Trial
@@ -138,13 +138,7 @@ def _modelled(
     if left and trial.table.spelling(left.strip("`")) != name:
         raise ValueError(f"{formula!r} is a model of {left!r}. Start it with '~'.")
     design = design_regression(
-        "its model",
-        trial,
-        stage,
-        f"~ {right}",
-        needs_treatment=False,
-        takes_offset=False,
-        later_rewards=later_rewards,
+        "its model", trial, stage, f"~ {right}", is_q=False, later_rewards=later_rewards
     )
     sample, pattern = design.sample, patterns(options)
     if sample.features.contrast.size:
@@ -160,7 +154,7 @@ def _modelled(
         if len(arms) == 1:
             fitted = np.ones((len(terms), 1))
         elif len(arms) == 2:
-            coef, _ = fit_logistic(solver, 1.0 * rows[None], sample.arms == arms[1])
+            coef, _ = BINOMIAL.solve(solver, 1.0 * rows[None], (sample.arms == arms[1])[None], None)
             fitted = special.expit(np.outer(terms @ coef[0], [-1, 1]))
         else:
             fitted = _multinomial(solver, sample.arms[rows], rows, terms)

@@ -15,16 +15,22 @@ _TOLERATED_SHARE = 0.04
 
 
 def check_propensities(
-    trial: Trial, treatment: Treatment, given: Any, chances: Array, options: Array, treated: Array
+    trial: Trial,
+    treatment: Treatment,
+    given: Any,
+    propensities: Array,
+    options: Array,
+    treated: Array,
 ) -> None:
     """The weights 1{A = a} / P(a) of each treatment average 1 over those who could have had it.
 
     It is an error if they are far from that, and chance cannot explain it.
     """
-    received = chances[treated, treatment.arms[treated]]
+    received = propensities[treated, treatment.arms[treated]]
     rows = treated[received < 1]
-    arms, chances, received = treatment.arms[rows], chances[rows], received[received < 1]
-    is_open = options[rows] & (chances != 0)
+    arms, propensities = treatment.arms[rows], propensities[rows]
+    received = received[received < 1]
+    is_open = options[rows] & (propensities != 0)
     weights = trial.base_weights[rows]
     units = np.arange(len(rows)) if trial.clusters is None else trial.clusters[rows]
 
@@ -43,7 +49,8 @@ def check_propensities(
     by_pairs = pvalue(surplus, is_uneven_pair * likelier * (1 - likelier))
     is_share_off = abs(weights @ surplus) > _TOLERATED_SHARE * (weights @ is_uneven_pair)
     level = OVERWHELMING / (len(treatment.labels) + 1)
-    means, is_contradicted = {}, is_share_off and by_pairs < level
+    is_contradicted = is_share_off and by_pairs < level
+    means = {}
     for arm, members in enumerate(is_open.T):
         if not members.any():
             continue
@@ -51,7 +58,7 @@ def check_propensities(
         means[treatment.labels[arm]] = mean = 1 + weights @ errors / (weights @ members)
         # Where a column does not give this treatment's probability, it may be the least of any.
         least = min(received.min(), 1 - received.max())
-        own = np.where(members, np.nan_to_num(chances[:, arm], nan=least), 1)
+        own = np.where(members, np.nan_to_num(propensities[:, arm], nan=least), 1)
         if abs(mean - 1) > _TOLERATED_WEIGHT and pvalue(errors, (1 - own) / own) < level:
             is_contradicted = True
     if is_contradicted:

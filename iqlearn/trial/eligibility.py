@@ -2,11 +2,10 @@
 
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from iqlearn.common import Array, quote
 from iqlearn.formula import syntax
@@ -14,7 +13,7 @@ from iqlearn.formula.column import Column
 from iqlearn.formula.encoder import NOT_RANDOMISED
 from iqlearn.formula.labels import as_categorical, find_column, recode
 from iqlearn.formula.syntax import Chain, ColumnName, Literal
-from iqlearn.formula.table import StageTable, Table
+from iqlearn.formula.table import Schema, StageTable, Table
 from iqlearn.formula.terms import Variable, bare, parse_variable
 from iqlearn.formula.variable import LearnedVariable, complete
 from iqlearn.formula.vectors import spellings
@@ -53,11 +52,9 @@ def _check_labels(variable: Variable, table: Table) -> None:
         if not isinstance(node, Chain) or node.operators[0] not in ("==", "!=", "%in%"):
             continue
         names = [each.name for each in node.operands if isinstance(each, ColumnName)]
-        listed = [
-            each
-            for operand in node.operands
-            for each in (syntax.children(operand) if node.operators[0] == "%in%" else [operand])
-        ]
+        listed = list(node.operands)
+        if node.operators[0] == "%in%":
+            listed = [each for operand in node.operands for each in syntax.children(operand)]
         values = [each.value for each in listed if isinstance(each, Literal)]
         for name, value in itertools.product(names, values):
             if table[name].kind == "label" or isinstance(value, str):
@@ -67,8 +64,8 @@ def _check_labels(variable: Variable, table: Table) -> None:
 
 
 @dataclass(frozen=True)
-class Treatment:
-    """One stage's treatment. ``arms`` holds each row's position in ``labels``, or −1.
+class Decision:
+    """The treatments of one stage, and who may have which. It holds no patient rows.
 
     ``feasible`` holds a condition for each restricted arm. ``never_after`` holds the arms that the
     design rules out after an earlier treatment's label, and ``unseen_after`` those that never
@@ -77,7 +74,6 @@ class Treatment:
 
     name: str
     labels: tuple[Hashable, ...]
-    arms: Array
     eligible: Condition | None = None
     feasible: Mapping[int, Condition] = field(default_factory=dict)
     never_after: Mapping[tuple[str, Hashable], list[int]] = field(default_factory=dict)
@@ -96,17 +92,24 @@ class Treatment:
         return [f"{self.name}[T.{label}]" for label in self.labels[1:]]
 
     @property
+    def eligibility_columns(self) -> list[Hashable]:
+        return self.eligible.columns if self.eligible else []
+
+    @property
+    def feasibility_columns(self) -> list[Hashable]:
+        names = [name for condition in self.feasible.values() for name in condition.columns]
+        return [*names, *(name for name, _ in self.never_after)]
+
+    @property
     def condition_columns(self) -> list[Hashable]:
         """What must be known of a patient to tell which treatments are open."""
-        conditions = [*filter(None, [self.eligible]), *self.feasible.values()]
-        names = [name for each in conditions for name in each.columns]
-        return list(dict.fromkeys([*names, *(name for name, _ in self.never_after)]))
+        return list(dict.fromkeys([*self.eligibility_columns, *self.feasibility_columns]))
 
     def describe(self) -> list[str]:
         lines = [f"{self.name} was randomised where {self.eligible.text}"] if self.eligible else []
         lines += [
-            f"{self.name} = {self.labels[a]} is feasible where {c.text}"
-            for a, c in self.feasible.items()
+            f"{self.name} = {self.labels[arm]} is feasible where {condition.text}"
+            for arm, condition in self.feasible.items()
         ]
         verdicts = (
             (self.never_after, "taken as infeasible"),
@@ -120,6 +123,17 @@ class Treatment:
                     "feasible= says otherwise"
                 )
         return lines
+
+
+@dataclass(frozen=True)
+class Treatment(Decision):
+    """A decision, and in ``arms`` each row's position among its labels, or −1."""
+
+    arms: Array = field(kw_only=True)
+
+    @property
+    def decision(self) -> Decision:
+        return Decision(**{each.name: getattr(self, each.name) for each in fields(Decision)})
 
 
 @dataclass(frozen=True)
@@ -146,26 +160,26 @@ class History:
 
 
 def eligibility(
-    rule: Condition | None, earlier: Sequence[Treatment], table: Table, like: Table | None = None
+    rule: Condition | None, earlier: Sequence[Decision], table: Table, like: Schema | None = None
 ) -> History:
-    """A stage's view of ``table``. For new patients, ``like`` is its view of the training rows."""
+    """A stage's view of ``table``. For new patients, ``like`` is how it read the fit's."""
     everyone = np.ones(len(table), dtype=bool)
     eligible, skipped = rule.evaluate(table) if rule else (everyone, ~everyone)
     replaced: dict[Hashable, Column] = {}
-    for each in earlier:
-        if each.eligible and table.spelling(each.name) in table.frame.columns:
-            was_eligible, was_skipped = each.eligible.evaluate(table)
-            labels = StageTable(table, was_eligible, {}, None)[each.name].labels
+    for decision in earlier:
+        if decision.eligible and table.has(decision.name):
+            was_eligible, was_skipped = decision.eligible.evaluate(table)
+            labels = StageTable(table, was_eligible, {}, None)[decision.name].labels
             if NOT_RANDOMISED not in labels.categories:
                 labels = labels.add_categories([NOT_RANDOMISED])
             labels[was_skipped] = NOT_RANDOMISED
-            replaced[each.name] = Column("label", as_categorical(labels))
+            replaced[decision.name] = Column("label", as_categorical(labels))
     if rule or replaced:
         table = StageTable(table, eligible, replaced, like)
     return History(table, eligible, skipped)
 
 
-def with_feasible_sets(history: History, treatment: Treatment) -> History:
+def with_feasible_sets(history: History, treatment: Decision) -> History:
     if not treatment.feasible and not treatment.never_after:
         return history
     table = history.table
@@ -178,9 +192,3 @@ def with_feasible_sets(history: History, treatment: Treatment) -> History:
         feasible[np.ix_(recode(table[name].labels, [label]) == 0, np.array(arms))] = False
         known &= table[name].present
     return History(table, history.eligible, history.skipped, feasible & known[:, None])
-
-
-def patterns(*columns: Array) -> Array:
-    """A number for each distinct row of some integer or boolean columns."""
-    frame = pd.DataFrame(np.column_stack(columns))
-    return frame.groupby(list(frame.columns)).ngroup().to_numpy()

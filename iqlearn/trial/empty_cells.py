@@ -6,6 +6,7 @@ import numpy as np
 from scipy import special
 
 from iqlearn.common import OVERWHELMING, SUGGESTIVE, Array, warn
+from iqlearn.core.groups import is_constant_within, patterns
 from iqlearn.trial.eligibility import Treatment
 
 Cells = dict[tuple[str, Hashable], list[int]]
@@ -50,9 +51,9 @@ def _cross_table(earlier: Treatment, later: Treatment, clusters: Array | None) -
     both = (earlier.arms >= 0) & (later.arms >= 0)
     paths = np.column_stack([earlier.arms[both], later.arms[both]])
     if clusters is not None:
-        distinct = np.unique(np.column_stack([paths, clusters[both]]), axis=0)
-        if len(distinct) == len(np.unique(distinct[:, [0, 2]], axis=0)):
-            paths = distinct[:, :2]
+        together = patterns(paths[:, 0], clusters[both])
+        if is_constant_within(paths[:, 1], together):
+            paths = paths[np.unique(together, return_index=True)[1]]
     shape = len(earlier.labels), len(later.labels)
     cells = paths[:, 0] * shape[1] + paths[:, 1]
     return np.bincount(cells, minlength=shape[0] * shape[1]).reshape(shape)
@@ -69,19 +70,19 @@ def _ruled_out(counts: Array, level: float) -> Array:
         own = counts[rows]
         offered = own.any(axis=0)
         by_row, by_column = own.sum(axis=1, keepdims=True), own.sum(axis=0)
-        ruled_out[rows] = _chance_of_no_overlap(by_row, by_column, own.sum()) < level
-        if _chance_of_no_overlap(own.sum(), counts.sum() - own.sum(), counts.sum()) < level:
+        ruled_out[rows] = _no_overlap_probability(by_row, by_column, own.sum()) < level
+        if _no_overlap_probability(own.sum(), counts.sum() - own.sum(), counts.sum()) < level:
             ruled_out[np.ix_(rows, ~offered)] = True
     return np.asarray(ruled_out & (counts == 0))
 
 
-def _chance_of_no_overlap(one: Array, other: Array, total: Array) -> Array:
+def _no_overlap_probability(one: Array, other: Array, total: Array) -> Array:
     """That random groups of these sizes share nobody: C(total − one, other) / C(total, other)."""
     rest = np.maximum(total - one - other, 0)
-    log_chance = (
+    log_probability = (
         special.gammaln(total - one + 1)
         + special.gammaln(total - other + 1)
         - special.gammaln(rest + 1)
         - special.gammaln(total + 1)
     )
-    return np.asarray(np.exp(np.minimum(log_chance, 0)))
+    return np.asarray(np.exp(np.minimum(log_probability, 0)))

@@ -15,22 +15,14 @@ def flow_table(trial: Trial) -> pd.DataFrame:
     levels: list[Any] = []
     for treatment, history in zip(trial.treatments, trial.histories, strict=True):
         size = len(treatment.labels)
-        arms.append(
-            np.select([treatment.arms >= 0, history.skipped], [treatment.arms, size], size + 1)[
-                rows
-            ]
-        )
-        unknown = [
-            "(not eligible)" if NOT_RANDOMISED in treatment.labels else NOT_RANDOMISED,
-            "(unknown)",
-        ]
-        levels.append(pd.Index([*treatment.labels, *unknown], dtype=object))
-    paths, path, patients = np.unique(
-        np.column_stack(arms), axis=0, return_inverse=True, return_counts=True
-    )
+        codes = np.select([treatment.arms >= 0, history.skipped], [treatment.arms, size], size + 1)
+        skipped = "(not eligible)" if NOT_RANDOMISED in treatment.labels else NOT_RANDOMISED
+        arms.append(codes[rows])
+        levels.append(pd.Index([*treatment.labels, skipped, "(unknown)"], dtype=object))
+    paths, path = np.unique(np.column_stack(arms), axis=0, return_inverse=True)
+    patients = np.bincount(path.ravel())
     names = [each.name for each in trial.treatments]
     index = pd.MultiIndex(levels=levels, codes=list(paths.T), names=names).remove_unused_levels()
     finished = np.bincount(path.ravel(), trial.outcome.present[rows]).astype(int)
-    return pd.DataFrame(
-        {"patients": patients, "with outcome": finished, "lost": patients - finished}, index
-    )
+    counts = {"patients": patients, "with outcome": finished, "lost": patients - finished}
+    return pd.DataFrame(counts, index)

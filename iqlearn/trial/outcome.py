@@ -1,16 +1,12 @@
 """Outcomes and stage rewards."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from iqlearn.common import Array, count, quote
-from iqlearn.formula.table import Table
+from iqlearn.common import Array
 from iqlearn.formula.terms import Variable
-from iqlearn.formula.variable import LearnedVariable, complete
 
 
 @dataclass(frozen=True)
@@ -21,16 +17,24 @@ class Outcome:
     values: Array
     present: Array
 
+    @property
+    def observed(self) -> Array:
+        return np.asarray(self.values[self.present])
+
     def cut(self, y: float, *, is_below: bool) -> float:
         """Where a continuous model must cut, to leave outcomes equal to y below or else above.
 
         For a score with many ties that is midway between the values on either side.
         """
-        values = np.unique(self.values[self.present])
+        values = np.unique(self.observed)
         above = values.searchsorted(y, side="right" if is_below else "left")
         if 2 * len(values) > self.present.sum() or above in (0, len(values)):
             return y
         return float(values[above - 1] + values[above]) / 2
+
+
+def reward_values(reward: Outcome | None) -> Array | float:
+    return reward.values if reward else 0.0
 
 
 @dataclass(frozen=True)
@@ -49,27 +53,3 @@ class TotalOutcome:
     def differs_from(self, other: "TotalOutcome") -> bool:
         """For any patient who has both, by more than rounding."""
         return bool((np.abs(self.values - other.values) > 1e-9 * np.nanstd(self.values)).any())
-
-
-def read_outcome(table: Table, outcome: Variable, functions: Mapping[str, Any]) -> Outcome:
-    present = complete([outcome], table, functions)
-    rows = np.flatnonzero(present)
-    if not len(rows):
-        raise ValueError(f"the outcome {outcome.label!r} is missing in all {count(len(table))}.")
-    if outcome.is_offset:
-        raise ValueError(f"{outcome.label} belongs on the right of the formula.")
-    learned = LearnedVariable(outcome, table, rows, functions)
-    values = learned.checked(learned.evaluate(table, rows))
-    if isinstance(values, pd.Categorical) and values.categories.inferred_type != "boolean":
-        raise ValueError(
-            f"the outcome {outcome.label!r} holds labels, such as {quote(values.categories)}. "
-            f"It must be a number, or a comparison such as I({outcome.label} == ...)."
-        )
-    values = np.asarray(values, dtype=float)
-    if values.size != len(rows):
-        raise ValueError(f"the outcome {outcome.label!r} must be a single column.")
-    if np.ptp(values) == 0:
-        raise ValueError(f"the outcome {outcome.label!r} is the same in all {count(len(rows))}.")
-    result = np.zeros(len(table))
-    result[rows] = values.ravel()
-    return Outcome(outcome, result, present)

@@ -7,17 +7,18 @@ import numpy as np
 
 from iqlearn.common import Array, count, naming, quote
 from iqlearn.core.features import Features, Sample
-from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.least_squares import LeastSquares, identified_solver
 from iqlearn.formula.encoder import Encoder
-from iqlearn.formula.rows import check_enough_rows, prepare_solver, present_rows, settle_rows
+from iqlearn.formula.left_side import read_left_side
+from iqlearn.formula.rows import check_enough_rows, present_rows, settle_rows
 from iqlearn.formula.terms import Formula, Term, Variable, bare
-from iqlearn.trial.eligibility import History, Treatment
-from iqlearn.trial.outcome import Outcome, read_outcome
+from iqlearn.trial.eligibility import Decision, History, Treatment
+from iqlearn.trial.outcome import Outcome
 from iqlearn.trial.trial import Trial
 
 
 @dataclass(frozen=True)
-class Regression:
+class StageDesign:
     """The design of one regression.
 
     ``left_out`` counts the rows that it does not use, by the first reason that applies.
@@ -47,14 +48,9 @@ class Regression:
         """The term behind each coefficient."""
         return _column_terms(self.encoder, self.treatment)
 
-    def features(self, history: History) -> Features:
-        """The terms of new patients."""
-        with naming(self.title):
-            return _encode(self.encoder, history, self.treatment)
-
     def within(
         self, title: str, group: Mapping[str, Array], needs: Mapping[str, Array]
-    ) -> "Regression":
+    ) -> "StageDesign":
         """The same terms for one group of the rows, such as the eligible.
 
         Terms that cannot vary within the group are left out. Rows of the group that fail ``needs``
@@ -65,15 +61,14 @@ class Regression:
             used, left_out = settle_rows(self.trial.table, {**group, **needs}, sample.used)
             subset = sample.on(sample.features, used)
             left_out = {**self.left_out, **left_out}
-            check_enough_rows(
-                np.array(self.names)[subset.solver.kept].tolist(), used, left_out, self.encoder
-            )
+            names = np.array(self.names)[subset.solver.kept].tolist()
+            check_enough_rows(names, used, left_out, self.encoder)
             members = np.logical_and.reduce([sample.used, *group.values()])
-            self._check_can_predict(subset, sample.features.matrix(sample.arms)[members])
+            self.check_estimable(subset, sample.features.matrix(sample.arms)[members])
         return replace(self, title=title, sample=subset, left_out=left_out)
 
-    def _check_can_predict(self, sample: Sample, design: Array) -> None:
-        if stranded := np.sum(~sample.solver.can_predict(design)):
+    def check_estimable(self, sample: Sample, design: Array) -> None:
+        if stranded := np.sum(~sample.solver.row_space.contains(design)):
             aliased = np.array(self.names)[~sample.solver.kept].tolist()
             raise ValueError(
                 f"{count(stranded, 'patient')} would need an effect that the rows used cannot "
@@ -89,38 +84,36 @@ def design_regression(
     text: str,
     needs: Mapping[str, Array] | None = None,
     *,
-    needs_treatment: bool = True,
-    takes_reward: bool = True,
-    takes_offset: bool = True,
+    is_q: bool = True,
     fills_reward: bool = False,
     later_rewards: Sequence[Variable] = (),
-) -> Regression:
-    """A regression on the rows that are eligible, have its terms and reward, and meet ``needs``."""
+) -> StageDesign:
+    """A regression on the rows that are eligible, have its terms and reward, and meet ``needs``.
+
+    Only one that ``is_q``, a part of the Q-value, needs the treatment or takes a reward or offset.
+    """
     with naming(title):
         formula = trial.parse(text)
         treatment, history = trial.treatment(stage), trial.histories[stage - 1]
-        reward = read_reward(trial, stage, formula, takes_reward)
+        reward = read_reward(trial, stage, formula, is_q)
         future = [trial.outcome.variable, *later_rewards, *([reward.variable] if reward else [])]
         _check_time_order(formula, trial, stage, future)
-        if formula.offsets and not takes_offset:
+        if formula.offsets and not is_q:
             raise ValueError(
                 f"{formula.offsets[0].label} is part of a Q-value, which this model does not "
                 "predict. Leave it out."
             )
-        if needs_treatment and bare(treatment.name) not in formula.variables:
+        if is_q and bare(treatment.name) not in formula.variables:
             raise ValueError(
                 f"{text!r} leaves out the treatment {treatment.name!r}. Add it, alone or with the "
                 f"covariates that may tailor it: {treatment.name} * (...)."
             )
+        functions, missing = trial.functions, trial.missing
         every_need = {**trial.needs, **history.needs, **(needs or {})}
         if reward is not None and (not fills_reward or trial.missing == "raise"):
-            every_need |= present_rows(
-                [reward.variable], trial.table, trial.functions, trial.missing
-            )
+            every_need |= present_rows([reward.variable], trial.table, functions, missing)
         variables = [bare(treatment.name), *formula.variables]
-        terms = present_rows(
-            variables, history.table, trial.functions, trial.missing, history.eligible
-        )
+        terms = present_rows(variables, history.table, functions, missing, history.eligible)
         for reason, met in terms.items():
             every_need[reason] = every_need[reason] & met if reason in every_need else met
         used, left_out = settle_rows(trial.table, every_need)
@@ -134,24 +127,23 @@ def design_regression(
             for name in encoder.names[1]
         ]
         check_enough_rows(names, used, left_out, encoder)
-        features = _encode(encoder, history, treatment)
+        features = encode_features(encoder, history, treatment)
         if stage > 1:
             features = replace(features, first_arms=trial.treatment(1).arms)
         # Where the design itself ties treatments together, some of their terms are redundant.
         may_alias = None
         if history.is_restricted:
-            may_alias = np.append(
-                encoder.uses(labels), np.ones(features.size - features.main.shape[1], bool)
-            )
-        solver = prepare_solver(
-            features.matrix(treatment.arms), used, names, trial.weights, may_alias
-        )
-        sample = Sample(features, treatment.arms, used, solver, trial.clusters)
-        design = Regression(
+            in_contrast = np.ones(features.size - features.main.shape[1], dtype=bool)
+            may_alias = np.append(encoder.uses(labels), in_contrast)
+        as_treated = features.matrix(treatment.arms)
+        solver = identified_solver(as_treated, used, names, trial.weights, may_alias)
+        sample = Sample(features, treatment.arms, solver, trial.clusters)
+        design = StageDesign(
             title, trial, stage, formula, reward, encoder, tuple(names), sample, left_out
         )
-        for arm, is_open in enumerate(features.options.T if solver.aliased else ()):
-            design._check_can_predict(sample, features.matrix(arm)[is_open])
+        if solver.aliased:
+            for arm, is_open in enumerate(features.options.T):
+                design.check_estimable(sample, features.matrix(arm)[is_open])
     return design
 
 
@@ -169,10 +161,10 @@ def read_reward(
             f"its response comes from stage {stage + 1}, so {variable.label!r} cannot stand on the "
             "left. Start the formula with '~'."
         )
-    return read_outcome(trial.table, variable, trial.functions)
+    return Outcome(variable, *read_left_side(trial.table, variable, trial.functions))
 
 
-def _encode(encoder: Encoder, history: History, treatment: Treatment) -> Features:
+def encode_features(encoder: Encoder, history: History, treatment: Decision) -> Features:
     found = encoder.encode(history.table, history.can_choose)
     main, contrast = found.matrices
     return Features(main, contrast, treatment.coding, found.covered, history.feasible, found.offset)
@@ -186,8 +178,7 @@ def _column_terms(encoder: Encoder, treatment: Treatment) -> list[Term]:
 def _check_time_order(formula: Formula, trial: Trial, stage: int, outcomes: list[Variable]) -> None:
     columns = set(formula.columns)
     future = [each.name for each in trial.treatments[stage:] if each.name in columns]
-    # A change score shares its baseline with the covariates; only the whole of it is the outcome.
-    future += dict.fromkeys(each.label for each in outcomes if columns.issuperset(each.columns))
+    future += dict.fromkeys(each.label for each in outcomes if each.is_determined_by(columns))
     if future:
         raise ValueError(
             f"the formula uses {quote(future)}, which is not known when the stage-{stage} "
@@ -224,7 +215,7 @@ def _learn_terms(
     if not implied:
         return encoder
     # An implied term is not needed where others span it, as bs(x) spans x.
-    matrix = _encode(encoder, history, treatment).matrix(treatment.arms)
+    matrix = encode_features(encoder, history, treatment).matrix(treatment.arms)
     terms = _column_terms(encoder, treatment)
     is_implied = np.array([set(term) in map(set, implied) for term in terms])
     order = np.argsort(is_implied, kind="stable")

@@ -8,18 +8,14 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array, count, quote
+from iqlearn.core.groups import patterns
 from iqlearn.formula.column import is_nested, without_arrow_dictionary
 from iqlearn.formula.labels import position
 from iqlearn.formula.table import Table
-from iqlearn.trial.eligibility import (
-    Condition,
-    History,
-    Treatment,
-    eligibility,
-    patterns,
-    with_feasible_sets,
-)
+from iqlearn.formula.terms import Variable
+from iqlearn.trial.eligibility import Condition, History, Treatment, eligibility, with_feasible_sets
 from iqlearn.trial.empty_cells import never_after
+from iqlearn.trial.outcome import Outcome
 
 # By chance, a count expected to be this large is zero less than once in a thousand.
 _NO_ACCIDENT = 7
@@ -39,18 +35,17 @@ def read_later_treatment(
     eligible: str | None,
     feasible: Mapping[Hashable, str],
     functions: Mapping[str, Any],
-    has_outcome: Array,
+    outcome: Outcome,
     clusters: Array | None,
-    outcome_columns: Collection[Hashable],
     later_treatments: Collection[Hashable],
 ) -> tuple[Treatment, History]:
     if not isinstance(feasible, Mapping):
         raise TypeError(f"feasible= needs a dict from labels to conditions, not {feasible!r}.")
     rule = None if eligible is None else Condition(eligible, table, functions)
-    _check_known(rule, name, outcome_columns, later_treatments)
+    _check_known(rule, name, outcome.variable, later_treatments)
     history = eligibility(rule, earlier, table)
     treatment = replace(_read_labels(name, history, declared=feasible), eligible=rule)
-    _check_everyone_treated(treatment, history, has_outcome & (earlier[0].arms >= 0))
+    _check_everyone_treated(treatment, history, outcome.present & (earlier[0].arms >= 0))
     if rule is not None and not treatment.labels:
         _check_nobody_treated(name, table, rule)
         return treatment, history
@@ -63,7 +58,7 @@ def read_later_treatment(
         for label, text in feasible.items()
     }
     for condition in conditions.values():
-        _check_known(condition, name, outcome_columns, [name, *later_treatments])
+        _check_known(condition, name, outcome.variable, [name, *later_treatments])
     treatment = replace(treatment, feasible=conditions)
     by_design, by_chance = never_after(treatment, earlier, clusters)
     treatment = replace(treatment, never_after=by_design, unseen_after=by_chance)
@@ -71,26 +66,19 @@ def read_later_treatment(
     if feasible:
         _check_feasible(treatment, history)
     elif rule is None:
-        _check_no_placeholder(
-            table,
-            treatment,
-            [*(each.name for each in earlier), *outcome_columns, *later_treatments],
-        )
+        ignored = [*(each.name for each in earlier), *outcome.variable.columns, *later_treatments]
+        _check_no_placeholder(table, treatment, ignored)
     return treatment, history
 
 
 def _check_known(
-    condition: Condition | None,
-    name: str,
-    outcome: Collection[Hashable],
-    treatments: Collection[Hashable],
+    condition: Condition | None, name: str, outcome: Variable, treatments: Collection[Hashable]
 ) -> None:
     if condition is None:
         return
     future = [each for each in treatments if each in condition.columns]
-    # A change score shares its baseline with the covariates; only the whole of it is the outcome.
-    if set(outcome) <= set(condition.columns):
-        future += outcome
+    if outcome.is_determined_by(condition.columns):
+        future += outcome.columns
     if future:
         raise ValueError(
             f"{condition.text!r} uses {quote(future)}, which is not known when {name!r} is chosen."
@@ -99,7 +87,7 @@ def _check_known(
 
 def _read_labels(name: str, history: History, declared: Collection[Hashable] = ()) -> Treatment:
     if not history.eligible.any():
-        return Treatment(name, (), np.full(len(history.table), -1))
+        return Treatment(name, (), arms=np.full(len(history.table), -1))
     column = history.table[name]
     levels = tuple(column.labels.categories.tolist())
     if column.kind == "number" and not set(column.missing_codes) <= set(declared):
@@ -126,12 +114,12 @@ def _read_labels(name: str, history: History, declared: Collection[Hashable] = (
             f"only one patient has {name!r} equal to {quote(strays)}, which looks like a typing "
             "error. Correct it, or remove that row."
         )
-    return Treatment(name, levels, arms)
+    return Treatment(name, levels, arms=arms)
 
 
 def _check_nobody_treated(name: str, table: Table, rule: Condition) -> None:
     """One label may be a filler, but several are a randomisation that the rule would discard."""
-    if table.spelling(name) not in table.frame.columns:
+    if not table.has(name):
         return
     column = table[name]
     if len(column.labels.categories) > 1:

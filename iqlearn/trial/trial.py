@@ -1,25 +1,29 @@
 """A trial's data, with the choices that hold for every regression on them."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import copy
+from collections.abc import Hashable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array, check_choice, count, naming, quote, warn
+from iqlearn.core.bootstrap import Units
+from iqlearn.core.groups import patterns
 from iqlearn.formula.column import check_identifiers
+from iqlearn.formula.left_side import read_left_side
 from iqlearn.formula.rows import present_rows
 from iqlearn.formula.table import Table
 from iqlearn.formula.terms import Formula, bare, parse_formula
-from iqlearn.trial.eligibility import History, Treatment, eligibility, patterns, with_feasible_sets
-from iqlearn.trial.outcome import Outcome, read_outcome
+from iqlearn.trial.eligibility import History, Treatment
+from iqlearn.trial.outcome import Outcome
 from iqlearn.trial.treatments import read_first_treatment, read_later_treatment
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Settings:
-    """The options of both learners, as the user gave them."""
+class TrialOptions:
+    """What the user says of a trial's design, whatever analysis follows."""
 
     treatments: Sequence[str]
     maximize: bool = True
@@ -28,10 +32,20 @@ class Settings:
     missing: str = "drop"
     weights: str | None = None
     cluster: str | None = None
-    pseudo_outcome: str = "auto"
     functions: Mapping[str, Any] | None = None
-    cov_type: str = "HC2"
-    n_jobs: int | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.treatments, Set):
+            raise TypeError("treatments must be in the order of the stages, which a set has not.")
+        if not np.iterable(self.treatments):
+            raise TypeError(f"treatments must name each stage's column, not {self.treatments!r}.")
+        check_choice("maximize", self.maximize, (True, False))
+        check_choice("missing", self.missing, ("drop", "raise"))
+
+
+def treatment_names(options: TrialOptions) -> tuple[str, ...]:
+    names = options.treatments
+    return (names,) if isinstance(names, str) else tuple(names)
 
 
 @dataclass(frozen=True)
@@ -39,7 +53,7 @@ class Trial:
     """``weights`` have mean 1, and ``needs`` marks the rows that any regression may use."""
 
     table: Table
-    settings: Settings
+    options: TrialOptions
     outcome: Outcome
     treatments: tuple[Treatment, ...]
     histories: tuple[History, ...]
@@ -51,22 +65,22 @@ class Trial:
     @property
     def direction(self) -> int:
         """+1 when larger outcomes are better, and −1 when smaller ones are."""
-        return 1 if self.settings.maximize else -1
+        return 1 if self.options.maximize else -1
 
     @property
     def functions(self) -> Mapping[str, Any]:
-        return self.settings.functions or {}
+        return self.options.functions or {}
 
     @property
     def missing(self) -> str:
-        return self.settings.missing
+        return self.options.missing
 
     @property
     def base_weights(self) -> Array:
         return np.ones(len(self.table)) if self.weights is None else self.weights
 
     def parse(self, text: str) -> Formula:
-        formula = _parse(text, self.table, self.settings)
+        formula = _parse(text, self.table, self.options)
         # Several regressions may read one formula.
         for message in formula.warnings:
             if message not in self.warned:
@@ -76,7 +90,7 @@ class Trial:
 
     def by_treatment(self, option: str, given: Any) -> dict[str, Any]:
         """An option's dict, keyed by the treatments' names."""
-        return _by_treatment(option, given, self.settings.treatments, self.table)
+        return _by_treatment(option, given, self.options.treatments, self.table)
 
     def treatment(self, stage: int) -> Treatment:
         check_choice("stage", stage, range(1, len(self.treatments) + 1))
@@ -100,34 +114,46 @@ class Trial:
             groups += [history.eligible, *deeper, history.skipped]
         return [each for each in groups if each.any()]
 
-    def history_of(self, new: pd.DataFrame, stage: int) -> History:
-        """New patients as a stage sees them."""
-        treatment, like = self.treatment(stage), self.histories[stage - 1].table
-        with naming(f"Who can receive {treatment.name!r}"):
-            table = Table(new, like=self.table)
-            history = eligibility(treatment.eligible, self.treatments[: stage - 1], table, like)
-            return with_feasible_sets(history, treatment)
+    def has_patients_of(self, other: "Trial") -> bool:
+        """Whether both hold the same rows in the same order, whatever their labels."""
+        pairs = zip(_groupings(self), _groupings(other), strict=True)
+        has_index = self.table.frame.index.equals(other.table.frame.index)
+        return has_index and all(np.array_equal(*pair) for pair in pairs)
+
+    def units(self, rows: Array) -> Units:
+        """The patients or clusters of these rows, numbered in the order given."""
+        return Units.of(rows, len(self.table), self.clusters, self.weights)
 
 
-def read_trial(table: Table, last_formula: str, settings: Settings) -> Trial:
-    names = tuple(map(table.spelling, settings.treatments))
-    columns = {
-        option: table.spelling(getattr(settings, option)) for option in ("weights", "cluster")
-    }
-    settings, functions = replace(settings, treatments=names, **columns), settings.functions or {}
-    check_choice("maximize", settings.maximize, (True, False))
-    check_choice("missing", settings.missing, ("drop", "raise"))
-    check_choice("pseudo_outcome", settings.pseudo_outcome, ("auto", "fitted", "regret"))
+def _groupings(trial: Trial) -> list[Array]:
+    clusters = np.zeros(len(trial.table)) if trial.clusters is None else trial.clusters
+    first_arms = trial.treatments[0].arms
+    return [pd.factorize(first_arms)[0], pd.factorize(clusters)[0], trial.base_weights]
+
+
+def read_trial(table: Table, last_formula: str, given: TrialOptions) -> Trial:
+    names, functions = tuple(map(table.spelling, treatment_names(given))), given.functions or {}
+    # Copies, so that changing an argument afterwards cannot change the fit.
+    options = TrialOptions(
+        treatments=names,
+        maximize=given.maximize,
+        eligible=copy.deepcopy(given.eligible),
+        feasible=copy.deepcopy(given.feasible),
+        missing=given.missing,
+        weights=table.spelling(given.weights),
+        cluster=table.spelling(given.cluster),
+        functions=dict(functions),
+    )
     if len(set(names)) < len(names):
         raise ValueError(f"treatments names one column twice: {quote(names)}.")
-    eligible = _by_treatment("eligible", settings.eligible or {}, names, table)
-    feasible = _by_treatment("feasible", settings.feasible or {}, names, table)
+    eligible = _by_treatment("eligible", options.eligible or {}, names, table)
+    feasible = _by_treatment("feasible", options.feasible or {}, names, table)
     with naming(f"Stage-{len(names)} model"):
-        variable = _parse(last_formula, table, settings).outcome
+        variable = _parse(last_formula, table, options).outcome
         if variable is None:
             raise ValueError(f"the formula needs the outcome on its left: 'y {last_formula}'.")
-        outcome = read_outcome(table, variable, functions)
-        present_rows([variable], table, functions, settings.missing)
+        outcome = Outcome(variable, *read_left_side(table, variable, functions))
+        present_rows([variable], table, functions, options.missing)
 
     if eligible.get(names[0]) or feasible.get(names[0]):
         raise ValueError(
@@ -137,10 +163,8 @@ def read_trial(table: Table, last_formula: str, settings: Settings) -> Trial:
     with naming("Stage-1 treatment"):
         first, history = read_first_treatment(names[0], table)
     enrolled = (first.arms >= 0) | outcome.present
-    weights = None if settings.weights is None else _read_weights(table, settings.weights, enrolled)
-    clusters = (
-        None if settings.cluster is None else _read_clusters(table, settings.cluster, enrolled)
-    )
+    weights = None if options.weights is None else _read_weights(table, options.weights, enrolled)
+    clusters = None if options.cluster is None else _read_clusters(table, options.cluster, enrolled)
     treatments, histories = [first], [history]
     for stage, name in enumerate(names[1:], start=2):
         with naming(f"Stage-{stage} treatment"):
@@ -151,16 +175,15 @@ def read_trial(table: Table, last_formula: str, settings: Settings) -> Trial:
                 eligible=eligible.get(name),
                 feasible=feasible.get(name) or {},
                 functions=functions,
-                has_outcome=outcome.present,
+                outcome=outcome,
                 clusters=clusters,
-                outcome_columns=outcome.variable.columns,
                 later_treatments=names[stage:],
             )
         treatments.append(treatment)
         histories.append(history)
     needs = {} if weights is None else {"weight of zero": weights > 0}
     return Trial(
-        table, settings, outcome, tuple(treatments), tuple(histories), weights, clusters, needs
+        table, options, outcome, tuple(treatments), tuple(histories), weights, clusters, needs
     )
 
 
@@ -170,9 +193,9 @@ def _by_treatment(option: str, given: Any, names: Sequence[str], table: Table) -
     return {table.spelling(name): each for name, each in given.items()}
 
 
-def _parse(text: str, table: Table, settings: Settings) -> Formula:
-    columns, bookkeeping = table.frame.columns, (settings.weights, settings.cluster)
-    formula = parse_formula(text, columns, settings.functions or {}, not_in_dot=bookkeeping)
+def _parse(text: str, table: Table, options: TrialOptions) -> Formula:
+    columns, bookkeeping = table.frame.columns, (options.weights, options.cluster)
+    formula = parse_formula(text, columns, options.functions or {}, not_in_dot=bookkeeping)
     table.keep(formula.mentioned)
     return formula
 

@@ -1,166 +1,195 @@
-"""The delta method for IQ-learning's stage-1 Q-values.
+"""The delta method for IQ-learning's stage-1 Q-values, with two second treatments.
 
-Q = L ± E|μ + σe| depends on three regressions. With the empirical density it also depends on the
-residuals e: they move with those regressions, and they are a sample. What they add is a function
-of t = −μ/σ alone, so it is tabulated once for all patients.
+Write Q = L ± σ·G(t), with t = −μ/σ and G(t) = E|e − t|. With s = sign(e − t),
+
+    ∂Q/∂L = 1,    ∂Q/∂μ = ±E[s],    ∂Q/∂log σ² = ±E[s·e]·σ/2
+
+Errors are whitened. If the meat is RᵀR, the stacked scores sum to Rᵀu for an uncorrelated u of unit
+variance. Each error is then a vector times u, and that vector's squared length is its variance.
 """
+
+from collections.abc import Mapping
 
 import numpy as np
 from scipy import sparse, special
 
 from iqlearn.common import Array
 from iqlearn.core.distributions import normal_pdf
-from iqlearn.core.sandwich import Scores
-from iqlearn.core.steps import Fits
-from iqlearn.regimes.estimands import QTarget, Target
+from iqlearn.core.equations import Derivative
+from iqlearn.core.sandwich import Sandwich
+from iqlearn.core.steps import Fits, RegressionStep
+from iqlearn.evaluation.q_functions import DeltaMethod, Key, Terms
 from iqlearn.regimes.iq.densities import ratio_to_scale
-from iqlearn.regimes.iq.q_function import (
-    InteractiveQFunction,
-    MixedQFunction,
-    VarianceStep,
-    among_eligible,
-)
+from iqlearn.regimes.iq.gain import InteractivePredictor
+from iqlearn.regimes.iq.roles import ELIGIBILITY, INELIGIBLE, MAIN
+from iqlearn.regimes.iq.variance import VarianceStep
 
 _BINS = 1024
 
 
-class LinearisedQ:
-    """Errors are whitened: a Q-value's is a vector whose squared length is its variance."""
+class InteractiveDelta(DeltaMethod):
+    """The density is normal, or else that of the residuals of the step ``empirical``."""
 
-    def __init__(self, target: QTarget) -> None:
-        q_function = among_eligible(target.q_function)
-        assert isinstance(q_function, InteractiveQFunction)
-        self._q, steps = q_function, target.q_function.steps
-        scores = Scores(steps, target.fits, target.cov_type)
-        meat = scores.meat()
-        scale = np.sqrt(np.diag(meat))
-        scale[scale == 0] = 1
-        values, vectors = np.linalg.eigh(meat / np.outer(scale, scale))
-        vectors, roots = vectors[:, values > 1e-12], np.sqrt(values[values > 1e-12])
-        root, whiten = (vectors * roots).T * scale, (vectors / roots).T / scale
-        self._errors = np.hstack(
-            [root @ scores.mixing(step) @ step.sample.solver.to_coef.T for step in steps]
+    def __init__(
+        self,
+        regressions: Mapping[Key, RegressionStep],
+        predictor: InteractivePredictor,
+        fits: Fits,
+        sandwich: Sandwich,
+        empirical: VarianceStep | None,
+    ) -> None:
+        self._regressions, self._predictor, self._fits = regressions, predictor, fits
+        factor, whitener = _factorise(sandwich.meat())
+        # For each step, R·A⁻ᵀ: the whitened errors of its parameters.
+        errors = {step: factor @ rows.T for step, rows in sandwich.inverse_bread.items()}
+        solvers = {step: step.sample.solver for step in regressions.values()}
+        self._coef_errors = np.hstack(
+            [errors[step][:, : solver.rank] @ solver.to_coef.T for step, solver in solvers.items()]
         )
-        self._density = None
-        if q_function.density == "empirical":
-            self._density = _EmpiricalErrors(
-                q_function.variances[0], target.fits, scores, root, whiten
-            )
+        self._empirical = None
+        if empirical is not None:
+            self._empirical = _EmpiricalError(empirical, fits, sandwich, errors, whitener)
 
-    def variance(self, target: Target) -> Array:
-        """(patients, quantities)."""
-        assert isinstance(target, QTarget)
-        density, contrasts, fits, terms = self._density, target.contrasts, target.fits, target.terms
-        (step,), main = self._q.variances, self._q.main
-        centre = step.mean.predict(fits, terms[step.mean])[:, 0]
-        scale = step.scale(fits, terms[step])[:, 0]
-        ratio = ratio_to_scale(centre, scale)
-        if density is None:
-            by_centre = special.erf(ratio / np.sqrt(2))
-            by_scale = 2 * normal_pdf(ratio)
+    def variances(self, terms: Terms, contrasts: Array) -> Array:
+        predictor, empirical = self._predictor, self._empirical
+        (contrast,) = predictor.contrasts.values()
+        mean, scale = (values[:, 0] for values in contrast.predict(terms))
+        ratio = ratio_to_scale(mean, scale)
+        if empirical is None:
+            mean_sign, mean_signed = special.erf(ratio / np.sqrt(2)), 2 * normal_pdf(ratio)
         else:
-            cells = density.cells(-ratio)
-            by_centre, by_scale = density.mean_sign[cells], density.mean_signed[cells]
-        sign = np.array(
-            [[self._q.direction * (arm in self._q.choices)] for arm in range(len(centre))]
-        )
-        scale, by_centre = sign * scale, sign * by_centre
-        # The derivative of Q in the linear predictor of each step.
-        slopes = [np.ones_like(centre), by_centre, by_scale * scale / 2]
-        mixed = target.q_function
-        if isinstance(mixed, MixedQFunction):
-            share = mixed.shares(fits, terms, centre[:, None].shape)[:, 0]
-            gain = main.predict(fits, terms[main]) - mixed.others.predict(fits, terms[mixed.others])
-            gain = gain[:, 0] + by_centre * centre + by_scale * scale
-            slopes = [*(share * each for each in slopes), 1 - share, gain * share * (1 - share)]
-            scale = scale * share
-        errors = np.empty((*centre.shape, len(self._errors)))
-        for arm, out in enumerate(errors):
-            pairs = zip(mixed.steps, slopes, strict=False)
-            gradient = np.vstack([terms[each].matrix(arm).T * slope[arm] for each, slope in pairs])
-            np.matmul(gradient.T, self._errors.T, out=out)
-            if density is not None:
-                out += density.errors.take(cells[arm], axis=0) * scale[arm, :, None]
+            cells = empirical.cells(-ratio)
+            mean_sign, mean_signed = empirical.mean_sign[cells], empirical.mean_signed[cells]
+        has_choice = np.isin(np.arange(len(mean)), list(predictor.arms))
+        sign = np.where(has_choice, predictor.direction, 0)[:, None]
+        # The slope of Q in each regression's prediction, and in G.
+        by_density = sign * scale
+        slopes = {
+            MAIN: np.ones_like(mean),
+            contrast.mean_key: sign * mean_sign,
+            contrast.variance_key: mean_signed * by_density / 2,
+        }
+        if mixture := predictor.mixture:
+            probability = mixture.probability(terms, mean[:, None].shape)[:, 0]
+            gain = sign * (mean_sign * mean + mean_signed * scale)
+            eligible = predictor.main.predict(terms[MAIN])[:, 0] + gain
+            slopes = {key: probability * slope for key, slope in slopes.items()}
+            slopes[INELIGIBLE] = 1 - probability
+            slopes[ELIGIBILITY] = eligible - mixture.ineligible.predict(terms[INELIGIBLE])[:, 0]
+            slopes[ELIGIBILITY][list(mixture.certain)] = 0
+            by_density = probability * by_density
+
+        errors = np.empty((*mean.shape, len(self._coef_errors)))
+        for arm, of_arm in enumerate(errors):
+            gradients = [
+                np.asarray(step.gradient(self._fits, terms[key], arm)).T * slopes[key][arm]
+                for key, step in self._regressions.items()
+            ]
+            np.matmul(np.vstack(gradients).T, self._coef_errors.T, out=of_arm)
+            if empirical is not None:
+                of_arm += empirical.errors.take(cells[arm], axis=0) * by_density[arm, :, None]
         combined = np.tensordot(contrasts, errors, axes=1)
-        total = np.einsum("ckp,ckp->kc", combined, combined)
-        if density is not None:
-            total += density.unexplained(cells, scale, contrasts)
-        return np.asarray(np.maximum(total, 0))
+        variances = np.einsum("ckp,ckp->kc", combined, combined)
+        if empirical is not None:
+            variances += empirical.unexplained(cells, by_density, contrasts)
+        return np.asarray(np.maximum(variances, 0))
 
 
-class _EmpiricalErrors:
-    """The error of each arm's mean of |e − t|, for t at each edge of a fixed grid.
+def _factorise(meat: Array) -> tuple[Array, Array]:
+    """R with RᵀR = B, and the W with u = W·Σψ. Correlations keep the rank free of units."""
+    sd = np.sqrt(np.diag(meat))
+    sd[sd == 0] = 1
+    values, vectors = np.linalg.eigh(meat / np.outer(sd, sd))
+    vectors, sizes = vectors[:, values > 1e-12], np.sqrt(values[values > 1e-12])
+    return (vectors * sizes).T * sd, (vectors / sizes).T / sd
 
-    A cell is an arm and an edge. With s = sign(e − t), ``mean_sign`` and ``mean_signed`` are the
-    means of s and s·e. ``errors`` is the part of the error that the scores explain.
+
+class _EmpiricalError:
+    """The error of an arm's Ĝ(t), the mean of |e − t| over its nₐ residuals. It has two parts:
+
+        Σ dᵢ,  dᵢ = (|eᵢ − t| − G) / nₐ        as the residuals are a sample
+        Σ sᵢ·∂eᵢ/∂θ·(θ̂ − θ) / nₐ              as they move with the regressions
+
+    ``errors`` holds the second, plus the regression of the first on u. The rest of the first is
+    ``unexplained``. All depend on t alone, so they are tabulated once, in a cell for each arm and
+    each edge of a grid.
     """
 
     def __init__(
-        self, step: VarianceStep, fits: Fits, scores: Scores, root: Array, whiten: Array
+        self,
+        step: VarianceStep,
+        fits: Fits,
+        sandwich: Sandwich,
+        parameter_errors: Mapping[object, Array],
+        whitener: Array,
     ) -> None:
-        resid = step.result(fits).standardized[0]
-        used, arms = step.has_residual, np.maximum(step.sample.arms, 0)
+        e, arms = step.result(fits).standardized[0], np.maximum(step.sample.arms, 0)
         self._arms = len(step.sample.features.coding)
-        sizes = np.maximum(np.bincount(arms, used, self._arms), 1)
-        self._share = used / sizes[arms]
-        self._bin = arms * _BINS + np.minimum(_on_grid(resid).astype(int), _BINS - 1)
-
-        ones = np.ones((len(resid), 1))
-        self.mean_sign, self.mean_signed = (
-            self._signed_sums(ones, f)[:, 0] for f in (ones[:, 0], resid)
-        )
+        sizes = np.maximum(np.bincount(arms, step.has_residual, self._arms), 1)
+        self._share = step.has_residual / sizes[arms]
+        self._bin = arms * _BINS + np.minimum(_on_grid(e).astype(int), _BINS - 1)
         edges = np.clip(np.linspace(-1, 1, _BINS + 1), -1 + 1e-3, 1 - 1e-3)
-        cut = np.tile(edges / (1 - np.abs(edges)), self._arms)
-        distance = self.mean_signed - cut * self.mean_sign
-        first, second = (
-            np.repeat(np.bincount(arms, self._share * resid**k, self._arms), _BINS + 1)
-            for k in (1, 2)
-        )
-        self._direct = (second - 2 * cut * first + cut**2 - distance**2) / np.repeat(
-            sizes, _BINS + 1
-        )
+        t = np.tile(edges / (1 - np.abs(edges)), self._arms)
 
-        plain = by_resid = np.zeros(1)
-        for rows, piece in scores.pieces():
-            piece = np.ascontiguousarray(piece)
-            plain = plain + self._binned(rows, 1.0) @ piece
-            by_resid = by_resid + self._binned(rows, resid[rows]) @ piece
-        totals = np.repeat(plain.reshape(self._arms, _BINS, -1).sum(axis=1), _BINS + 1, axis=0)
-        covariance = (
-            self._signed(by_resid) - cut[:, None] * self._signed(plain) - distance[:, None] * totals
-        )
-        self._explained = covariance @ whiten.T
-        self._direct -= np.sum(self._explained**2, axis=1)
-        moved = scores.through_residuals(step, self._signed_sums)
-        moved -= scores.mixing(step) @ self._signed_sums(step.sample.solver.basis, resid / 2).T
-        self.errors: Array = self._explained + (root @ moved).T
+        ones = np.ones((len(e), 1))
+        self.mean_sign = self._signed_means(ones, 1.0)[:, 0]
+        self.mean_signed = self._signed_means(ones, e)[:, 0]
+        distance = self.mean_signed - t * self.mean_sign
+        # Σd² = (E(e − t)² − G²) / nₐ
+        first = _by_cell(np.bincount(arms, self._share * e, self._arms))
+        second = _by_cell(np.bincount(arms, self._share * e**2, self._arms))
+        sampling_variance = (second - 2 * t * first + t**2 - distance**2) / _by_cell(sizes)
+        self._explained = self._covariance_with_scores(sandwich, e, t, distance) @ whitener.T
+        self._unexplained = sampling_variance - np.sum(self._explained**2, axis=1)
 
-    def cells(self, cuts: Array) -> Array:
-        """The nearest cell to each of (J, k) values of t."""
-        return np.asarray(
-            np.rint(_on_grid(cuts)).astype(int) + (_BINS + 1) * np.arange(self._arms)[:, None]
-        )
+        # ∂e = ∂r/σ − e·∂log σ²/2
+        solver = step.sample.solver
+        of_scale = Derivative(step, solver.basis, np.eye(solver.rank), -e / 2)
+        self.errors: Array = self._explained.copy()
+        for derivative in (*(step.standardized_derivatives(fits) or ()), of_scale):
+            sums = self._signed_means(derivative.matrix, derivative.factor)
+            slopes = sums @ derivative.projection
+            self.errors += slopes @ parameter_errors[derivative.step][:, : slopes.shape[1]].T
 
-    def unexplained(self, cells: Array, scale: Array, contrasts: Array) -> Array:
-        """(k, quantities): the variance of the rest.
+    def cells(self, t: Array) -> Array:
+        """The nearest cell to each of (J, k) values."""
+        starts = (_BINS + 1) * np.arange(self._arms)[:, None]
+        return np.asarray(starts + np.rint(_on_grid(t)).astype(int))
+
+    def unexplained(self, cells: Array, slopes: Array, contrasts: Array) -> Array:
+        """(k, quantities): what the rest adds to the variances, given the ``slopes`` of Q in G.
 
         Arms are separate samples, so their rests must undo the covariance of their explained parts.
         """
-        total = (scale**2 * self._direct[cells]).T @ contrasts.T**2
+        total = (slopes**2 * self._unexplained[cells]).T @ contrasts.T**2
         for one, other in zip(*np.triu_indices(self._arms, 1), strict=True):
             weights = contrasts[:, one] * contrasts[:, other]
             if weights.any():
                 shared = np.einsum("kp,kp->k", *self._explained[cells[[one, other]]])
-                total -= 2 * np.outer(shared * scale[one] * scale[other], weights)
+                total -= 2 * np.outer(shared * slopes[one] * slopes[other], weights)
         return np.asarray(total)
 
-    def _binned(self, rows: slice, factor: Array | float) -> "sparse.csc_array[np.float64]":
+    def _covariance_with_scores(
+        self, sandwich: Sandwich, e: Array, t: Array, distance: Array
+    ) -> Array:
+        """Σ d·ψ = E[s·e·ψ] − t·E[s·ψ] − G·E[ψ]."""
+        of_scores = of_products = np.zeros(1)
+        for rows, scores in sandwich.scores():
+            scores = np.ascontiguousarray(scores)
+            of_scores = of_scores + self._binning(rows, 1.0) @ scores
+            of_products = of_products + self._binning(rows, e[rows]) @ scores
+        means = _by_cell(of_scores.reshape(self._arms, _BINS, -1).sum(axis=1))
+        signed = self._signed(of_products) - t[:, None] * self._signed(of_scores)
+        return np.asarray(signed - distance[:, None] * means)
+
+    def _binning(self, rows: slice, factor: Array | float) -> "sparse.csc_array[np.float64]":
         """The matrix that averages ``factor`` times each of these rows into its arm and bin."""
         bins = self._bin[rows]
         entries = self._share[rows] * factor, bins, np.arange(len(bins) + 1)
         return sparse.csc_array(entries, shape=(self._arms * _BINS, len(bins)))
 
-    def _signed_sums(self, matrix: Array, factor: Array | float) -> Array:
+    def _signed_means(self, matrix: Array, factor: Array | float) -> Array:
+        """(cells, columns): E[s·factor·column]."""
         weights, size = self._share * factor, self._arms * _BINS
         sums = [np.bincount(self._bin, weights * column, size) for column in matrix.T]
         return self._signed(np.column_stack(sums))
@@ -170,6 +199,10 @@ class _EmpiricalErrors:
         by_arm = by_bin.reshape(self._arms, _BINS, -1)
         below = np.cumsum(np.insert(by_arm, 0, 0, axis=1), axis=1)
         return np.asarray(below[:, -1:] - 2 * below).reshape(-1, by_arm.shape[2])
+
+
+def _by_cell(by_arm: Array) -> Array:
+    return np.repeat(by_arm, _BINS + 1, axis=0)
 
 
 def _on_grid(values: Array) -> Array:

@@ -1,13 +1,15 @@
 """The expected gain from choosing the best second treatment: E|μ + σe| when there are two."""
 
 import functools
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse, special
 
 from iqlearn.common import Array
 from iqlearn.core.distributions import normal_pdf
-from iqlearn.core.least_squares import row_dot
+from iqlearn.core.groups import membership
+from iqlearn.core.weighted import row_dot
 
 # Up to this many points, plain sums are quicker than sorting the residuals.
 _FEW_POINTS = 30
@@ -28,9 +30,8 @@ def empirical_mean_abs(mean: Array, scale: Array, resid: Array, weights: Array) 
     """
     mass = weights @ np.ones((weights.shape[1], 1))
     total_distance = _by_summing if mean.shape[1] <= _FEW_POINTS else _by_sorting
-    return np.asarray(
-        total_distance(mean, scale, resid, weights) / np.where(mass > 0, mass, np.nan)
-    )
+    totals = total_distance(mean, scale, resid, weights)
+    return np.asarray(totals / np.where(mass > 0, mass, np.nan))
 
 
 def _by_summing(mean: Array, scale: Array, resid: Array, weights: Array) -> Array:
@@ -39,16 +40,17 @@ def _by_summing(mean: Array, scale: Array, resid: Array, weights: Array) -> Arra
     for column, shift in enumerate(np.where(scale > 0, ratio_to_scale(mean, scale), 0).T):
         np.abs(np.add(resid, shift[:, None], out=distance), out=distance)
         totals[:, column] = row_dot(weights, distance)
-    return np.where(
-        scale > 0, scale * totals, np.abs(mean) * (weights @ np.ones((resid.shape[1], 1)))
-    )
+    mass = weights @ np.ones((resid.shape[1], 1))
+    return np.where(scale > 0, scale * totals, np.abs(mean) * mass)
 
 
 def _by_sorting(mean: Array, scale: Array, resid: Array, weights: Array) -> Array:
     """Σ w·|e − t| is piecewise linear in t, with a knot at each residual: one search a point."""
-    order = np.argsort(resid, axis=1)
-    knots = np.take_along_axis(resid, order, axis=1)
-    weights = np.take_along_axis(weights, order, axis=1)
+    knots = resid
+    if (resid[0, 1:] < resid[0, :-1]).any() or len(resid) > 1:
+        order = np.argsort(resid, axis=1)
+        knots = np.take_along_axis(resid, order, axis=1)
+        weights = np.take_along_axis(weights, order, axis=1)
     mass, below = np.cumsum(weights, axis=1), np.cumsum(weights * knots, axis=1)
     heights = knots * (2 * mass - mass[:, -1:]) + below[:, -1:] - 2 * below
     # Beyond the last residual the sum is linear, which also covers a scale of zero.
@@ -83,20 +85,6 @@ def mean_of_largest(mean: Array, scale: Array, resid: Array, weights: Array) -> 
     return np.asarray(totals / np.where(mass > 0, mass, np.nan))
 
 
-def normal_like(resid: Array, weights: Array) -> Array:
-    """(J, B, 512) fixed points of a standard normal with the correlations of ``resid``."""
-    from scipy.stats import qmc
-
-    half = special.ndtri(qmc.Sobol(len(resid), scramble=False).random(256) + 0.5 / 256)
-    points = np.linalg.solve(np.linalg.cholesky(half.T @ half / 256), np.vstack([half, -half]).T)
-    products = np.einsum("ibn,jbn,bn->bij", resid, resid, weights)
-    sizes = np.sqrt(np.einsum("bjj->bj", products))
-    sizes[sizes == 0] = 1
-    values, vectors = np.linalg.eigh(products / sizes[:, None] / sizes[..., None])
-    roots = (vectors * np.sqrt(np.maximum(values, 0))[:, None]) @ vectors.transpose(0, 2, 1)
-    return np.asarray((roots @ points).transpose(1, 0, 2))
-
-
 def compressor(resid: Array) -> "sparse.csr_array[np.float64] | None":
     """Groups many residual vectors (J, n) into about a thousand compact cells; few need none.
 
@@ -111,37 +99,79 @@ def compressor(resid: Array) -> "sparse.csr_array[np.float64] | None":
         centred = np.array([each - (np.bincount(cell, each) / members)[cell] for each in resid])
         widest = np.argmax([np.bincount(cell, each**2) for each in centred], axis=0)
         cell = 2 * cell + (centred[widest[cell], np.arange(size)] > 1e-9)
-    return sparse.csr_array(
-        (np.ones(size), (np.unique(cell, return_inverse=True)[1], np.arange(size)))
-    )
+    return membership(np.unique(cell, return_inverse=True)[1])
 
 
-def compress(
-    cells: "sparse.csr_array[np.float64] | None", resid: Array, weights: Array
-) -> tuple[Array, Array]:
-    """Each cell's weighted mean (J, B, cells) and its weight (B, cells)."""
-    if cells is None:
-        return resid, weights
-    mass = (cells @ weights.T).T
-    sums = np.stack([(cells @ (weights * each).T).T for each in resid])
-    return sums / np.where(mass > 0, mass, 1), mass
+@dataclass(frozen=True)
+class Points:
+    """Weighted points that stand for a distribution: (quantities, B, m) values, (B, m) weights."""
+
+    values: Array
+    weights: Array
+
+    def compressed(self, cells: "sparse.csr_array[np.float64] | None") -> "Points":
+        """One point for each of a ``compressor``'s cells, at its weighted mean."""
+        if cells is None:
+            return self
+        mass = (cells @ self.weights.T).T
+        sums = np.stack([(cells @ (self.weights * values).T).T for values in self.values])
+        return Points(sums / np.where(mass > 0, mass, 1), mass)
+
+    def unlinked(self) -> "Points":
+        """A single fit's points in order of size, so that none can be traced to its row."""
+        if len(self.weights) > 1:
+            return self
+        order = np.argsort(self.values[0, 0])
+        return Points(self.values.take(order, axis=2), self.weights.take(order, axis=1))
+
+    def normal_like(self) -> "Points":
+        """512 fixed points of a standard normal with the same correlations."""
+        from scipy.stats import qmc
+
+        half = special.ndtri(qmc.Sobol(len(self.values), scramble=False).random(256) + 0.5 / 256)
+        white = np.linalg.solve(np.linalg.cholesky(half.T @ half / 256), np.vstack([half, -half]).T)
+        products = np.einsum("ibn,jbn,bn->bij", self.values, self.values, self.weights)
+        sizes = np.sqrt(np.einsum("bjj->bj", products))
+        sizes[sizes == 0] = 1
+        values, vectors = np.linalg.eigh(products / sizes[:, None] / sizes[..., None])
+        factors = (vectors * np.sqrt(np.maximum(values, 0))[:, None]) @ vectors.transpose(0, 2, 1)
+        return Points((factors @ white).transpose(1, 0, 2), np.ones((len(factors), 512)))
 
 
-def kernel(resid: Array, weights: Array, size: int) -> tuple[Array, Array]:
-    """Centres (B, n) and bandwidths (B, 1) of a normal kernel estimate from ``size`` residuals.
+@dataclass(frozen=True)
+class Kernel:
+    """A normal kernel estimate: (B, m) centres and their weights, and (B, 1) bandwidths."""
 
-    The bandwidth is the normal reference rule's. Both shrink so as to keep the mean and variance.
-    """
-    shares = weights / np.maximum(weights.sum(axis=1, keepdims=True), 1e-300)
-    mean = row_dot(shares, resid)[:, None]
-    sd = np.sqrt(row_dot(shares, (resid - mean) ** 2))[:, None]
-    relative = 1.06 * size**-0.2
-    shrink = 1 / np.sqrt(1 + relative**2)
-    return mean + shrink * (resid - mean), shrink * relative * sd
+    centres: Array
+    weights: Array
+    bandwidth: Array
 
+    @classmethod
+    def of(cls, points: Points, size: int) -> "Kernel":
+        """Silverman's bandwidth for ``size`` residuals, shrunk with them to keep the variance."""
+        resid, weights = points.values[0], points.weights
+        shares = weights / np.maximum(weights.sum(axis=1, keepdims=True), 1e-300)
+        mean = row_dot(shares, resid)[:, None]
+        sd = np.sqrt(row_dot(shares, (resid - mean) ** 2))[:, None]
+        relative = 1.06 * size**-0.2
+        shrink = 1 / np.sqrt(1 + relative**2)
+        return cls(mean + shrink * (resid - mean), weights, shrink * relative * sd)
 
-def kernel_points(centres: Array, bandwidth: Array, weights: Array) -> tuple[Array, Array]:
-    """Weighted points that stand for a kernel estimate: Gauss–Hermite nodes about each centre."""
-    nodes, shares = np.polynomial.hermite_e.hermegauss(9)
-    points = centres[..., None] + bandwidth[..., None] * nodes
-    return points.reshape(len(centres), -1), (weights[..., None] * shares).reshape(len(centres), -1)
+    @classmethod
+    def standard_normal(cls) -> "Kernel":
+        return cls(np.zeros((1, 1)), np.ones((1, 1)), np.ones((1, 1)))
+
+    def points(self) -> Points:
+        """Gauss–Hermite nodes about each centre."""
+        nodes, shares = np.polynomial.hermite_e.hermegauss(9)
+        values = self.centres[..., None] + self.bandwidth[..., None] * nodes
+        weights, stack = self.weights[..., None] * shares, len(values)
+        return Points(values.reshape(1, stack, -1), weights.reshape(stack, -1))
+
+    def log_pdf(self, points: Array) -> Array:
+        """Of a single fit."""
+        width, shares = max(self.bandwidth.item(), 1e-300), self.weights / self.weights.sum()
+        pieces = np.array_split(points, 1 + len(points) // 1_024)
+        distances = ((some[:, None] - self.centres) / width for some in pieces)
+        logs = [special.logsumexp(-0.5 * z**2, axis=1, b=shares) for z in distances]
+        return np.asarray(np.concatenate(logs) - np.log(width * np.sqrt(2 * np.pi)))

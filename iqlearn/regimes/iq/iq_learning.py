@@ -1,45 +1,29 @@
 """Interactive Q-learning: in one call, or from regressions fitted one at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from iqlearn.common import CLEAR, check_choice, warn
-from iqlearn.core import score_tests as checks
-from iqlearn.core.steps import (
-    Fits,
-    LinearQFunction,
-    LinearStep,
-    LogisticStep,
-    QFunction,
-    Response,
-)
-from iqlearn.evaluation.targets import Quantile, Threshold
-from iqlearn.formula.terms import terms_alone, update_formula
-from iqlearn.regimes.fitted import Stage
+from iqlearn.common import Seed, fixed_seed, quote, warn
+from iqlearn.evaluation.targets import Target
+from iqlearn.formula.table import Table
+from iqlearn.formula.terms import check_formula, terms_alone, update_formula
+from iqlearn.regimes.component import Component, FitOptions
+from iqlearn.regimes.iq import regressions, roles
+from iqlearn.regimes.iq.assembly import METHOD, Regressions, assemble, check_density_and_target
 from iqlearn.regimes.iq.iq_results import IQLearningResults
-from iqlearn.regimes.iq.outcome_distribution import ChanceQFunction, QuantileStep
-from iqlearn.regimes.iq.q_function import DENSITIES, Choice, InteractiveQFunction, MixedQFunction
-from iqlearn.regimes.iq.regressions import Stage2Results
-from iqlearn.regimes.iq.scipy_density import FamilyStep
-from iqlearn.regimes.iq.stepwise import (
-    ContrastMeanResults,
-    EligibilityResults,
-    IneligibleResults,
-    MainEffectResults,
-    Model,
-    PerTreatment,
-    VarianceResults,
-    split_model,
-)
-from iqlearn.regimes.learner import Learner
+from iqlearn.regimes.iq.model_options import Model, split_model, update_model
+from iqlearn.regimes.iq.scipy_density import density_name
+from iqlearn.regimes.iq.stepwise import MeanResults, PerTreatment, Stage2Results, VarianceResults
+from iqlearn.regimes.learner import Learner, without_data
 from iqlearn.regimes.q_learning import learn_backwards
-from iqlearn.regimes.regression_results import RegressionResults
-from iqlearn.trial.stage_design import design_regression
-from iqlearn.trial.trial import Trial
+from iqlearn.regimes.regression_results import RegressionResults, component_of
+from iqlearn.trial.trial import Trial, read_trial, treatment_names
+
+_FLEXIBLE_MODELS = ("main", "contrast_mean", "contrast_variance", "main_variance")
+_STAGE1_MODELS = (*_FLEXIBLE_MODELS, "eligibility_model", "ineligible_model")
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +78,8 @@ class IQLearning(Learner[str]):
         The covariance of the stage-2 regression, as in statsmodels.
     n_jobs : int, optional
         Workers for the refits that scikit-learn regressors and scipy families need in intervals.
+    rng : int or Generator
+        For the folds of scikit-learn regressors, and any seed of theirs that is left open.
 
     Notes
     -----
@@ -107,8 +93,11 @@ class IQLearning(Learner[str]):
     .. math:: Q_1(h, a) = L(h, a) + E|\\mu(h, a) + \\sigma(h, a) e|.
 
     It assumes that treatments are randomised, or unconfounded given the terms of the models, and
-    that the models are right. See Laber, Linn and Stefanski, *Interactive model building for
-    Q-learning*, Biometrika 101 (2014).
+    that the models are right.
+
+    References
+    ----------
+    Laber, Linn and Stefanski (2014). Interactive model building for Q-learning. *Biometrika* 101.
 
     Examples
     --------
@@ -132,40 +121,85 @@ class IQLearning(Learner[str]):
     density: Any = "empirical"
     eligibility_model: str | None = None
     ineligible_model: str | None = None
-    target: Threshold | Quantile | None = None
+    target: Target = None
     main_variance: Model = "~ 1"
+    n_jobs: int | None = None
+    rng: Seed = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_formula(self.formula)
+        if len(treatment_names(self)) != 2:
+            raise ValueError(
+                "IQ-learning needs two stages, as in treatments=('A1', 'A2'). QLearning takes any "
+                "number."
+            )
+        terms, _ = split_model(self.main, None)
+        for name in _FLEXIBLE_MODELS:
+            split_model(getattr(self, name), terms)
+        check_density_and_target(self.density, self.target)
 
     def fit(self, *, cov_type: str | None = None) -> IQLearningResults:
-        """Fit the regressions in turn. ``cov_type`` overrides the model's."""
-        trial = _read_two_stages(self, cov_type)
-        names = [each.name for each in fields(self) if each.name not in vars(trial.settings)]
-        given = {name: getattr(self, name) for name in names if name != "data"}
-        terms, regressor = split_model(self.main, None)
+        """Fit the regressions in turn.
+
+        Parameters
+        ----------
+        cov_type : str, optional
+            In place of the model's.
+
+        Returns
+        -------
+        IQLearningResults
+        """
+        learner = replace(self, cov_type=cov_type or self.cov_type, rng=fixed_seed(self.rng))
+        trial = read_trial(Table(self.data), self.formula, learner)
         for option in ("eligibility_model", "ineligible_model"):
-            if given[option] is not None and trial.treatment(2).eligible is None:
+            if getattr(self, option) is not None and trial.treatment(2).eligible is None:
                 raise ValueError(
                     f"{option}= has no use without eligible=, as all are randomised again."
                 )
+        terms, regressor = split_model(self.main, None)
         if not trial.histories[1].eligible.any() and self.target is None and regressor is None:
-            return IQLearningResults(learn_backwards(trial, [terms, self.formula])[0], given)
-        stage2 = _fit_stage2(trial, self.formula)
-        main = stage2._fit_main(self.main)
-        if main._omission and self.target is None:
-            warn(main._omission.note)
-        mean = stage2.fit_contrast_mean(split_model(self.contrast_mean, terms))
-        others: dict[str, Any] = {"density": self.density, "target": self.target}
-        if self.eligibility_model and len(stage2._certain) < len(trial.treatment(1).labels):
-            others["eligibility"] = stage2.fit_eligibility(
-                update_formula(terms_alone(terms), self.eligibility_model)
-            )
-        if self.ineligible_model and trial.histories[1].skipped.any():
-            others["ineligible"] = stage2.fit_ineligible(
-                update_formula(terms, self.ineligible_model)
-            )
-        first = main if self.main_variance == "~ 1" else main.fit_variance(self.main_variance)
-        return replace(
-            combine(first, mean.fit_variance(self.contrast_variance), **others), _given=given
-        )
+            fit = learn_backwards(learner, trial, [terms, self.formula])
+            notes = [f"Density of the standardised contrast: {density_name(self.density)}"]
+            return IQLearningResults(replace(fit, method=METHOD, notes=notes))
+        parts = _fit_regressions(learner, trial).completed()
+        learner = without_data(learner, trial)
+        return IQLearningResults(assemble(learner, parts, self.density, self.target))
+
+    def _fill_dots(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        terms, filled = split_model(self.main, None)[0], dict(changes)
+        for name in changes.keys() & {"formula", *_STAGE1_MODELS}:
+            old = getattr(self, name)
+            # Unlike the others, the model for the ineligible shares the main model's reward.
+            old = terms if old is None and name == "ineligible_model" else old
+            filled[name] = update_model(old, changes[name], terms)
+        return filled
+
+
+def _fit_options(learner: IQLearning) -> FitOptions:
+    seed = fixed_seed(learner.rng)
+    return FitOptions(learner.cov_type, learner.pseudo_outcome, learner.n_jobs, seed)
+
+
+def _fit_regressions(learner: IQLearning, trial: Trial) -> Regressions:
+    terms, _ = split_model(learner.main, None)
+    stage2 = regressions.fit_outcome(trial, learner.formula, _fit_options(learner))
+    main = regressions.fit_main(stage2, learner.main)
+    if main.omission and learner.target is None:
+        warn(main.omission.note)
+    means = regressions.fit_contrast_means(stage2, split_model(learner.contrast_mean, terms))
+    variances = [regressions.fit_variance(mean, learner.contrast_variance) for mean in means]
+    parts = Regressions(main, variances)
+    if learner.eligibility_model and regressions.needs_eligibility_model(trial):
+        formula = update_formula(terms_alone(terms), learner.eligibility_model)
+        parts = replace(parts, eligibility=regressions.fit_eligibility(stage2, formula))
+    if learner.ineligible_model and trial.histories[1].skipped.any():
+        formula = update_formula(terms, learner.ineligible_model)
+        parts = replace(parts, ineligible=regressions.fit_ineligible(stage2, formula))
+    if learner.main_variance != "~ 1":
+        parts = replace(parts, main_variance=regressions.fit_variance(main, learner.main_variance))
+    return parts
 
 
 def fit_stage2(
@@ -173,7 +207,14 @@ def fit_stage2(
 ) -> Stage2Results:
     """Fit the first regression of IQ-learning, to go on from it step by step.
 
-    The arguments are those of :class:`IQLearning`, without the stage-1 models and the density.
+    Parameters
+    ----------
+    formula, data, treatments, **options
+        As in :class:`IQLearning`, without the stage-1 models, ``density`` and ``target``.
+
+    Returns
+    -------
+    Stage2Results
 
     Examples
     --------
@@ -187,38 +228,26 @@ def fit_stage2(
     >>> iq.combine(main, variance).predict().columns.tolist()
     ['CD', 'MR']
     """
-    model = Learner(formula, data, treatments=treatments, **options)
-    # The next step may name any column, so a pickle of this one must keep them all.
-    return _fit_stage2(_read_two_stages(model, None, keep_unused=True), formula)
-
-
-def _read_two_stages(
-    model: Learner[str], cov_type: str | None, *, keep_unused: bool = False
-) -> Trial:
-    if len(model._names) != 2:
-        raise ValueError(
-            "IQ-learning needs two stages, as in treatments=('A1', 'A2'). QLearning takes any "
-            "number."
+    accepted = {field.name for field in fields(IQLearning)} - {*_STAGE1_MODELS, "density", "target"}
+    if unknown := [name for name in options if name not in accepted]:
+        raise TypeError(
+            f"fit_stage2 takes no {quote(unknown)}. Stage-1 models go to its result's methods, and "
+            "the density and target to combine."
         )
-    return model._read(model.formula, cov_type, keep_unused=keep_unused)
-
-
-def _fit_stage2(trial: Trial, formula: str) -> Stage2Results:
-    if not trial.histories[1].eligible.any():
-        raise ValueError("Nobody was eligible at stage 2. IQLearning then fits stage 1 alone.")
-    design = design_regression("Stage-2 model", trial, 2, formula)
-    step = LinearStep(design.sample, Response(trial.outcome.values))
-    return Stage2Results(design, step, Fits(trial.base_weights[None]))
+    learner = IQLearning(formula, data, treatments=treatments, main="~ 1", **options)
+    # The next step may name any column, so a pickle of this one must keep them all.
+    trial = read_trial(Table(data, keep_unused=True), formula, learner)
+    return Stage2Results(regressions.fit_outcome(trial, formula, _fit_options(learner)))
 
 
 def combine(
-    main: MainEffectResults | VarianceResults,
-    variance: VarianceResults | ContrastMeanResults | PerTreatment[Any],
+    main: MeanResults | VarianceResults,
+    variance: VarianceResults | MeanResults | PerTreatment[Any],
     *,
     density: Any = "empirical",
-    eligibility: EligibilityResults | None = None,
-    ineligible: IneligibleResults | None = None,
-    target: Threshold | Quantile | None = None,
+    eligibility: RegressionResults | None = None,
+    ineligible: RegressionResults | None = None,
+    target: Target = None,
 ) -> IQLearningResults:
     """Join regressions from one :func:`fit_stage2` into a regime.
 
@@ -233,6 +262,10 @@ def combine(
     eligibility, ineligible : results of ``fit_eligibility`` and ``fit_ineligible``, optional
         If only some patients were eligible, they are by default fitted on the terms of ``main``.
 
+    Returns
+    -------
+    IQLearningResults
+
     Examples
     --------
     >>> import iqlearn as iq
@@ -241,154 +274,54 @@ def combine(
     >>> iq.combine(stage2.fit_main("~ A1"), stage2.fit_contrast_mean("~ A1")).density
     'empirical'
     """
-    spread = main if isinstance(main, VarianceResults) else None
-    mean = spread._sources[0] if spread else main
-    parts = list(variance.values()) if isinstance(variance, PerTreatment) else [variance]
-    variances = [
-        each.fit_variance() if isinstance(each, ContrastMeanResults) else each for each in parts
-    ]
-    is_contrast = isinstance(variances[0], VarianceResults) and variances[0]._step.of_contrast
-    if not isinstance(mean, MainEffectResults) or not is_contrast:
-        raise TypeError("combine takes the result of fit_main, then that of fit_variance.")
-    stage2, trial = cast(Stage2Results, mean._sources[0]), mean._design.trial
-    if any(
-        each._design.trial is not trial
-        for each in [*variances, *filter(None, [eligibility, ineligible])]
-    ):
-        raise ValueError(
-            "These regressions come from different stage-2 fits. Fit them all from the result of "
-            "one call of fit_stage2."
+    check_density_and_target(density, target)
+    first = _in_role(main, roles.MAIN.role, roles.MAIN_VARIANCE.role)
+    given = variance.values() if isinstance(variance, PerTreatment) else [variance]
+    contrasts = [_in_role(each, roles.CONTRAST_MEAN, roles.CONTRAST_VARIANCE) for each in given]
+    has_variance = first.key == roles.MAIN_VARIANCE
+    parts = Regressions(
+        first.source if has_variance and first.source else first,
+        [regressions.fit_variance(each) if each.scale == "outcome" else each for each in contrasts],
+        main_variance=first if has_variance else None,
+        ineligible=_in_role(ineligible, roles.INELIGIBLE.role) if ineligible else None,
+        eligibility=_in_role(eligibility, roles.ELIGIBILITY.role) if eligibility else None,
+    ).completed()
+    return IQLearningResults(assemble(_as_learner(parts, density, target), parts, density, target))
+
+
+def _in_role(results: object, *accepted: str) -> Component:
+    if not isinstance(results, RegressionResults) or component_of(results).key.role not in accepted:
+        raise TypeError(
+            "combine takes the result of fit_main, then that of fit_variance; and by name, those "
+            "of fit_eligibility and fit_ineligible."
         )
-    interactive = _interactive(stage2, mean, variances, density)
-    first: QFunction = interactive
-    regressions: list[RegressionResults] = [
-        mean,
-        *(each._sources[0] for each in variances),
-        *variances,
-    ]
-    if trial.histories[1].skipped.any():
-        ineligible = ineligible or stage2.fit_ineligible(mean.formula)
-        if ineligible._design.formula.outcome != mean._design.formula.outcome:
-            raise ValueError("The main model and that of the ineligible need the same reward.")
-        if len(stage2._certain) < len(trial.treatment(1).labels):
-            eligibility = eligibility or stage2.fit_eligibility(terms_alone(mean.formula))
-        chance = cast(LogisticStep, eligibility._step) if eligibility else None
-        first = MixedQFunction(first, cast(LinearStep, ineligible._step), chance, stage2._certain)
-        regressions += [ineligible, *filter(None, [eligibility])]
-    omissions = [mean._omission] if mean._omission else []
-    regret = bool(omissions) or trial.settings.pseudo_outcome == "regret"
-    stages = (
-        Stage(
-            trial,
-            1,
-            mean._design.reward,
-            first,
-            regressions,
-            carries_residuals=regret,
-            omissions=omissions,
-        ),
-        Stage(trial, 2, trial.outcome, LinearQFunction(stage2._step), (stage2,)),
+    return component_of(results)
+
+
+def _as_learner(parts: Regressions, density: Any, target: Target) -> IQLearning:
+    """The one call that the steps amount to, for ``update`` to repeat."""
+
+    def as_model(component: Component | None) -> Any:
+        if component is None:
+            return None
+        formula = component.design.formula.text
+        return formula if component.regressor is None else (formula, component.regressor)
+
+    stage2, options = parts.stage2.design, parts.main.options
+    return IQLearning(
+        stage2.formula.text,
+        pd.DataFrame(),
+        **vars(stage2.trial.options),
+        pseudo_outcome=options.pseudo_outcome,
+        cov_type=options.cov_type,
+        main=as_model(parts.main),
+        contrast_mean=as_model(parts.means[0]),
+        contrast_variance=as_model(parts.variances[0]),
+        density=density,
+        eligibility_model=as_model(parts.eligibility),
+        ineligible_model=as_model(parts.ineligible),
+        target=target,
+        main_variance=as_model(parts.main_variance) or "~ 1",
+        n_jobs=options.n_jobs,
+        rng=options.seed,
     )
-    models: dict[str, RegressionResults] = {
-        "main": mean,
-        "contrast_mean": regressions[1],
-        "contrast_variance": variances[0],
-    }
-    models |= {"main_variance": spread} if spread else {}
-    given: dict[str, Any] = {name: _as_given(each) for name, each in models.items()}
-    given |= {"formula": stage2.formula, "density": density, "target": target}
-    given |= {
-        "eligibility_model": eligibility and eligibility.formula,
-        "ineligible_model": ineligible and ineligible.formula,
-    }
-    _check_gains(interactive, stages[0])
-    fit = IQLearningResults(stages, given, _spread=spread)
-    return fit if target is None else _aimed_at(fit, target)
-
-
-def _as_given(regression: RegressionResults) -> Model:
-    regressor = getattr(regression._step, "regressor", None)
-    return regression.formula if regressor is None else (regression.formula, regressor.model)
-
-
-def _interactive(
-    stage2: Stage2Results,
-    main: MainEffectResults,
-    variances: Sequence[VarianceResults],
-    density: Any,
-) -> InteractiveQFunction:
-    trial, steps = stage2._design.trial, [each._step for each in variances]
-    is_pair = len(trial.treatment(2).labels) == 2
-    offered = stage2._choices[:, stage2._choices.any(axis=0)][:, is_pair:]
-    if offered.shape[1] != len(steps):
-        raise TypeError("combine needs the variance models of all the second treatments together.")
-    if not hasattr(getattr(density, "dist", density), "pdf"):
-        check_choice("density", density, DENSITIES)
-    if not is_pair and density not in ("empirical", "normal"):
-        raise ValueError(
-            "With more than two second treatments, density is 'empirical' or 'normal'."
-        )
-    fits = main._fits.branch(*(each._fits for each in variances))
-    if not isinstance(density, str):
-        density = FamilyStep(steps[0].sample, steps[0], density, trial.settings.n_jobs)
-        has_spread = not steps[0].result(fits).exact[0]
-        if has_spread and not np.isfinite(density.distribution.mean(*fits[density].coef[0])):
-            raise ValueError(
-                f"The fitted {density.distribution.name} density has no mean. Use another."
-            )
-    choices = {
-        arm: Choice.among(
-            [steps[each] for each in np.flatnonzero(row)], arm, fits, density == "kernel"
-        )
-        for arm, row in enumerate(offered)
-        if row.any()
-    }
-    second_arms = [1] if is_pair else np.flatnonzero(stage2._choices.any(axis=0)).tolist()
-    return InteractiveQFunction(
-        stage2._step, main._step, steps, second_arms, choices, density, trial.direction
-    )
-
-
-def _check_gains(q_function: InteractiveQFunction, stage: Stage) -> None:
-    """Refuse feasible sets that vary within a first arm, where the data reject their model."""
-    if not stage.trial.treatment(2).feasible:
-        return
-    test = checks.gain_calibration(q_function, stage.fits)
-    if test is not None and test.pvalue < CLEAR:
-        raise ValueError(
-            "The feasible sets vary among patients with the same first treatment, and one "
-            "distribution of the contrast does not fit them all: the expected gain from the second "
-            f"treatment is off by about {test.statistic:.2g} (p = {test.pvalue:.1g}). Use "
-            "QLearning, or declare patients without a choice with eligible=."
-        )
-
-
-def _aimed_at(fit: IQLearningResults, target: Threshold | Quantile) -> IQLearningResults:
-    if not isinstance(target, Threshold | Quantile):
-        raise TypeError(f"target must be iq.Threshold(y) or iq.Quantile(tau), not {target!r}.")
-    trial, (first, second) = fit._trial, fit._stages
-    fit._check_distribution_is_modelled()
-    spread = fit.main_variance
-    before, after = fit._distributions(None)
-    assert before is not None
-    assert after is not None
-    level: float | QuantileStep
-    if isinstance(target, Threshold):
-        level = trial.outcome.cut(target.y, is_below=trial.direction > 0)
-    else:
-        level = QuantileStep.of(
-            before, target.tau, trial.direction, trial.outcome.values[trial.outcome.present]
-        )
-    # Both stages share one set of fits, so that the best quantile is found once.
-    fits = first.fits.branch(spread._fits)
-    chances = [ChanceQFunction(each, level, trial.direction, aim=level) for each in (before, after)]
-    chances[0].level(fits)
-    stages = (
-        replace(
-            first, regressions=[*first.regressions, spread], chance=chances[0], shared_fits=fits
-        ),
-        replace(
-            second, chance=chances[1], shared_fits=fits, needs_first_treatment=fit._noise.by_first
-        ),
-    )
-    return replace(fit, _stages=stages, _spread=spread)

@@ -1,63 +1,30 @@
 """A regime learned by IQ-learning."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
-from iqlearn.common import Array, Seed, fixed_seed, steps_of
-from iqlearn.core.features import Features, Sample
-from iqlearn.core.steps import LinearQFunction, LinearStep, QFunction, Response
-from iqlearn.evaluation.evaluator import FOLDS, Valuation
-from iqlearn.evaluation.targets import Quantile, Threshold
-from iqlearn.evaluation.value import make_value
-from iqlearn.formula.terms import has_dot, split_sides, update_formula
-from iqlearn.regimes.iq.noise import NoiseModel
-from iqlearn.regimes.iq.outcome_distribution import (
-    Distribution,
-    MixedDistribution,
-    PairedDistribution,
-    ShiftedNoise,
-)
-from iqlearn.regimes.iq.q_function import (
-    InteractiveQFunction,
-    MixedQFunction,
-    VarianceStep,
-    among_eligible,
-)
-from iqlearn.regimes.iq.regressions import Stage2Results
-from iqlearn.regimes.iq.scipy_density import FamilyStep
-from iqlearn.regimes.iq.stepwise import (
-    ContrastMeanResults,
-    EligibilityResults,
-    IneligibleResults,
-    MainEffectResults,
-    Model,
-    PerTreatment,
-    VarianceResults,
-    split_model,
-)
+from iqlearn.common import Seed, fixed_seed
+from iqlearn.evaluation.policy import FOLDS
+from iqlearn.evaluation.q_functions import Key
+from iqlearn.evaluation.valuation import distribution_table
+from iqlearn.regimes.component import Component
+from iqlearn.regimes.iq import roles, stepwise
+from iqlearn.regimes.iq.assembly import threshold_of
+from iqlearn.regimes.iq.iq_model import InteractiveModel
+from iqlearn.regimes.iq.scipy_density import density_name
+from iqlearn.regimes.iq.stepwise import MeanResults, PerTreatment, Stage2Results, VarianceResults
+from iqlearn.regimes.last_stage import view_of_stage
 from iqlearn.regimes.regime_results import RegimeResults
+from iqlearn.regimes.regime_values import evaluation_of, policy_of
 from iqlearn.regimes.regression_results import RegressionResults
 from iqlearn.reporting import diagnostics, trial_plots
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
-
-_MODELS = (
-    "formula",
-    "main",
-    "contrast_mean",
-    "contrast_variance",
-    "main_variance",
-    "eligibility_model",
-    "ineligible_model",
-)
+from iqlearn.reporting.canvas import Axes, Figure
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -80,82 +47,86 @@ class IQLearningResults(RegimeResults):
     ['Intercept', 'A1']
     """
 
-    _learner = "IQ-learning"
-    _given: dict[str, Any]
-    _spread: VarianceResults | None = None
-
     @property
     def stage2(self) -> Stage2Results:
         """The stage-2 regression."""
-        self._stages[1].fitted()
-        return cast(Stage2Results, self._stages[1].regressions[0])
+        return Stage2Results(self._model.stage2)
 
     @property
     def main(self) -> RegressionResults:
-        """The regression of the stage-2 main effect."""
-        return self._stages[0].regressions[0]
+        """The regression of the stage-2 main effect; if nobody was eligible, of the outcome."""
+        component = self._fit.stages[0].first_component
+        return MeanResults(component) if component.key == roles.MAIN else view_of_stage(component)
 
     @property
-    def contrast_mean(self) -> Any:
+    def contrast_mean(self) -> MeanResults | PerTreatment[MeanResults]:
         """The regression of the stage-2 contrast."""
-        return self._per_treatment(ContrastMeanResults)
+        keys = [contrast.mean_key for contrast in self._model.q_function.contrasts.values()]
+        return stepwise.view_of_contrasts(MeanResults, self._components(*keys))
 
     @property
-    def contrast_variance(self) -> Any:
+    def contrast_variance(self) -> VarianceResults | PerTreatment[VarianceResults]:
         """The model for the log variance of the contrast."""
-        return self._per_treatment(VarianceResults)
+        keys = [contrast.variance_key for contrast in self._model.q_function.contrasts.values()]
+        return stepwise.view_of_contrasts(VarianceResults, self._components(*keys))
 
-    @cached_property
+    @property
     def main_variance(self) -> VarianceResults:
         """The model for the spread of the main effect, which the outcome's distribution needs."""
-        self._stages[1].fitted()
-        return self._spread or cast(MainEffectResults, self.main).fit_variance()
+        return VarianceResults(self._model.main_variance)
+
+    @property
+    def eligibility(self) -> RegressionResults | None:
+        """The logistic model for being randomised again, if that is uncertain in some arm."""
+        return next(map(RegressionResults, self._components(roles.ELIGIBILITY)), None)
+
+    @property
+    def ineligible(self) -> RegressionResults | None:
+        """The model for the outcome of those not randomised again, if there are any."""
+        return next(map(RegressionResults, self._components(roles.INELIGIBLE)), None)
 
     @property
     def threshold(self) -> float | None:
         """The target's threshold; for a quantile, the best one that the model finds."""
-        stage, goal = self._stages[0], self._goal
-        if isinstance(goal, Threshold):
-            return goal.y
-        return None if stage.chance is None else float(stage.chance.level(stage.fits)[0])
-
-    @property
-    def density_params(self) -> "pd.Series[float] | None":
-        """The fitted parameters, if the density is a scipy family."""
-        family = self._stages[0].density
-        if not isinstance(family, FamilyStep):
-            return None
-        return pd.Series(self._stages[0].fits[family].coef[0], family.names)
-
-    @property
-    def eligibility(self) -> EligibilityResults | None:
-        """The model for being randomised again, if that is uncertain in some arm."""
-        return next(iter(self._of_kind(EligibilityResults)), None)
-
-    @property
-    def ineligible(self) -> IneligibleResults | None:
-        """The model for the outcome of those not randomised again, if there are any."""
-        return next(iter(self._of_kind(IneligibleResults)), None)
+        return threshold_of(self._model) if self._fit.target else None
 
     @property
     def density(self) -> Any:
         """The density, as it was given."""
-        return self._given["density"]
+        return cast(Any, self._fit.learner).density
 
     @property
-    def standardized_resid(self) -> Any:
+    def density_params(self) -> "pd.Series[float] | None":
+        """The fitted parameters, if the density is a scipy family."""
+        density = self._model.q_function.density if self._fit.stages[1].components else ""
+        return None if isinstance(density, str) else density.params(self._fit.fits)
+
+    @property
+    def standardized_resid(self) -> "pd.Series[float] | pd.DataFrame":
         """The residuals of the contrast mean, divided by their fitted standard deviations."""
-        variance = self.contrast_variance
+        variance, trial = self.contrast_variance, self._fit.trial
         if not isinstance(variance, PerTreatment):
             return variance.standardized_resid
-        columns = {
-            k: np.where(v._design.sample.used, v._fit.standardized[0], np.nan)
-            for k, v in variance.items()
-        }
-        return pd.DataFrame(columns, index=self._index(None)).dropna(how="all")
+        columns = {}
+        for label, contrast in zip(
+            variance, self._model.q_function.contrasts.values(), strict=True
+        ):
+            resid = contrast.variance.result(self._fit.fits).standardized[0]
+            columns[label] = np.where(contrast.variance.sample.used, resid, np.nan)
+        return pd.DataFrame(columns, index=trial.table.frame.index).dropna(how="all")
 
     def stage(self, stage: int) -> Stage2Results:
-        """The stage-2 regression, as Q-learning's results name it."""
+        """The stage-2 regression, as Q-learning's results name it.
+
+        Parameters
+        ----------
+        stage : int
+            It must be 2.
+
+        Returns
+        -------
+        Stage2Results
+        """
         if stage != 2:
             raise ValueError(
                 "Only stage 2 of IQ-learning is a single regression. For stage 1, see main, "
@@ -163,31 +134,34 @@ class IQLearningResults(RegimeResults):
             )
         return self.stage2
 
-    def plot_density(self) -> "Figure":
-        """For each first treatment: a Q-Q plot, the density, and spread against fitted value."""
-        first, variance = self._trial.treatment(1), self.contrast_variance
+    def plot_density(self) -> Figure:
+        """For each first treatment: a Q-Q plot, the density, and spread against fitted value.
+
+        Returns
+        -------
+        Figure
+        """
+        q_function, fits = self._model.q_function, self._fit.fits
+        first, second = self._fit.trial.treatments
         panels, curves = {}, {}
-        for second, each in (
-            variance.items() if isinstance(variance, PerTreatment) else [(None, variance)]
-        ):
-            fitted, sample = each._step.mean.fitted(each._fits)[0], each._design.sample
-            for arm in np.unique(sample.arms[sample.used]):
+        for second_arm, contrast in q_function.contrasts.items():
+            step, sample = contrast.variance, contrast.variance.sample
+            fitted, resid = step.mean.fitted(fits)[0], step.result(fits).standardized[0]
+            for arm in np.unique(sample.arms[sample.used]).tolist():
+                name = f"{first.name} = {first.labels[arm]}"
+                if len(q_function.contrasts) > 1:
+                    name += f", then {second.labels[second_arm]}"
                 rows = sample.used & (sample.arms == arm)
-                name = f"{first.name} = {first.labels[arm]}" + f", then {second}" * (
-                    second is not None
-                )
-                panels[name] = fitted[rows], each._fit.standardized[0, rows]
+                panels[name] = fitted[rows], resid[rows]
                 if self.density not in ("empirical", "normal"):
-                    curves[name] = partial(
-                        self._interactive.log_pdf, self._stages[0].fits, int(arm)
-                    )
-        return diagnostics.plot_density(panels, self._density_name, curves)
+                    curves[name] = partial(q_function.log_pdf, fits, arm)
+        return diagnostics.plot_density(panels, density_name(self.density), curves)
 
     def outcome_distribution(
         self,
         regime: Any = None,
         *,
-        at: Any = None,
+        at: ArrayLike | None = None,
         method: str = "aipw",
         propensity: Any = None,
         cross_fit: bool = True,
@@ -195,189 +169,58 @@ class IQLearningResults(RegimeResults):
         alpha: float = 0.05,
         rng: Seed = 0,
     ) -> pd.DataFrame:
-        """The chance of an outcome up to each value ``at``, if every patient followed a regime.
+        """The probability of an outcome up to each value, if every patient followed a regime.
 
-        The other options are those of :meth:`value`. By default there are 31 values.
+        Parameters
+        ----------
+        regime, method, propensity, cross_fit, folds, rng
+            As in :meth:`RegimeResults.value`.
+        at : array, optional
+            By default, 31 values from the 1st to the 99th percentile.
+        alpha : float
+            One less the confidence level.
 
         Returns
         -------
         DataFrame
             ``estimate``, with pointwise ``lower`` and ``upper``, indexed by the outcome.
         """
-        outcome, seed = self._trial.outcome, fixed_seed(rng)
-        if method == "plugin" or self._stages[0].reward:
-            self._check_distribution_is_modelled()
-        valuation = Valuation(self, method, propensity)
-        policy = valuation.policy(regime, cross_fit, folds, seed)
-        ends = np.quantile(outcome.values[outcome.present], [0.01, 0.99])
-        grid = np.unique(
-            np.linspace(ends[0], ends[1], 31) if at is None else np.asarray(at, dtype=float)
-        )
-        rows = []
-        for y in steps_of(grid, "Estimating"):
-            value = make_value(valuation, valuation.up_to(policy, y), "", propensity, seed)
-            rows.append((value.estimate, *value.conf_int(alpha)))
-        # Sorting makes each curve increase, and can only bring it closer to the truth.
-        index = pd.Index(grid, name=outcome.variable.label)
-        return pd.DataFrame(
-            np.sort(np.clip(rows, 0, 1), axis=0), index, ["estimate", "lower", "upper"]
-        )
+        model, seed = self._model, fixed_seed(rng)
+        if method == "plugin" or model.main.design.reward:
+            model.check_distribution_is_modelled()
+        evaluation = evaluation_of(self._fit, method, propensity)
+        policy = policy_of(self._fit, evaluation, regime, cross_fit, folds, seed)
+        return distribution_table(evaluation, policy, at, alpha, seed)
 
     def plot_distribution(
-        self, regimes: Mapping[str, Any] | None = None, *, ax: "Axes | None" = None, **options: Any
-    ) -> "Figure":
-        """:meth:`outcome_distribution` for each named regime; by default, the learned one."""
+        self, regimes: Mapping[str, Any] | None = None, *, ax: Axes | None = None, **options: Any
+    ) -> Figure:
+        """The outcome's distribution function under some regimes, with pointwise bands.
+
+        Parameters
+        ----------
+        regimes : mapping, optional
+            From a name to a regime. By default, the learned one.
+        ax : Axes, optional
+            Where to draw.
+        **options
+            As in :meth:`outcome_distribution`.
+
+        Returns
+        -------
+        Figure
+        """
         regimes = regimes or {"The learned regime": None}
         curves = {
             name: self.outcome_distribution(each, **options) for name, each in regimes.items()
         }
         return trial_plots.plot_distributions(curves, self.threshold, ax)
 
-    def update(self, **changes: Any) -> "IQLearningResults":
-        from iqlearn.regimes.iq.iq_learning import IQLearning
-
-        terms = split_model(self._given["main"], None)[0]
-        for name, new in changes.items():
-            if name in _MODELS:
-                changes[name] = _updated(self._given.get(name), new, terms, name)
-        return IQLearning(**self._options() | self._given | changes).fit()
-
     @property
-    def _goal(self) -> Threshold | Quantile | None:
-        return cast(Threshold | Quantile | None, self._given["target"])
+    def _model(self) -> InteractiveModel:
+        if not isinstance(self._fit.model, InteractiveModel):
+            raise self._fit.stages[1].no_model()
+        return self._fit.model
 
-    @property
-    def _interactive(self) -> InteractiveQFunction:
-        self._stages[1].fitted()
-        return cast(InteractiveQFunction, among_eligible(self._stages[0].mean))
-
-    @property
-    def _density_name(self) -> str:
-        return str(getattr(getattr(self.density, "dist", self.density), "name", self.density))
-
-    def _of_kind(self, kind: type[Any]) -> list[Any]:
-        return [each for each in self._stages[0].regressions if isinstance(each, kind)]
-
-    def _per_treatment(self, kind: type[Any]) -> Any:
-        labels = [
-            self._trial.treatment(2).labels[arm]
-            for arm in np.flatnonzero(self.stage2._choices.any(axis=0))
-        ]
-        results = [each for each in self._of_kind(kind) if each is not self._spread]
-        return (
-            results[0]
-            if len(results) == 1
-            else PerTreatment(dict(zip(labels, results, strict=True)))
-        )
-
-    def _following(self, rule: Sequence[Array]) -> list[QFunction | None]:
-        first, second = (each.mean for each in self._stages)
-        if second is None:
-            return [first, second]
-        eligible = LinearQFunction(self._regress_following(rule[1]))
-        return [
-            replace(first, eligible=eligible) if isinstance(first, MixedQFunction) else eligible,
-            second,
-        ]
-
-    def _regress_following(self, arms: Array) -> LinearStep:
-        """With the second treatment fixed there is no maximum, so one regression serves."""
-        stage2, reward = self.stage2._step, self._stages[0].reward
-        response = stage2.prediction(arms) + Response(reward.values if reward else 0.0)
-        interactive = self._interactive
-        if self._stages[0].carries_residuals:
-            response += stage2.carried_residual([interactive.main.sample])
-        return LinearStep(
-            _joined(interactive.main.sample, interactive.variances[0].mean.sample), response
-        )
-
-    def _check_distribution_is_modelled(self) -> None:
-        stage = self._stages[0]
-        if stage.omissions:
-            raise stage.omissions[0].refusal(
-                "The outcome's distribution has no way to carry their effects back"
-            )
-        if stage.reward or stage.carries_residuals:
-            raise ValueError(
-                "The outcome's distribution is modelled without rewards or regret. Add any reward "
-                "to the outcome and to the stage-2 terms."
-            )
-
-    @cached_property
-    def _noise(self) -> NoiseModel:
-        return NoiseModel.of(self.stage2._step, self.stage2._fits)
-
-    def _distributions(self, rule: Sequence[Array] | None) -> list[Distribution | None]:
-        outcome, stage, gains = self._trial.outcome, self._stages[0], self._interactive
-        if len(np.unique(outcome.values[outcome.present])) <= 2:
-            raise ValueError("An outcome of two values has no distribution beyond its mean.")
-        if self._goal is not None and self.density not in ("empirical", "normal"):
-            raise ValueError("With a target, density is 'empirical' or 'normal'.")
-        spread, fits = self.main_variance._step, stage.fits.branch(self.main_variance._fits)
-        first: Distribution
-        if rule is None:
-            first = PairedDistribution(self._noise, spread, fits, gains=gains)
-        else:
-            mean = self._regress_following(rule[1])
-            terms = _joined(spread.sample, gains.variances[0].sample).features
-            step = VarianceStep(
-                mean.sample.on(terms, mean.sample.used & terms.covered), mean, False
-            )
-            first = PairedDistribution(self._noise, step, fits, rule=rule[1])
-        if isinstance(stage.mean, MixedQFunction):
-            others = ShiftedNoise(NoiseModel.of(stage.mean.others, fits, by_arm=True))
-            first = MixedDistribution(first, others, stage.mean)
-        return [first, ShiftedNoise(self._noise)]
-
-    def _about(self) -> list[str]:
-        goal, side = self._goal, "above" if self._trial.direction > 0 else "below"
-        if goal is None:
-            return super()._about()
-        best = (
-            f"the {goal.tau:g}-quantile, at best about {self.threshold:.4g}. Q-values are "
-            if isinstance(goal, Quantile)
-            else ""
-        )
-        return [
-            *super()._about(),
-            f"Target: {best}the chance of an outcome {side} {self.threshold:.4g}",
-            self._describe_noise(),
-        ]
-
-    def _describe_noise(self) -> str:
-        noise, (first, second) = self._noise, self._trial.settings.treatments
-        groups = [name for name, by in ((first, noise.by_first), (second, noise.by_arm)) if by]
-        text = f"taken within each {' and '.join(groups)}" if groups else "pooled over treatments"
-        spread = "" if noise.log_variance is None else ", with a spread that depends on its terms"
-        return f"Stage-2 noise, as the data suggest: {text}{spread}"
-
-    def _settings(self) -> list[str]:
-        params = self.density_params
-        fitted = (
-            "" if params is None else f" ({', '.join(f'{k} = {v:.3g}' for k, v in params.items())})"
-        )
-        return [f"Density of the standardised contrast: {self._density_name}{fitted}"]
-
-
-def _updated(old: Model, new: Model, main: str, name: str) -> Model:
-    """A formula with a dot changes the old model's terms, and keeps its regressor."""
-    default = main if name == "ineligible_model" and old is None else None
-    formula, regressor = split_model(default or old, main)
-    if isinstance(new, tuple | list) and isinstance(new[0], str):
-        return update_formula(formula, new[0]), new[1]
-    if not isinstance(new, str):
-        return new
-    updated = update_formula(formula, new)
-    return (
-        (updated, regressor) if regressor is not None and has_dot(split_sides(new)[1]) else updated
-    )
-
-
-def _joined(one: Sample, other: Sample) -> Sample:
-    """The rows of the first, with the terms of both."""
-    left, right = one.features, other.features
-    terms = np.hstack([left.main, right.main]), np.hstack([left.contrast, right.contrast])
-    return one.on(
-        Features(*terms, left.coding, left.covered & right.covered, offset=left.offset),
-        one.used & right.covered,
-    )
+    def _components(self, *keys: Key) -> list[Component]:
+        return [each for each in self._fit.stages[0].components if each.key in keys]

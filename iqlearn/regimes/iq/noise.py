@@ -4,39 +4,122 @@ The residuals are pooled only as far as the data allow. The distribution of e ma
 stage's treatment and by the first, and log σ² may depend on the regression's terms.
 """
 
+import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from iqlearn.common import SUGGESTIVE, Array
-from iqlearn.core.association import association_pvalue, indicators
+from iqlearn.core.association import association_pvalue
 from iqlearn.core.features import Features
-from iqlearn.core.roots import TabulatedCdf
-from iqlearn.core.steps import Fits, Step
-from iqlearn.regimes.iq.q_function import VarianceStep
+from iqlearn.core.groups import indicators
+from iqlearn.core.steps import Fits, RegressionStep
+from iqlearn.regimes.iq.variance import Scale, VarianceStep
 
 # Fewer residuals than this cannot stand for a distribution, so they join a larger group.
 _LEAST_RESIDUALS = 10
+_BINS = 4_096
+
+
+@dataclass(frozen=True)
+class TabulatedCdf:
+    """B weighted empirical distributions, tabulated so that a lookup takes constant time."""
+
+    lowest: Array
+    bins_a_unit: Array
+    table: Array
+
+    @classmethod
+    def of(cls, values: Array, weights: Array) -> "TabulatedCdf":
+        stack, lowest = len(weights), values.min(axis=1)
+        bins_a_unit = _BINS / np.maximum(values.max(axis=1) - lowest, 1e-300 * _BINS)
+        bins = np.minimum((values - lowest[:, None]) * bins_a_unit[:, None], _BINS - 1).astype(int)
+        cells = (bins + _BINS * np.arange(stack)[:, None]).ravel()
+        mass = np.bincount(cells, weights.ravel(), stack * _BINS).reshape(stack, _BINS)
+        mass = mass / np.maximum(mass.sum(axis=1, keepdims=True), 1e-300)
+        # A point within a bin counts half of it, which keeps the two tails alike.
+        middle = np.cumsum(mass, axis=1) - mass / 2
+        table = np.column_stack([np.zeros(stack), middle, np.ones(stack)])
+        return cls(lowest, bins_a_unit, table.ravel())
+
+    def __call__(self, points: Array) -> Array:
+        """For (B, ...) points."""
+        shape = (-1,) + (1,) * (points.ndim - 1)
+        position = points - self.lowest.reshape(shape)
+        with np.errstate(over="ignore"):
+            position *= self.bins_a_unit.reshape(shape)
+        np.clip(position, -1, _BINS, out=position)
+        position += 1 + (_BINS + 2) * np.arange(len(points)).reshape(shape)
+        return self.table.take(position.astype(np.intp))
+
+
+@dataclass(frozen=True)
+class NoiseForm:
+    """How the noise differs. ``first_arms`` lists the first treatments, if it differs by those.
+
+    ``richness`` says which of ``_spread_terms`` log σ² takes, from 1; with 0, σ is constant.
+    """
+
+    by_arm: bool
+    first_arms: tuple[int, ...] = ()
+    richness: int = 0
+
+    @property
+    def favours_no_arm(self) -> bool:
+        """If so, the treatment with the best mean is best for every target."""
+        return not self.by_arm and not self.richness
+
+    def group(self, first: int, arm: int) -> tuple[int, int]:
+        return first if self.first_arms else 0, arm if self.by_arm else 0
+
+    def variance_terms(self, features: Features) -> Features:
+        """The terms of log σ², with a level for each path of treatments."""
+        features = _spread_terms(features)[self.richness - 1]
+        levels = np.ones((len(features.covered), 1))
+        if self.first_arms:
+            had_arm = np.asarray(features.first_arms)[:, None] == self.first_arms
+            levels = np.hstack([levels, had_arm])
+        main, contrast = (np.hstack([levels, each]) for each in (features.main, features.contrast))
+        return replace(features, main=main, contrast=contrast, offset=None)
+
+
+@dataclass(frozen=True)
+class FittedNoise:
+    """The fitted noise: σ if it varies, and the distribution of e in each group."""
+
+    form: NoiseForm
+    scale: Scale | None
+    distributions: Mapping[tuple[int, int], TabulatedCdf]
+
+    def distribution(self, first: int, arm: int) -> TabulatedCdf:
+        return self.distributions[self.form.group(first, arm)]
+
+    def cdf(self, features: Features, residuals: Array) -> Array:
+        """(J, B, k): the probability of a residual up to each of these."""
+        if self.scale is not None:
+            residuals = residuals / self.scale.predict(self.form.variance_terms(features))
+        below = np.empty(residuals.shape)
+        for first in self.form.first_arms or (0,):
+            patients = features.first_arms == first if self.form.first_arms else slice(None)
+            for arm, points in enumerate(residuals):
+                below[arm][:, patients] = self.distribution(first, arm)(points[:, patients])
+        return below
 
 
 @dataclass(frozen=True)
 class NoiseModel:
-    """``richness`` says which of ``_spread_terms`` the model of ``log_variance`` takes, from 1."""
-
-    step: Step
-    by_arm: bool
-    by_first: bool
-    richness: int = 0
+    step: RegressionStep
+    form: NoiseForm
     log_variance: VarianceStep | None = None
 
     @classmethod
-    def of(cls, step: Step, fits: Fits, *, by_arm: bool = False) -> "NoiseModel":
+    def of(cls, step: RegressionStep, fits: Fits, *, by_arm: bool = False) -> "NoiseModel":
         """Test each way in which the noise may differ, and allow for those that the data show."""
         sample, used = step.sample, step.sample.used
-        response, weights = fits[step].response[0, used], fits.weights[0, used]
-        resid = response - step.fitted(fits)[0, used]
-        if resid.std() <= 1e-9 * response.std():
-            return cls(step, by_arm, by_first=False)
+        resid, weights = step.residuals(fits)[used], fits.weights[0, used]
+        if resid.std() <= 1e-9 * fits[step].response[0, used].std():
+            return cls(step, NoiseForm(by_arm))
         arms, earlier = sample.arms[used], sample.features.first_arms
         first = np.zeros_like(arms) if earlier is None else earlier[used]
         # The size of a residual shows spread. Its sine shows skewness, and no outlier can sway it.
@@ -47,55 +130,41 @@ class NoiseModel:
         def differs(what: Array, by: Array, given: Array) -> bool:
             return association_pvalue(what, by, given, weights) < SUGGESTIVE
 
-        model = cls(
-            step,
-            by_arm=by_arm or differs(shape, paths, indicators(first)),
-            by_first=differs(shape, paths, indicators(arms)),
-        )
+        form = NoiseForm(by_arm or differs(shape, paths, indicators(first)))
+        if earlier is not None and differs(shape, paths, indicators(arms)):
+            form = replace(form, first_arms=tuple(np.unique(earlier).tolist()))
         given = paths
         for richness, terms in enumerate(_spread_terms(sample.features[used]), start=1):
             design = terms.matrix(arms)
             if differs(size, design, given):
-                model = replace(model, richness=richness)
+                form = replace(form, richness=richness)
             given = np.hstack([paths, design])
-        if not model.richness:
-            return model
-        terms = model.variance_terms(sample.features)
-        return replace(model, log_variance=VarianceStep(sample.on(terms, used), step, False))
+        if not form.richness:
+            return cls(step, form)
+        terms = form.variance_terms(sample.features)
+        return cls(step, form, VarianceStep(sample.on(terms, used), step))
 
-    @property
-    def favours_no_arm(self) -> bool:
-        """If so, the treatment with the best mean is best for every target."""
-        return not self.by_arm and self.log_variance is None
+    def fitted(self, fits: Fits) -> FittedNoise:
+        if self.log_variance is None:
+            scale, resid = None, fits[self.step].response - self.step.fitted(fits)
+        else:
+            scale = self.log_variance.scale(fits)
+            resid = self.log_variance.result(fits).standardized
+        arms = range(len(self.step.sample.features.coding) if self.form.by_arm else 1)
+        distributions = {}
+        for first, arm in itertools.product(self.form.first_arms or (0,), arms):
+            rows = self._rows(first, arm)
+            distributions[first, arm] = TabulatedCdf.of(resid[:, rows], fits.weights[:, rows])
+        return FittedNoise(self.form, scale, distributions)
 
-    def variance_terms(self, features: Features) -> Features:
-        """The terms of log σ², with a level for each path of treatments."""
-        features = _spread_terms(features)[self.richness - 1]
-        levels = np.ones((len(features.covered), 1))
-        if self.by_first:
-            assert features.first_arms is not None
-            levels = np.hstack([levels, features.first_arms[:, None] == self.first_arms])
-        main, contrast = (np.hstack([levels, each]) for each in (features.main, features.contrast))
-        return replace(features, main=main, contrast=contrast, offset=None)
-
-    @property
-    def first_arms(self) -> Array:
-        return np.unique(np.asarray(self.step.sample.features.first_arms))
-
-    def distribution(self, fits: Fits, first: int, arm: int) -> TabulatedCdf:
-        """Of e, after these treatments."""
+    def _rows(self, first: int, arm: int) -> Array:
         sample = self.step.sample
         groups = [sample.used]
-        if self.by_arm:
+        if self.form.by_arm:
             groups.append(groups[-1] & (sample.arms == arm))
-        if self.by_first:
+        if self.form.first_arms:
             groups.append(groups[-1] & (sample.features.first_arms == first))
-        rows = next((each for each in groups[::-1] if each.sum() >= _LEAST_RESIDUALS), sample.used)
-        if self.log_variance is None:
-            resid = fits[self.step].response - self.step.fitted(fits)
-        else:
-            resid = self.log_variance.result(fits).standardized
-        return TabulatedCdf(resid[:, rows], fits.weights[:, rows])
+        return next((rows for rows in groups[::-1] if rows.sum() >= _LEAST_RESIDUALS), sample.used)
 
 
 def _spread_terms(features: Features) -> list[Features]:

@@ -1,15 +1,5 @@
-"""IQ-learning for thresholds and quantiles: the whole distribution of the outcome.
+"""IQ-learning for thresholds and quantiles: the steps behind the outcome's distribution."""
 
-With Y = m + Δₐ + σₐ·e under the second treatment a, and Fₐ the distribution function of its e,
-
-    P(Y ≤ y | h, a₁) = E Fₐ((y − m − Δₐ) / σₐ)
-
-over the paired standardised residuals of m, Δ and log σ². Inside the expectation, a is the best
-treatment for the target. If the noise is the same under all, that is the one with the best Δₐ
-(Linn, Laber and Stefanski, JASA 2017).
-"""
-
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -17,229 +7,156 @@ from typing import Any, Protocol
 import numpy as np
 
 from iqlearn.common import Array
-from iqlearn.core.least_squares import weighted_quantile
-from iqlearn.core.roots import TabulatedCdf, solve_increasing
-from iqlearn.core.steps import Fit, Fits, Linear, LinearStep, Response, Step, Terms, open_to
-from iqlearn.regimes.iq import densities
+from iqlearn.core.glm import GLMStep
+from iqlearn.core.groups import patterns
+from iqlearn.core.responses import Linear, Response
+from iqlearn.core.roots import solve_increasing
+from iqlearn.core.steps import Fit, Fits, RegressionStep, Step
+from iqlearn.core.weighted import weighted_quantile
+from iqlearn.evaluation.q_functions import Key, QFunction, open_to
+from iqlearn.regimes.iq import cdfs
+from iqlearn.regimes.iq.densities import Points, compressor
+from iqlearn.regimes.iq.interactive import InteractiveQFunction
+from iqlearn.regimes.iq.mixture import Mixture
 from iqlearn.regimes.iq.noise import NoiseModel
-from iqlearn.regimes.iq.q_function import InteractiveQFunction, MixedQFunction, VarianceStep
-from iqlearn.trial.eligibility import patterns
-
-_CHUNK_CELLS = 2**16
+from iqlearn.regimes.iq.roles import MAIN, MAIN_VARIANCE
+from iqlearn.regimes.iq.variance import Quantity, VarianceStep
 
 
 class Distribution(Protocol):
     @property
-    def steps(self) -> Sequence[Step]: ...
+    def regressions(self) -> Mapping[Key, RegressionStep]: ...
 
-    def cdf(self, fits: Fits, terms: Terms, y: Array, aim: Array | None) -> Array:
-        """(J, B, k): the chance of an outcome up to y, which is (B,).
-
-        A later treatment is chosen for the threshold ``aim`` or, without one, for the mean.
-        """
+    def predictor(self, fits: Fits) -> cdfs.Cdf: ...
 
 
 @dataclass(frozen=True)
-class ShiftedNoise:
-    """A regression's prediction plus its noise."""
-
+class RegressionDistribution:
+    key: Key
     noise: NoiseModel
 
     @property
-    def steps(self) -> Sequence[Step]:
-        return (self.noise.step,)
+    def regressions(self) -> Mapping[Key, RegressionStep]:
+        return {self.key: self.noise.step}
 
-    def cdf(self, fits: Fits, terms: Terms, y: Array, aim: Array | None) -> Array:
-        noise, features = self.noise, terms[self.noise.step]
-        values = y[:, None] - noise.step.predict(fits, features)
-        if noise.log_variance is not None:
-            values /= noise.log_variance.scale(fits, noise.variance_terms(features))
-        first_arms = np.asarray(
-            features.first_arms if noise.by_first else np.zeros(values.shape[2])
-        )
-        for first in np.unique(first_arms):
-            patients = first_arms == first
-            for arm, points in enumerate(values):
-                points[:, patients] = noise.distribution(fits, first, arm)(points[:, patients])
-        return np.asarray(values)
+    def predictor(self, fits: Fits) -> cdfs.Cdf:
+        mean = self.noise.step.predictor(fits)
+        return cdfs.RegressionCdf(self.key, mean, self.noise.fitted(fits))
 
 
 @dataclass(frozen=True)
-class _Option:
-    """A second treatment, whose Q-value is m + sign·contrast."""
+class MixedDistribution:
+    eligible: Distribution
+    ineligible: Distribution
+    mixture: Mixture
 
-    arm: int
-    contrast: VarianceStep | None = None
-    sign: int = 1
-    log_variance: VarianceStep | None = None
+    @property
+    def regressions(self) -> Mapping[Key, RegressionStep]:
+        return {**self.eligible.regressions, **self.mixture.regressions}
+
+    def predictor(self, fits: Fits) -> cdfs.Cdf:
+        parts = self.eligible.predictor(fits), self.ineligible.predictor(fits)
+        return cdfs.MixedCdf(*parts, self.mixture.predictor(fits))
 
 
 @dataclass(frozen=True)
-class _Pool:
-    """Patients with one first treatment and the same options, who lend their residuals."""
+class _PathRows:
+    """The patients on a path, whose residuals stand for its distribution, and their compression."""
 
-    first: int
+    path: cdfs.Path
     rows: Array
-    options: Sequence[_Option]
-    variances: Sequence[VarianceStep]
     cells: Any
 
 
 class PairedDistribution:
-    """Among the eligible, when second treatments are chosen from ``gains`` or else by ``rule``.
+    """Among the eligible, when the second treatments are the best or else the given ``arms``.
 
-    ``spread`` models m or, under a rule, the whole stage-2 Q-value.
+    ``spread`` is the variance of m or, under given arms, of the whole stage-2 Q-value.
     """
 
     def __init__(
         self,
         noise: NoiseModel,
         spread: VarianceStep,
+        q_function: InteractiveQFunction,
         fits: Fits,
-        *,
-        gains: InteractiveQFunction | None = None,
-        rule: Array | None = None,
+        arms: Array | None = None,
     ) -> None:
-        self._noise, self._spread, self._gains = noise, spread, gains
-        self._direction = gains.direction if gains else 1
+        self._noise, self._q = noise, q_function
+        self._is_normal = arms is None and q_function.density == "normal"
+        self.regressions = {**replace(q_function, mixture=None).regressions, MAIN_VARIANCE: spread}
+        self._quantities = {MAIN: Quantity(spread, MAIN, MAIN_VARIANCE)}
+        self._quantities |= {each.mean_key: each for each in q_function.contrasts.values()}
+        self._quantities |= _log_noise_variances(noise, spread)
         features = noise.step.sample.features
-        arms = range(len(features.coding))
-        self._log_variances: dict[int, VarianceStep] = {}
-        if noise.log_variance is not None:
-            terms = noise.log_variance.sample.features
-            mean_sample = spread.mean.sample
-            sample = mean_sample.on(replace(mean_sample.features, offset=None), mean_sample.used)
-            rows = spread.sample.on(spread.sample.features, spread.has_residual)
-            for arm in arms:
-                mean = LinearStep(
-                    sample, Response.of(Linear(noise.log_variance, terms.matrix(arm)))
-                )
-                self._log_variances[arm] = VarianceStep(rows, mean, False)
-        is_open = features.options if rule is None else rule[:, None] == arms
-        self._pools = [
-            pool
-            for first in range(len(spread.sample.features.coding))
-            for pool in self._pools_after(first, is_open, fits)
-        ]
+        is_open = features.options if arms is None else arms[:, None] == range(len(features.coding))
+        first_arms = range(len(spread.sample.features.coding))
+        self._paths = [path for arm in first_arms for path in self._paths_after(arm, is_open, fits)]
 
-    @property
-    def steps(self) -> Sequence[Step]:
-        return *(self._gains.steps if self._gains else [self._spread.mean]), self._spread
+    def predictor(self, fits: Fits) -> cdfs.Cdf:
+        paths = [each.path for each in self._paths]
+        keys = dict.fromkeys(key for path in paths for key in path.quantities)
+        quantities = {key: self._quantities[key].predictor(fits) for key in keys}
+        points, noise = [self._points(each, fits) for each in self._paths], self._noise.fitted(fits)
+        return cdfs.PairedCdf(quantities, paths, points, noise, self._q.direction)
 
-    def cdf(self, fits: Fits, terms: Terms, y: Array, aim: Array | None) -> Array:
-        terms = dict(terms)
-        for step in self._log_variances.values():
-            terms[step] = terms[self._spread]
-            terms[step.mean] = replace(terms[self._spread.mean], offset=None)
-        variances = dict.fromkeys(step for pool in self._pools for step in pool.variances)
-        centres = {step: step.mean.predict(fits, terms[step.mean]) for step in variances}
-        scales = {step: step.scale(fits, terms[step]) for step in variances}
-        totals: Array = np.zeros_like(centres[self._spread])
-        masses = np.zeros((*totals.shape[:2], 1))
-        for pool in self._pools:
-            first, (resid, weights) = pool.first, self._residuals(pool, fits)
-            masses[first, :, 0] += weights.sum(axis=1)
-            options = pool.options[:1] if self._noise.favours_no_arm else pool.options
-            noise = [self._noise.distribution(fits, first, each.arm) for each in options]
-            length = max(1, _CHUNK_CELLS // weights.size)
-            for start in range(0, totals.shape[2], length):
-                some = slice(start, start + length)
-                draws = {
-                    step: centres[step][first, :, some, None]
-                    + scales[step][first, :, some, None] * e[:, None]
-                    for step, e in zip(pool.variances, resid, strict=True)
-                }
-                below = self._chance_below(pool.options, noise, draws, y, aim)
-                totals[first, :, some] += (below @ weights[..., None])[..., 0]
-        return np.asarray(totals / np.maximum(masses, 1e-300))
-
-    def _chance_below(
-        self,
-        options: Sequence[_Option],
-        noise: Sequence[TabulatedCdf],
-        draws: Mapping[VarianceStep, Array],
-        y: Array,
-        aim: Array | None,
-    ) -> Array:
-        """(B, patients, donors), from draws of each modelled quantity of that shape."""
-        main = draws[self._spread]
-        best = np.maximum if self._direction > 0 else np.minimum
-        contrasts = [e.sign * draws[e.contrast] if e.contrast else np.zeros(1) for e in options]
-        if self._noise.favours_no_arm:
-            main += functools.reduce(best, contrasts)
-            return noise[0](np.subtract(y[:, None, None], main, out=main))
-
-        def chances(level: Array) -> Iterator[Array]:
-            for option, contrast, distribution in zip(options, contrasts, noise, strict=True):
-                needed = level[:, None, None] - main - contrast
-                if option.log_variance is not None:
-                    needed *= np.exp(-np.clip(draws[option.log_variance], -600, 600) / 2)
-                yield distribution(needed)
-
-        if aim is not None and np.array_equal(aim, y):
-            # Where larger is better, the best option has the least chance of falling below.
-            safest = np.minimum if self._direction > 0 else np.maximum
-            return np.asarray(functools.reduce(safest, chances(y)))
-        if aim is None:
-            merits = [np.broadcast_to(each, main.shape) for each in contrasts]
-        else:
-            merits = [-each for each in chances(aim)]
-        chosen = np.argmax(self._direction * np.array(merits), axis=0)
-        return np.asarray(np.take_along_axis(np.array(list(chances(y))), chosen[None], axis=0)[0])
-
-    def _pools_after(self, first: int, is_open: Array, fits: Fits) -> Iterator[_Pool]:
-        choice = self._gains.choices.get(first) if self._gains else None
-        modelled = [self._spread, *(choice.variances if choice else ())]
-        members = np.logical_and.reduce([each.has_residual for each in modelled])
-        rows = np.flatnonzero(members & (self._spread.sample.arms == first))
+    def _paths_after(self, first: int, is_open: Array, fits: Fits) -> Iterator[_PathRows]:
+        spread, pool = self._quantities[MAIN].variance, self._q.pools.get(first)
+        variances = [self._q.contrasts[arm].variance for arm in pool.arms] if pool else []
+        has_residuals = np.logical_and.reduce([step.has_residual for step in (spread, *variances)])
+        members = np.flatnonzero(has_residuals & (spread.sample.arms == first))
         # An infeasible treatment has a contrast of 0, which wins only if its noise can favour it.
-        group = np.zeros(len(rows)) if self._noise.favours_no_arm else patterns(is_open[rows])
-        for own in (rows[group == each] for each in np.unique(group)):
-            arms = np.flatnonzero(is_open[own].any(axis=0)).tolist()
-            options = [self._option(arm, choice is not None and len(arms) > 1) for arm in arms]
-            needed = [step for each in options for step in (each.contrast, each.log_variance)]
-            variances = list(dict.fromkeys([self._spread, *filter(None, needed)]))
-            resid = np.array([each.result(fits).standardized[0, own] for each in variances])
-            yield _Pool(first, own, options, variances, densities.compressor(resid))
+        is_pooled = self._noise.form.favours_no_arm
+        group = np.zeros(len(members)) if is_pooled else patterns(is_open[members])
+        for rows in (members[group == each] for each in np.unique(group)):
+            arms = np.flatnonzero(is_open[rows].any(axis=0)).tolist()
+            has_choice = pool is not None and len(arms) > 1
+            path = cdfs.Path(first, [self._option(arm, has_choice) for arm in arms])
+            yield _PathRows(path, rows, compressor(self._residuals(path, rows, fits).values[:, 0]))
 
-    def _option(self, arm: int, has_contrast: bool) -> _Option:
-        option = _Option(arm, log_variance=self._log_variances.get(arm))
-        if self._gains is None or not has_contrast:
+    def _option(self, arm: int, has_choice: bool) -> cdfs.Option:
+        log_variance = _noise_key(arm) if self._noise.log_variance else None
+        option = cdfs.Option(arm, log_variance=log_variance)
+        if not has_choice:
             return option
-        if len(self._gains.variances) == 1:
-            return replace(option, contrast=self._gains.variances[0], sign=1 if arm else -1)
-        return replace(option, contrast=self._gains.variances[self._gains.second_arms.index(arm)])
+        if len(self._q.contrasts) == 1:
+            return replace(option, contrast=self._q.contrasts[1].mean_key, sign=1 if arm else -1)
+        return replace(option, contrast=self._q.contrasts[arm].mean_key)
 
-    def _residuals(self, pool: _Pool, fits: Fits) -> tuple[Array, Array]:
-        """(quantities, B, donors) standardised residuals, and (B, donors) weights."""
-        resid = np.array([each.result(fits).standardized[:, pool.rows] for each in pool.variances])
-        weights = fits.weights[:, pool.rows]
-        is_whole_arm = sum(each.first == pool.first for each in self._pools) == 1
-        if self._gains and self._gains.density == "normal" and is_whole_arm:
-            resid = densities.normal_like(resid, weights)
-            return resid, np.ones(resid.shape[1:])
-        return densities.compress(pool.cells, resid, weights)
+    def _residuals(self, path: cdfs.Path, rows: Array, fits: Fits) -> Points:
+        resid = [self._quantities[key].standardized(fits, rows) for key in path.quantities]
+        return Points(np.array(resid), fits.weights[:, rows])
+
+    def _points(self, own: _PathRows, fits: Fits) -> Points:
+        residuals = self._residuals(own.path, own.rows, fits)
+        is_whole_arm = sum(each.path.first == own.path.first for each in self._paths) == 1
+        if self._is_normal and is_whole_arm:
+            return residuals.normal_like()
+        return residuals.compressed(own.cells).unlinked()
 
 
-@dataclass(frozen=True)
-class MixedDistribution:
-    eligible: Distribution
-    others: Distribution
-    mixture: MixedQFunction
+def _noise_key(arm: int) -> Key:
+    return Key("log noise variance", arm)
 
-    @property
-    def steps(self) -> Sequence[Step]:
-        return *self.eligible.steps, self.mixture.others, *filter(None, [self.mixture.chance])
 
-    def cdf(self, fits: Fits, terms: Terms, y: Array, aim: Array | None) -> Array:
-        others = self.others.cdf(fits, terms, y, aim)
-        gain = self.eligible.cdf(fits, terms, y, aim) - others
-        return np.asarray(others + self.mixture.shares(fits, terms, others.shape) * gain)
+def _log_noise_variances(noise: NoiseModel, spread: VarianceStep) -> dict[Key, Quantity]:
+    """Each second treatment's log σ², modelled on the terms of the main effect and its variance."""
+    if noise.log_variance is None:
+        return {}
+    main, features = spread.mean.sample, noise.log_variance.sample.features
+    for_means = main.on(replace(main.features, offset=None), main.used)
+    for_variances = spread.sample.on(spread.sample.features, spread.has_residual)
+    quantities = {}
+    for arm in range(len(features.coding)):
+        mean = GLMStep(for_means, Response.of(Linear(noise.log_variance, features.matrix(arm))))
+        variance = VarianceStep(for_variances, mean)
+        quantities[_noise_key(arm)] = Quantity(variance, MAIN, MAIN_VARIANCE, has_offset=False)
+    return quantities
 
 
 @dataclass(frozen=True, eq=False)
 class QuantileStep(Step):
-    """Its one coefficient is the best τ-quantile that a regime can reach."""
+    """Its one coefficient is the best τ-quantile: the y with mean minₐ P(Y ≤ y | h, a) = τ."""
 
     distribution: Distribution
     tau: float
@@ -252,30 +169,29 @@ class QuantileStep(Step):
     ) -> "QuantileStep":
         levels = np.array([tau / 2, (1 + tau) / 2])
         low, high = weighted_quantile(outcomes, np.ones(len(outcomes)), levels)
-        start = low, max(high, low + outcomes.std())
-        return cls(distribution.steps[0].sample, distribution, tau, direction, start)
+        return cls(distribution, tau, direction, (low, max(high, low + outcomes.std())))
 
     @property
     def inputs(self) -> Sequence[Step]:
-        return self.distribution.steps
+        return list(self.distribution.regressions.values())
 
     def fit(self, fits: Fits) -> Fit:
-        terms = {step: step.sample.features for step in self.distribution.steps}
-        weights = fits.weights * (open_to(terms).any(axis=1) & (self.sample.arms >= 0))
+        regressions, predictor = self.distribution.regressions, self.distribution.predictor(fits)
+        terms = {key: step.sample.features for key, step in regressions.items()}
+        weights = fits.weights * (open_to(terms).any(axis=1) & (regressions[MAIN].sample.arms >= 0))
         best = np.min if self.direction > 0 else np.max
 
         def cdf(y: Array) -> Array:
-            chances = best(self.distribution.cdf(fits, terms, y, aim=y), axis=0)
-            return np.asarray(np.average(chances, axis=1, weights=weights))
+            below = best(predictor.cdf(terms, y, aim=y), axis=0)
+            return np.asarray(np.average(below, axis=1, weights=weights))
 
-        low, high = (np.full(len(weights), each) for each in self.start)
-        root = solve_increasing(cdf, self.tau, low, high)
-        return Fit(np.zeros((1, 0)), root[:, None], np.zeros(len(root), dtype=bool))
+        low, high = (np.full(len(weights), end) for end in self.start)
+        return Fit.regular(solve_increasing(cdf, self.tau, low, high)[:, None])
 
 
 @dataclass(frozen=True)
-class ChanceQFunction:
-    """The chance of an outcome above the threshold or, with ``direction`` −1, below it.
+class ProbabilityQFunction(QFunction):
+    """The probability of an outcome above the threshold or, with ``direction`` −1, below it.
 
     Later treatments are chosen for the threshold ``aim`` or, without one, for the mean.
     """
@@ -286,19 +202,16 @@ class ChanceQFunction:
     aim: float | QuantileStep | None
 
     @property
-    def steps(self) -> Sequence[Step]:
-        return self.distribution.steps
+    def regressions(self) -> Mapping[Key, RegressionStep]:
+        return self.distribution.regressions
 
-    def level(self, fits: Fits) -> Array:
-        return _level(self.threshold, fits)
-
-    def q_values(self, fits: Fits, terms: Terms) -> Array:
-        aim = None if self.aim is None else _level(self.aim, fits)
-        below = self.distribution.cdf(fits, terms, self.level(fits), aim)
-        return 1 - below if self.direction > 0 else below
+    def predictor(self, fits: Fits) -> cdfs.ProbabilityPredictor:
+        aim = None if self.aim is None else level_of(self.aim, fits)
+        distribution, threshold = self.distribution.predictor(fits), level_of(self.threshold, fits)
+        return cdfs.ProbabilityPredictor(distribution, threshold, aim, self.direction)
 
 
-def _level(threshold: float | QuantileStep, fits: Fits) -> Array:
+def level_of(threshold: float | QuantileStep, fits: Fits) -> Array:
     if isinstance(threshold, QuantileStep):
         return fits[threshold].coef[:, 0]
     return np.full(len(fits.weights), threshold)

@@ -1,168 +1,243 @@
-"""IQ-learning, one checkable regression at a time."""
+"""Each of IQ-learning's regressions, fitted from the one that supplies its response."""
 
-from functools import cached_property
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, cast
 
 import numpy as np
 
-from iqlearn.common import OVERWHELMING, Array, warn
-from iqlearn.core.sklearn_steps import FlexibleStep
-from iqlearn.core.steps import Fits, LinearStep, LogisticStep, Response, Step
-from iqlearn.regimes.iq.q_function import contrast, main_effect
-from iqlearn.regimes.iq.stepwise import (
-    ContrastMeanResults,
-    EligibilityResults,
-    IneligibleResults,
-    MainEffectResults,
-    Model,
-    PerTreatment,
-    design_stage1,
-    prepare_regressor,
-    split_model,
-)
-from iqlearn.regimes.last_stage import LastStageResults
+from iqlearn.common import OVERWHELMING, Array
+from iqlearn.core.families import BINOMIAL
+from iqlearn.core.glm import GLMStep
+from iqlearn.core.groups import patterns
+from iqlearn.core.responses import Response
+from iqlearn.core.sklearn_steps import Regressor, RegressorStep, seeded_clone, takes_weights
+from iqlearn.core.steps import Fits, RegressionStep
+from iqlearn.evaluation.q_functions import Key, Q
+from iqlearn.regimes.backward import carried_residual
+from iqlearn.regimes.component import Component, FitOptions
+from iqlearn.regimes.iq import roles
+from iqlearn.regimes.iq.decomposition import NoSpread, contrast, main_effect
+from iqlearn.regimes.iq.model_options import Model, split_model
+from iqlearn.regimes.iq.variance import RegressorVarianceStep, VarianceStep, exact_arms
+from iqlearn.regimes.nonregular import Nonregularity
 from iqlearn.regimes.omission import find_omission
-from iqlearn.trial.eligibility import patterns
-from iqlearn.trial.stage_design import Regression
+from iqlearn.trial.outcome import reward_values
+from iqlearn.trial.patient_order import resampling_units
+from iqlearn.trial.stage_design import StageDesign, design_regression
+from iqlearn.trial.trial import Trial
+
+Reasons = Mapping[str, Array]
+_FOLDS = 5
 
 
-class Stage2Results(LastStageResults):
-    """The stage-2 regression, from which the stage-1 regressions are fitted."""
-
-    _step: LinearStep
-
-    def fit_main(self, model: Model) -> MainEffectResults:
-        """Regress the fitted main effect on a formula, which must hold the first treatment.
-
-        A stage-1 reward on the left of the formula is added to it. For a flexible fit, pass a pair
-        of the formula and a scikit-learn regressor.
-        """
-        main = self._fit_main(model)
-        if main._omission:
-            warn(main._omission.note)
-        return main
-
-    def _fit_main(self, model: Model) -> MainEffectResults:
-        formula, regressor = split_model(model, None)
-        self._check_losses()
-        group = self._eligible if self._design.history.skipped.any() else None
-        design = design_stage1("Main-effect model", self._design, formula, group, self._predicted)
-        response = main_effect(self._step) + Response(
-            design.reward.values if design.reward else 0.0
-        )
-        omission = find_omission(self._design, self._step, self._fits, design)
-        if omission or self._design.trial.settings.pseudo_outcome == "regret":
-            response += self._step.carried_residual([design.sample])
-        step = _mean_step(design, response, regressor)
-        return MainEffectResults(design, step, self._fits.branch(), (self,), group, omission)
-
-    def fit_contrast_mean(self, model: Model) -> Any:
-        """Regress the fitted contrast on a formula, or a pair of one and a scikit-learn regressor.
-
-        With more than two second treatments, the result maps each label to its regression.
-        """
-        formula, regressor = split_model(model, None)
-        labels, choices = self._design.treatment.labels, self._choices
-        if not choices.any():
-            raise ValueError("No patient has a choice of second treatments. Use QLearning.")
-        results = {}
-        for arm in np.flatnonzero(choices.any(axis=0))[len(labels) == 2 :]:
-            title = "Contrast-mean model" + f" for {labels[arm]}" * (len(labels) > 2)
-            group = None
-            if self._design.history.is_restricted:
-                first = self._design.trial.treatment(1).arms
-                group = {**self._eligible, "no such choice in their arm": choices[first, arm]}
-            design = design_stage1(
-                title, self._design, formula, group, self._predicted, is_main=False
-            )
-            step = _mean_step(design, contrast(self._step, arm), regressor)
-            results[labels[arm]] = ContrastMeanResults(
-                design, step, self._fits.branch(), (self,), group
-            )
-        return PerTreatment(results) if len(labels) > 2 else results[labels[1]]
-
-    def fit_ineligible(self, formula: str) -> IneligibleResults:
-        """Regress the outcome of the patients who were not randomised again on ``formula``."""
-        self._check_eligibility_declared("a model for the ineligible")
-        trial, group = (self._design.trial, {"eligible or unknown": self._design.history.skipped})
-        needs = {f"{trial.outcome.variable.label} missing": trial.outcome.present}
-        design = design_stage1("Model for the ineligible", self._design, formula, group, needs)
-        outcome = trial.outcome.values + (design.reward.values if design.reward else 0.0)
-        return IneligibleResults(
-            design, LinearStep(design.sample, Response(outcome)), Fits(self._fits.weights)
-        )
-
-    def fit_eligibility(self, formula: str) -> EligibilityResults:
-        """Model the chance of being randomised again, by logistic regression on ``formula``.
-
-        First treatments after which nobody or everybody was eligible need no model.
-        """
-        self._check_eligibility_declared("an eligibility model")
-        history, first = self._design.history, self._design.trial.treatment(1).arms
-        group = {
-            "eligibility unknown": history.eligible | history.skipped,
-            "certain in their arm": ~np.isin(first, list(self._certain)),
-        }
-        design = design_stage1("Eligibility model", self._design, formula, group, {}, is_main=False)
-        step = LogisticStep(design.sample, history.eligible)
-        return EligibilityResults(design, step, Fits(self._fits.weights))
-
-    def _check_eligibility_declared(self, model: str) -> None:
-        if self._design.treatment.eligible is None:
-            raise ValueError(
-                f"Without eligible=, everyone is randomised again: {model} has no use."
-            )
-
-    def _check_losses(self) -> None:
-        """Stage 1 pools the feasible sets, so unequal losses among them would tilt their mix."""
-        history, first = self._design.history, self._design.trial.treatment(1).arms
-        if not self._design.treatment.feasible or history.feasible is None:
-            return
-        from scipy.stats import fisher_exact
-
-        pattern, covered = patterns(history.feasible), self._design.sample.features.covered
-        arms = [history.can_choose & (first == arm) for arm in np.unique(first[first >= 0])]
-        groups = [(rows, pattern == each) for rows in arms for each in np.unique(pattern[rows])]
-        for rows, members in groups:
-            table = np.bincount(2 * members[rows] + covered[rows], minlength=4).reshape(2, 2)
-            if fisher_exact(table).pvalue < OVERWHELMING / len(groups):
-                raise ValueError(
-                    "The share of patients who lack a stage-2 covariate differs between feasible "
-                    "sets, which would bias IQ-learning's stage 1. QLearning allows for it."
-                )
-
-    @property
-    def _eligible(self) -> dict[str, Array]:
-        return self._design.history.needs
-
-    @property
-    def _predicted(self) -> dict[str, Array]:
-        return {"no stage-2 prediction": self._design.sample.features.covered}
-
-    @cached_property
-    def _choices(self) -> Array:
-        """(first arms, second arms): the options after each first treatment, if several."""
-        first, options = self._design.trial.treatment(1), self._design.sample.features.options
-        offered = np.array(
-            [(options.T & (first.arms == arm)).any(axis=1) for arm in range(len(first.labels))]
-        )
-        return np.asarray(offered & (offered.sum(axis=1, keepdims=True) > 1))
-
-    @property
-    def _certain(self) -> dict[int, float]:
-        """The chance of eligibility after each first treatment for which it is 0 or 1."""
-        first, history = self._design.trial.treatment(1), self._design.history
-        certain = {}
-        for arm in range(len(first.labels)):
-            members = (first.arms == arm) & (self._design.trial.base_weights > 0)
-            if not (history.eligible[members].any() and history.skipped[members].any()):
-                certain[arm] = float(history.eligible[members].any())
-        return certain
+def fit_outcome(trial: Trial, formula: str, options: FitOptions) -> Component:
+    if not trial.histories[1].eligible.any():
+        raise ValueError("Nobody was eligible at stage 2. IQLearning then fits stage 1 alone.")
+    design = design_regression("Stage-2 model", trial, 2, formula)
+    step = GLMStep(design.sample, Response(trial.outcome.values))
+    return Component(Q, design, step, Fits(trial.base_weights[None]), options)
 
 
-def _mean_step(design: Regression, response: Response, regressor: Any) -> Step:
+def fit_main(stage2: Component, model: Model) -> Component:
+    formula, regressor = split_model(model, None)
+    _check_losses(stage2.design)
+    history, pseudo_outcome = stage2.design.history, stage2.options.pseudo_outcome
+    group = history.needs if history.skipped.any() else None
+    design = _design("Main-effect model", stage2, formula, group, _predicted(stage2), is_q=True)
+    response = main_effect(stage2.step) + Response(reward_values(design.reward))
+    omission = None
+    if pseudo_outcome == "auto":
+        omission = find_omission(stage2.design, stage2.step, stage2.fits, design)
+    if omission or pseudo_outcome == "regret":
+        response += carried_residual(cast(GLMStep, stage2.step), [design.sample])
+    step = _mean_step(design, response, regressor, stage2.options)
+    return _after(
+        stage2, roles.MAIN, design, step, regressor=regressor, group=group, omission=omission
+    )
+
+
+def fit_contrast_means(stage2: Component, model: Model) -> list[Component]:
+    """One for each second treatment; for a pair, only that of the second level."""
+    formula, regressor = split_model(model, None)
+    history = stage2.design.history
+    offered, first = second_options(stage2), stage2.design.trial.treatment(1).arms
+    if not offered.any():
+        raise ValueError("No patient has a choice of second treatments. Use QLearning.")
+    components = []
+    for arm in modelled_arms(offered):
+        title = f"Contrast-mean model{_which(stage2.design.trial, arm)}"
+        group = None
+        if history.is_restricted:
+            group = {**history.needs, "no such choice in their arm": offered[first, arm]}
+        design = _design(title, stage2, formula, group, _predicted(stage2))
+        step = _mean_step(design, contrast(stage2.step, arm), regressor, stage2.options)
+        key = Key(roles.CONTRAST_MEAN, arm)
+        components.append(_after(stage2, key, design, step, regressor=regressor, group=group))
+    return components
+
+
+def fit_variance(mean: Component, model: Model = "~ 1") -> Component:
+    formula, regressor = split_model(model, mean.design.formula.text)
+    trial, arm = mean.design.trial, mean.key.arm
+    key = roles.MAIN_VARIANCE if arm is None else Key(roles.CONTRAST_VARIANCE, arm)
+    title = "Main-variance model" if arm is None else f"Contrast-variance model{_which(trial, arm)}"
+    group, exact = mean.group, exact_arms(mean.step, mean.fits)
+    if exact:
+        group = {**(group or {}), "no spread in their arm": ~np.isin(mean.step.sample.arms, exact)}
+    design = _design(title, mean, formula, group, {"no residual": mean.step.sample.used})
+    if () not in design.formula.terms:
+        raise ValueError(f"{title}: {formula!r} needs an intercept, which sets the scale.")
+    step = VarianceStep(design.sample, mean.step, exact_arms=exact)
+    if regressor is not None:
+        prepared = _prepare_regressor(regressor, design, mean.options)
+        step = RegressorVarianceStep(design.sample, mean.step, prepared, exact_arms=exact)
+    # The variance of a main effect has no kink.
+    pretests = []
+    if mean.source and arm is not None and len(trial.treatment(2).labels) == 2:
+        pretests.append(NoSpread(mean.source.step, step))
+    fits = mean.fits.branch()
+    return Component(
+        key,
+        design,
+        step,
+        fits,
+        mean.options,
+        source=mean,
+        scale="log variance",
+        default_method="m_out_of_n",
+        nonregularity=Nonregularity(pretests, contrast_terms=mean.nonregularity.contrast_terms),
+        has_coefficients=not step.result(fits).is_exact[0],
+        regressor=regressor,
+    )
+
+
+def fit_ineligible(stage2: Component, formula: str) -> Component:
+    _check_eligibility_declared(stage2, "a model for the ineligible")
+    outcome = stage2.design.trial.outcome
+    group = {"eligible or unknown": stage2.design.history.skipped}
+    needs = {f"{outcome.variable.label} missing": outcome.present}
+    design = _design("Model for the ineligible", stage2, formula, group, needs, is_q=True)
+    step = GLMStep(design.sample, Response(outcome.values + reward_values(design.reward)))
+    return Component(roles.INELIGIBLE, design, step, Fits(stage2.fits.weights), stage2.options)
+
+
+def fit_eligibility(stage2: Component, formula: str) -> Component:
+    _check_eligibility_declared(stage2, "an eligibility model")
+    trial, history = stage2.design.trial, stage2.design.history
+    group = {
+        "eligibility unknown": history.eligible | history.skipped,
+        "certain in their arm": ~np.isin(trial.treatment(1).arms, list(certain_eligibility(trial))),
+    }
+    design = _design("Eligibility model", stage2, formula, group, {})
+    step = GLMStep(design.sample, Response(history.eligible.astype(float)), BINOMIAL)
+    fits = Fits(stage2.fits.weights)
+    return Component(roles.ELIGIBILITY, design, step, fits, stage2.options, scale="log odds")
+
+
+def second_options(stage2: Component) -> Array:
+    """(first arms, second arms): the options after each first treatment, if there are several."""
+    first, options = stage2.design.trial.treatment(1), stage2.step.sample.features.options
+    arms = range(len(first.labels))
+    offered = np.array([(options.T & (first.arms == arm)).any(axis=1) for arm in arms])
+    return np.asarray(offered & (offered.sum(axis=1, keepdims=True) > 1))
+
+
+def modelled_arms(offered: Array) -> list[int]:
+    """The second arms that need a contrast, given the rows of ``second_options``."""
+    arms: list[int] = np.flatnonzero(offered.any(axis=0)).tolist()
+    return arms[1:] if offered.shape[1] == 2 else arms
+
+
+def certain_eligibility(trial: Trial) -> dict[int, float]:
+    """The probability of eligibility after each first treatment for which it is 0 or 1."""
+    first, history, certain = trial.treatment(1), trial.histories[1], {}
+    for arm in range(len(first.labels)):
+        members = (first.arms == arm) & (trial.base_weights > 0)
+        if not (history.eligible[members].any() and history.skipped[members].any()):
+            certain[arm] = float(history.eligible[members].any())
+    return certain
+
+
+def needs_eligibility_model(trial: Trial) -> bool:
+    return len(certain_eligibility(trial)) < len(trial.treatment(1).labels)
+
+
+def _after(
+    stage2: Component, key: Key, design: StageDesign, step: RegressionStep, **fields: Any
+) -> Component:
+    features = stage2.step.sample.features
+    kinks = Nonregularity(contrast_terms=features.size - features.main.shape[1])
+    fits = stage2.fits.branch()
+    return Component(key, design, step, fits, stage2.options, stage2, kinks, **fields)
+
+
+def _which(trial: Trial, arm: int) -> str:
+    labels = trial.treatment(2).labels
+    return f" for {labels[arm]}" if len(labels) > 2 else ""
+
+
+def _predicted(stage2: Component) -> Reasons:
+    return {"no stage-2 prediction": stage2.step.sample.features.covered}
+
+
+def _design(
+    title: str,
+    source: Component,
+    formula: str,
+    group: Reasons | None,
+    needs: Reasons,
+    *,
+    is_q: bool = False,
+) -> StageDesign:
+    """For a group, the terms are learned from every patient, as the fit must predict for all."""
+    trial = source.design.trial
+    design = design_regression(title, trial, 1, formula, None if group else needs, is_q=is_q)
+    return design.within(title, group, needs) if group else design
+
+
+def _mean_step(
+    design: StageDesign, response: Response, regressor: Any, options: FitOptions
+) -> RegressionStep:
     if regressor is None:
-        return LinearStep(design.sample, response)
+        return GLMStep(design.sample, response)
     if design.formula.offsets:
         raise ValueError(f"{design.title}: a regressor takes no offset. Make it a term.")
-    return FlexibleStep(design.sample, response, prepare_regressor(regressor, design))
+    return RegressorStep(design.sample, response, _prepare_regressor(regressor, design, options))
+
+
+def _prepare_regressor(model: Any, design: StageDesign, options: FitOptions) -> Regressor:
+    if design.trial.weights is not None and not takes_weights(model):
+        raise ValueError(
+            f"{design.title}: {model!r} takes no sample_weight, so it cannot use weights=."
+        )
+    units = resampling_units([design])
+    shuffled = np.random.default_rng(options.seed).permutation(len(units))
+    folds = shuffled[units.unit[units.rows]] % _FOLDS
+    has_intercept = () in design.formula.terms and len(design.names) > 1
+    first_column = 1 if has_intercept and getattr(model, "fit_intercept", True) else 0
+    model = seeded_clone(model, options.seed)
+    return Regressor(model, design.sample, units.rows, folds, first_column, options.n_jobs)
+
+
+def _check_eligibility_declared(stage2: Component, model: str) -> None:
+    if stage2.design.treatment.eligible is None:
+        raise ValueError(f"Without eligible=, everyone is randomised again: {model} has no use.")
+
+
+def _check_losses(stage2: StageDesign) -> None:
+    """Stage 1 pools the feasible sets, so unequal losses among them would tilt their mix."""
+    history, first = stage2.history, stage2.trial.treatment(1).arms
+    if not stage2.treatment.feasible or history.feasible is None:
+        return
+    from scipy.stats import fisher_exact
+
+    pattern, covered = patterns(history.feasible), stage2.sample.features.covered
+    arms = [history.can_choose & (first == arm) for arm in np.unique(first[first >= 0])]
+    groups = [(rows, pattern == each) for rows in arms for each in np.unique(pattern[rows])]
+    for rows, members in groups:
+        table = np.bincount(2 * members[rows] + covered[rows], minlength=4).reshape(2, 2)
+        if fisher_exact(table).pvalue < OVERWHELMING / len(groups):
+            raise ValueError(
+                "The share of patients who lack a stage-2 covariate differs between feasible "
+                "sets, which would bias IQ-learning's stage 1. QLearning allows for it."
+            )

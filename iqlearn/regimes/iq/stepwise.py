@@ -1,157 +1,57 @@
-"""The results of IQ-learning's stage-1 regressions."""
+"""The public views of IQ-learning's regressions, from each of which the next is fitted."""
 
-from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Generic
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Generic, TypeVar, cast
 
-import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array
-from iqlearn.core.bootstrap import resampling_units
-from iqlearn.core.sklearn_steps import FlexibleVarianceStep, Regressor, seeded_clone, takes_weights
-from iqlearn.formula.terms import terms_alone
-from iqlearn.regimes.intervals import Options
-from iqlearn.regimes.iq.q_function import VarianceFit, VarianceStep, exact_arms
-from iqlearn.regimes.omission import Omission
-from iqlearn.regimes.regression_results import RegressionResults, ResampledResults, Results
+from iqlearn.common import warn
+from iqlearn.regimes.component import Component
+from iqlearn.regimes.intervals import IntervalOptions
+from iqlearn.regimes.iq import regressions
+from iqlearn.regimes.iq.model_options import Model
+from iqlearn.regimes.iq.variance import VarianceFit
+from iqlearn.regimes.last_stage import LastStageResults
+from iqlearn.regimes.regression_results import RegressionResults, component_of
+from iqlearn.regimes.regression_tables import regression_section, residual_panels
 from iqlearn.reporting import diagnostics
+from iqlearn.reporting.canvas import Figure
 from iqlearn.reporting.summary import Summary
-from iqlearn.trial.stage_design import Regression, design_regression
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-# A formula; or a formula and a scikit-learn regressor; or a regressor alone, for default terms.
-Model = Any
-_FOLDS = 5
+Results = TypeVar("Results", bound=RegressionResults)
 
 
-def split_model(model: Model, default_formula: str | None) -> tuple[str, Any]:
-    """The formula, and the regressor or ``None``."""
-    if isinstance(model, str):
-        return model, None
-    formula, regressor = model if isinstance(model, tuple | list) else (None, model)
-    if formula is None and default_formula is not None:
-        formula = terms_alone(default_formula)
-    if not isinstance(formula, str) or not (regressor is None or hasattr(regressor, "predict")):
-        raise TypeError(
-            f"A model is a formula, or a pair of a formula and a regressor, not {model!r}."
-        )
-    return formula, regressor
+class VarianceResults(RegressionResults):
+    """The model for the log variance of the contrast or main effect, given the stage-1 terms.
 
-
-def prepare_regressor(model: Any, design: Regression) -> Regressor:
-    if design.trial.weights is not None and not takes_weights(model):
-        raise ValueError(
-            f"{design.title}: {model!r} takes no sample_weight, so it cannot use weights=."
-        )
-    units = resampling_units([design])
-    folds = np.random.default_rng(0).permutation(len(units))[units.unit[units.rows]] % _FOLDS
-    skips_intercept = (
-        () in design.formula.terms
-        and len(design.names) > 1
-        and getattr(model, "fit_intercept", True)
-    )
-    return Regressor(
-        seeded_clone(model),
-        design.sample,
-        units.rows,
-        folds,
-        int(skips_intercept),
-        design.trial.settings.n_jobs,
-    )
-
-
-class IneligibleResults(RegressionResults):
-    """The regression of the outcome on the stage-1 terms, among those not randomised again."""
-
-
-class EligibilityResults(RegressionResults):
-    """The logistic regression for being randomised again. ``params`` are log odds."""
-
-    def _table(self, options: Options) -> tuple[pd.DataFrame, str]:
-        table, note = super()._table(options)
-        if (self.fittedvalues - 0.5).abs().max() > 0.5 - 1e-6:
-            note += " Some chances are 0 or 1: predictions hold, but those log odds are infinite."
-        return table, f"Log odds. {note}"
-
-
-class VarianceResults(ResampledResults):
-    """The model for the log variance of the contrast, given the stage-1 terms.
-
-    ``params`` are on the scale of log σ². They are missing when the contrast is an exact function
+    ``params`` are on the scale of log σ². They are missing when the response is an exact function
     of the stage-1 terms, as there is then no variance to model.
     """
 
-    _step: VarianceStep
-
     @property
     def standardized_resid(self) -> "pd.Series[float]":
-        """The residuals of the contrast mean, divided by their fitted standard deviations."""
-        return self._by_row(self._fit.standardized[0])
-
-    @property
-    def _fit(self) -> VarianceFit:
-        return self._step.result(self._fits)
-
-    def _by_term(self, values: Array) -> "pd.Series[float]":
-        return super()._by_term(values + np.nan if self._fit.exact[0] else values)
-
-    def _residuals(self) -> diagnostics.Residuals:
-        return replace(super()._residuals(), is_log_square=True)
-
-    def _table(self, options: Options) -> tuple[pd.DataFrame, str]:
-        if self._fit.exact[0]:
-            note = "The stage-1 terms determine the response exactly, so its variance is zero."
-            return self._by_term(np.zeros(len(self._design.names))).to_frame("coef"), note
-        table, note = super()._table(options)
-        constant = f": the constant SD is {np.exp(self.params.iloc[0] / 2):.4g}"
-        return table, f"Log scale{constant * (len(table) == 1)}. {note}"
+        """The residuals of the mean model, divided by their fitted standard deviations."""
+        fit = cast(VarianceFit, self._component.fits[self._component.step])
+        return self._by_row(fit.standardized[0])
 
 
-@dataclass(frozen=True, repr=False, eq=False)
 class MeanResults(RegressionResults):
-    """A stage-1 regression whose residuals may have a model for their variance."""
-
-    _group: Mapping[str, Array] | None = None
+    """The regression of the fitted stage-2 main effect, or contrast, on the stage-1 terms."""
 
     def fit_variance(self, model: Model = "~ 1") -> VarianceResults:
         """Model the variance of the residuals, by regressing their log square.
 
-        ``model`` is a formula, a pair of a formula and a scikit-learn regressor, or a regressor
-        alone for this regression's terms.
+        Parameters
+        ----------
+        model : str, pair or regressor
+            A formula, a pair of a formula and a scikit-learn regressor, or a regressor alone for
+            this regression's terms.
+
+        Returns
+        -------
+        VarianceResults
         """
-        formula, regressor = split_model(model, self.formula)
-        title = self._design.title.replace("-mean", "-variance").replace("-effect", "-variance")
-        needs = {"no residual": self._design.sample.used}
-        group, exact = self._group, exact_arms(self._step, self._fits)
-        if exact:
-            group = {
-                **(group or {}),
-                "no spread in their arm": ~np.isin(self._design.sample.arms, exact),
-            }
-        design = design_stage1(title, self._design, formula, group, needs, is_main=False)
-        if () not in design.formula.terms:
-            raise ValueError(f"{title}: {formula!r} needs an intercept, which sets the scale.")
-        common = design.sample, self._step, isinstance(self, ContrastMeanResults)
-        step = VarianceStep(*common, exact_arms=exact)
-        if regressor is not None:
-            step = FlexibleVarianceStep(
-                *common, prepare_regressor(regressor, design), exact_arms=exact
-            )
-        return self._then(VarianceResults, design, step)
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class MainEffectResults(MeanResults):
-    """The regression of the fitted stage-2 main effect on the stage-1 terms."""
-
-    _omission: Omission | None = None
-
-
-class ContrastMeanResults(MeanResults):
-    """The regression of the fitted stage-2 contrast on the stage-1 terms."""
+        return VarianceResults(regressions.fit_variance(self._component, model))
 
 
 class PerTreatment(Mapping[Hashable, Results], Generic[Results]):
@@ -160,8 +60,8 @@ class PerTreatment(Mapping[Hashable, Results], Generic[Results]):
     A treatment's contrast is its Q-value less the mean over the patient's feasible treatments.
     """
 
-    def __init__(self, results: Mapping[Hashable, Results]) -> None:
-        self._results = dict(results)
+    def __init__(self, _results: Mapping[Hashable, Results]) -> None:
+        self._results = dict(_results)
 
     def __getitem__(self, label: Hashable) -> Results:
         return self._results[label]
@@ -178,43 +78,124 @@ class PerTreatment(Mapping[Hashable, Results], Generic[Results]):
     @property
     def params(self) -> pd.DataFrame:
         """One column of coefficients for each treatment."""
-        return pd.DataFrame({label: each.params for label, each in self.items()})
+        return pd.DataFrame({label: results.params for label, results in self.items()})
 
     def fit_variance(
-        self: "PerTreatment[ContrastMeanResults]", model: Model = "~ 1"
+        self: "PerTreatment[MeanResults]", model: Model = "~ 1"
     ) -> "PerTreatment[VarianceResults]":
-        """Model the variance of each contrast."""
-        return PerTreatment({label: each.fit_variance(model) for label, each in self.items()})
+        """Model the variance of each contrast.
+
+        Parameters
+        ----------
+        model : str, pair or regressor
+            As in :meth:`MeanResults.fit_variance`.
+
+        Returns
+        -------
+        PerTreatment
+        """
+        return PerTreatment({label: mean.fit_variance(model) for label, mean in self.items()})
 
     def summary(self, alpha: float = 0.05) -> Summary:
-        """The coefficient table of each."""
-        options = Options(alpha, "m_out_of_n")
-        return Summary("Contrast models", [each._section(options) for each in self.values()])
+        """The coefficient table of each.
 
-    def plot_diagnostics(self) -> "Figure":
-        """The four residual panels of each, one row each."""
-        return diagnostics.plot_residuals([each._residuals() for each in self.values()])
+        Parameters
+        ----------
+        alpha : float
+            One less the confidence level.
+
+        Returns
+        -------
+        Summary
+        """
+        options = IntervalOptions(alpha, "m_out_of_n")
+        sections = [regression_section(component_of(each), options) for each in self.values()]
+        return Summary("Contrast models", sections)
+
+    def plot_diagnostics(self) -> Figure:
+        """The four residual panels of each, one row each.
+
+        Returns
+        -------
+        Figure
+        """
+        panels = [residual_panels(component_of(results)) for results in self.values()]
+        return diagnostics.plot_residuals(panels)
 
 
-def design_stage1(
-    title: str,
-    source: Regression,
-    formula: str,
-    group: Mapping[str, Array] | None,
-    needs: Mapping[str, Array],
-    *,
-    is_main: bool = True,
-) -> Regression:
-    """For a group, the terms are learned from every patient, as the fit must predict for all."""
-    own = None if group else needs
-    design = design_regression(
-        title,
-        source.trial,
-        1,
-        formula,
-        own,
-        needs_treatment=is_main,
-        takes_reward=is_main,
-        takes_offset=is_main,
-    )
-    return design.within(title, group, needs) if group else design
+class Stage2Results(LastStageResults):
+    """IQ-learning's stage-2 regression, from which the stage-1 regressions are fitted."""
+
+    def fit_main(self, model: Model) -> MeanResults:
+        """Regress the fitted main effect on the stage-1 terms.
+
+        Parameters
+        ----------
+        model : str or pair
+            A formula that holds the first treatment, or a pair of one and a scikit-learn regressor.
+            A stage-1 reward on its left is added to the main effect.
+
+        Returns
+        -------
+        MeanResults
+        """
+        main = regressions.fit_main(self._component, model)
+        if main.omission:
+            warn(main.omission.note)
+        return MeanResults(main)
+
+    def fit_contrast_mean(self, model: Model) -> MeanResults | PerTreatment[MeanResults]:
+        """Regress the fitted contrast on the stage-1 terms.
+
+        Parameters
+        ----------
+        model : str or pair
+            A formula, or a pair of one and a scikit-learn regressor.
+
+        Returns
+        -------
+        MeanResults or PerTreatment
+            The latter with more than two second treatments.
+        """
+        means = regressions.fit_contrast_means(self._component, model)
+        return view_of_contrasts(MeanResults, means)
+
+    def fit_ineligible(self, formula: str) -> RegressionResults:
+        """Regress the outcome of the patients who were not randomised again.
+
+        Parameters
+        ----------
+        formula : str
+            The stage-1 terms, with the same reward as the main model.
+
+        Returns
+        -------
+        RegressionResults
+        """
+        return RegressionResults(regressions.fit_ineligible(self._component, formula))
+
+    def fit_eligibility(self, formula: str) -> RegressionResults:
+        """Model the probability of being randomised again, by logistic regression.
+
+        First treatments after which nobody or everybody was eligible need no model.
+
+        Parameters
+        ----------
+        formula : str
+            The stage-1 terms.
+
+        Returns
+        -------
+        RegressionResults
+            Its ``params`` are log odds.
+        """
+        return RegressionResults(regressions.fit_eligibility(self._component, formula))
+
+
+def view_of_contrasts(
+    view: type[Results], components: Sequence[Component]
+) -> Results | PerTreatment[Results]:
+    if len(components) == 1:
+        return view(components[0])
+    labels = components[0].design.trial.treatment(2).labels
+    return PerTreatment({labels[cast(int, each.key.arm)]: view(each) for each in components})

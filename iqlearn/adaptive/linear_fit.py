@@ -1,0 +1,41 @@
+"""The record of a linear model on adaptively collected data, which the results only view."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from iqlearn.adaptive.collection import Collection
+from iqlearn.adaptive.covariance import LargestVariance
+from iqlearn.common import Array
+from iqlearn.core.estimates import Estimates
+
+
+@dataclass(frozen=True)
+class LinearFit:
+    """``leverage`` is in the order of collection."""
+
+    title: str
+    data: Collection
+    names: list[str]
+    coef: Array
+    error: LargestVariance
+    leverage: Array
+    is_known: Array | bool = True
+
+    @cached_property
+    def estimates(self) -> Estimates:
+        return Estimates(self.names, self.coef, self.error, self.is_known)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DebiasedFit(LinearFit):
+    """Each of the ``notes`` maps to the coefficients that it is about.
+
+    ``least_squares_margin`` is half the width of their 95% intervals, where least squares exists.
+    """
+
+    naive: LinearFit
+    cov_type: str
+    method: Sequence[str]
+    notes: Mapping[str, Sequence[str]]
+    least_squares_margin: Array | None = None

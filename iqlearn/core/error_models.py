@@ -1,0 +1,185 @@
+"""How estimates err: by standard errors, by a covariance, or as their resamples do."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from iqlearn.common import Array, check_alpha
+from iqlearn.core.distributions import hotelling, quadratic_form, t_critical, t_pvalue, whitener
+
+
+class JointTest(NamedTuple):
+    """Wald's test, on the scale of F."""
+
+    statistic: float
+    df_num: int
+    df_denom: float
+    pvalue: float
+
+
+class ErrorModel(ABC):
+    """The distribution of θ̂ − θ. Unless a subclass says otherwise, t with ``df``."""
+
+    df: Any
+
+    @abstractmethod
+    def standard_errors(self) -> Array: ...
+
+    def limits(self, values: Array, alpha: float) -> tuple[Array, Array]:
+        margin = t_critical(self.df, alpha) * self.standard_errors()
+        return values - margin, values + margin
+
+    def pvalues(self, values: Array) -> Array:
+        """Two-sided, against zero. They are missing where there is no error."""
+        errors = self.standard_errors()
+        return np.asarray(t_pvalue(self.df, values / np.where(errors > 0, errors, np.nan)))
+
+
+@dataclass(frozen=True)
+class StandardErrors(ErrorModel):
+    """For estimates that are too many for a covariance, such as a million Q-values."""
+
+    errors: Array
+    df: Any
+
+    def standard_errors(self) -> Array:
+        return self.errors
+
+
+class JointErrorModel(ErrorModel):
+    """One that also knows how a vector's errors go together."""
+
+    @abstractmethod
+    def covariance(self) -> Array: ...
+
+    @abstractmethod
+    def combined(self, matrix: Array) -> "JointErrorModel":
+        """That of Rθ̂."""
+
+    def standard_errors(self) -> Array:
+        return np.asarray(np.sqrt(np.diag(self.covariance())))
+
+    def joint_test(self, values: Array) -> JointTest:
+        """That all are zero: θ̂ᵀV⁻θ̂ / q against F(q, df), for V of rank q."""
+        return f_test(values, self.covariance(), float(self.df))
+
+
+@dataclass(frozen=True)
+class Covariance(JointErrorModel):
+    """G·V·Gᵀ, for ``base`` V in well-scaled coordinates and the ``gradient`` G in them."""
+
+    base: Array
+    gradient: Array
+    df: float
+    is_clustered: bool = False
+
+    @classmethod
+    def of(cls, matrix: Array, df: float) -> "Covariance":
+        return cls(matrix, np.eye(len(matrix)), df)
+
+    def covariance(self) -> Array:
+        # In an exact fit, a term that the response does not hold has a variance of exactly 0.
+        rounding = 1e-14 * np.trace(self.base) * np.sum(self.gradient**2, axis=1)
+        varies = quadratic_form(self.gradient, self.base) > rounding
+        return np.asarray(self.gradient @ self.base @ self.gradient.T * np.outer(varies, varies))
+
+    def combined(self, matrix: Array) -> "Covariance":
+        return replace(self, gradient=matrix @ self.gradient)
+
+    def joint_test(self, values: Array) -> JointTest:
+        test = super().joint_test(values)
+        if not self.is_clustered:
+            return test
+        # V comes from a few sums, which F(q, df) would overlook, and so reject too often.
+        if len(values) > self.df:
+            raise ValueError("The clusters are too few to test so many combinations at once.")
+        ratio, df = hotelling(test.statistic * test.df_num, test.df_num, self.df)
+        return JointTest(ratio, test.df_num, df, float(special.fdtrc(test.df_num, df, ratio)))
+
+
+@dataclass(frozen=True)
+class Resamples(JointErrorModel):
+    """The ``errors`` θ* − θ̂ of each resample, along the first axis.
+
+    With l and u their α/2 and 1 − α/2 quantiles, the ``interval`` is [θ̂ − u, θ̂ − l] if "basic",
+    [θ̂ + l, θ̂ + u] if "percentile", and θ̂ ± the 1 − α quantile of their size if "symmetric".
+    ``fraction`` is m/n for resamples of m out of n. It scales the covariance, but no interval.
+    """
+
+    errors: Array
+    interval: Literal["basic", "percentile", "symmetric", "wald"]
+    df: float
+    fraction: float = 1.0
+
+    def standard_errors(self) -> Array:
+        return np.asarray(self.errors.std(axis=0, ddof=1) * np.sqrt(self.fraction))
+
+    def covariance(self) -> Array:
+        return np.asarray(np.atleast_2d(np.cov(self.errors.T)) * self.fraction)
+
+    def combined(self, matrix: Array) -> "Resamples":
+        return replace(self, errors=self.errors @ matrix.T)
+
+    def limits(self, values: Array, alpha: float) -> tuple[Array, Array]:
+        check_alpha(alpha)
+        if self.interval == "wald":
+            return super().limits(values, alpha)
+        if self.interval == "symmetric":
+            margin = resample_quantile(np.abs(self.errors), 1 - alpha)
+            return values - margin, values + margin
+        low, high = resample_quantile(self.errors, [alpha / 2, 1 - alpha / 2])
+        if self.interval == "percentile":
+            return values + low, values + high
+        return values - high, values - low
+
+    def pvalues(self, values: Array) -> Array:
+        """The least alpha at which the interval leaves out zero."""
+        if self.interval == "wald":
+            return super().pvalues(values)
+        if self.interval == "symmetric":
+            beyond = np.sum(np.abs(self.errors) >= np.abs(values), axis=0)
+        else:
+            errors = -self.errors if self.interval == "percentile" else self.errors
+            beyond = np.minimum(np.sum(errors >= values, axis=0), np.sum(errors <= values, axis=0))
+        return np.asarray(np.minimum((1 + beyond) * self.least_pvalue, 1))
+
+    @property
+    def least_pvalue(self) -> float:
+        tails = 1 if self.interval == "symmetric" else 2
+        return tails / (len(self.errors) + 1)
+
+    def joint_test(self, values: Array) -> JointTest:
+        """The p-value is the share of resamples whose errors lie further out than θ̂ does."""
+        test = super().joint_test(values)
+        if self.interval == "wald":
+            return test
+        if test.df_num == 1:
+            return test._replace(pvalue=float(self.pvalues(values).min()))
+        # As a basic interval does, it takes the resamples' bias for that of the estimate.
+        bias = 0 if self.interval == "symmetric" else self.errors.mean(axis=0)
+        whiten = _scaled_whitener(self.covariance())
+        distances = np.linalg.norm((self.errors - bias) @ whiten, axis=1)
+        beyond = np.sum(distances >= np.linalg.norm((values - bias) @ whiten))
+        return test._replace(pvalue=float((1 + beyond) / (len(distances) + 1)))
+
+
+def resample_quantile(draws: Array, level: float | list[float]) -> Any:
+    """The (B + 1)·level-th smallest of B draws, which a new draw falls below that often."""
+    return np.quantile(draws, level, axis=0, method="weibull")
+
+
+def f_test(values: Array, covariance: Array, df: float) -> JointTest:
+    whitened = values @ _scaled_whitener(covariance)
+    statistic, rank = float(np.mean(whitened**2)), len(whitened)
+    return JointTest(statistic, rank, df, float(special.fdtrc(rank, df, statistic)))
+
+
+def _scaled_whitener(covariance: Array) -> Array:
+    """Through the correlations, so that the rank does not depend on units."""
+    sd = np.sqrt(np.diag(covariance))
+    if not (sd > 0).all():
+        raise ValueError("A combination has no standard error, so it cannot be tested.")
+    return np.asarray(whitener(covariance / np.outer(sd, sd)) / sd[:, None])

@@ -1,0 +1,38 @@
+"""Rows that fall into groups: strata, arms and clusters."""
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from iqlearn.common import Array
+
+
+def patterns(*columns: Array) -> Array:
+    """A number for each distinct row of some integer or boolean columns."""
+    frame = pd.DataFrame(np.column_stack(columns))
+    return frame.groupby(list(frame.columns)).ngroup().to_numpy()
+
+
+def is_constant_within(values: Array, groups: Array) -> bool:
+    return len(np.unique(patterns(groups, values))) == len(np.unique(groups))
+
+
+def indicators(groups: Array) -> Array:
+    """(n, G): a column of 0 and 1 for each distinct value."""
+    return np.asarray(groups[:, None] == np.unique(groups), dtype=float)
+
+
+def crossed(columns: Array, groups: Array) -> Array:
+    """A copy of the columns for each group, zero outside it."""
+    return np.hstack([columns * is_member[:, None] for is_member in indicators(groups).T])
+
+
+def membership(clusters: Array) -> "sparse.csr_array[np.float64]":
+    """The matrix that sums rows by cluster."""
+    return sparse.csr_array((np.ones(len(clusters)), (clusters, np.arange(len(clusters)))))
+
+
+def cluster_sums(values: Array, clusters: Array) -> Array:
+    """(clusters, k), for those that have a row."""
+    numbers = np.unique(clusters, return_inverse=True)[1]
+    return np.asarray(membership(numbers) @ values)

@@ -1,0 +1,136 @@
+"""A stage's Q-function, as values and intervals need it, whichever method supplies it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from iqlearn.common import Array
+from iqlearn.core.distributions import quadratic_form
+from iqlearn.core.features import Features
+from iqlearn.core.sandwich import coefficient_covariance
+from iqlearn.core.steps import Fits, Predictor, RegressionStep, is_batched
+
+
+class Key(NamedTuple):
+    """Which of a stage's regressions: its role, and the later treatment that it is for, if any."""
+
+    role: str
+    arm: int | None = None
+
+
+# The key of a regression that is itself a Q-function.
+Q = Key("Q")
+# Some patients' terms, in each of a stage's regressions.
+Terms = Mapping[Key, Features]
+
+
+def take(terms: Terms, rows: Array | slice) -> Terms:
+    return {key: features[rows] for key, features in terms.items()}
+
+
+def open_to(terms: Terms) -> Array:
+    """(k, J): the treatments for which each patient has a Q-value."""
+    return np.asarray(np.logical_and.reduce([each.options.T for each in terms.values()]).T)
+
+
+class QPredictor(Protocol):
+    """All that B fits of a Q-function need to predict. It holds no patient rows."""
+
+    def q_values(self, terms: Terms) -> Array:
+        """(J, B, k): the Q-value of each treatment, under each fit, for k patients."""
+
+
+class DeltaMethod(ABC):
+    """The errors of some ``contrasts`` (quantities, J) of each patient's Q-values."""
+
+    @abstractmethod
+    def variances(self, terms: Terms, contrasts: Array) -> Array:
+        """(k, quantities)."""
+
+    def draw(
+        self, terms: Terms, contrasts: Array, size: int, rng: np.random.Generator
+    ) -> Array | None:
+        """(size, k, quantities) joint draws of the errors, if their covariances are known too."""
+        return None
+
+
+class QFunction(ABC):
+    @property
+    @abstractmethod
+    def regressions(self) -> Mapping[Key, RegressionStep]:
+        """Those whose terms it needs of a patient."""
+
+    @abstractmethod
+    def predictor(self, fits: Fits) -> QPredictor: ...
+
+    def delta_method(self, fits: Fits, cov_type: str) -> DeltaMethod | None:
+        """Without one, a Wald interval takes its standard error from resamples."""
+        return None
+
+    @property
+    def steps(self) -> Sequence[RegressionStep]:
+        return list(self.regressions.values())
+
+    @property
+    def is_batched(self) -> bool:
+        return is_batched(self.steps)
+
+    @property
+    def training_terms(self) -> Terms:
+        return {key: step.sample.features for key, step in self.regressions.items()}
+
+
+@dataclass(frozen=True)
+class RegressionQFunction(QFunction):
+    """A Q-function that is one regression."""
+
+    step: RegressionStep
+
+    @property
+    def regressions(self) -> Mapping[Key, RegressionStep]:
+        return {Q: self.step}
+
+    def predictor(self, fits: Fits) -> QPredictor:
+        return _RegressionPredictor(self.step.predictor(fits))
+
+    def delta_method(self, fits: Fits, cov_type: str) -> DeltaMethod | None:
+        covariance = coefficient_covariance(self.step, fits, cov_type)
+        if covariance is None or self.step.gradient(fits, self.step.sample.features[:1], 0) is None:
+            return None
+        return _RegressionDelta(self.step, fits, covariance.base)
+
+
+@dataclass(frozen=True)
+class _RegressionPredictor:
+    regression: Predictor
+
+    def q_values(self, terms: Terms) -> Array:
+        return self.regression.predict(terms[Q])
+
+
+@dataclass(frozen=True)
+class _RegressionDelta(DeltaMethod):
+    """gᵀVg, with the ``covariance`` V and the gradient g both in the regression's basis."""
+
+    step: RegressionStep
+    fits: Fits
+    covariance: Array
+
+    def variances(self, terms: Terms, contrasts: Array) -> Array:
+        return quadratic_form(self._gradient(terms, contrasts), self.covariance)
+
+    def draw(self, terms: Terms, contrasts: Array, size: int, rng: np.random.Generator) -> Array:
+        errors = rng.multivariate_normal(np.zeros(len(self.covariance)), self.covariance, size)
+        return np.moveaxis(self._gradient(terms, contrasts) @ errors.T, -1, 0)
+
+    def _gradient(self, terms: Terms, contrasts: Array) -> Array:
+        """(k, quantities, p)."""
+        to_coef = self.step.sample.solver.to_coef
+        by_arm = [
+            np.asarray(self.step.gradient(self.fits, terms[Q], arm)) @ to_coef
+            for arm in range(contrasts.shape[1])
+        ]
+        return np.moveaxis(np.tensordot(contrasts, by_arm, axes=1), 0, 1)

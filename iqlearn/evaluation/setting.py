@@ -1,0 +1,142 @@
+"""What the values of all policies in one trial share: its patients, propensities and dropout."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from iqlearn.common import Array, NotEstimableError, check_choice, count, quote
+from iqlearn.core.bootstrap import Units
+from iqlearn.core.features import Features
+from iqlearn.evaluation.targets import Target, Threshold, describe_scale
+from iqlearn.trial.assignment import describe_propensity, read_propensities
+from iqlearn.trial.censoring import trace_courses
+from iqlearn.trial.future import future_columns
+from iqlearn.trial.outcome import Outcome, TotalOutcome
+from iqlearn.trial.patient_order import resampling_units
+from iqlearn.trial.stage_design import StageDesign
+from iqlearn.trial.trial import Trial
+
+METHODS = {
+    "aipw": "augmented inverse-probability weighting",
+    "ipw": "inverse-probability weighting",
+    "plugin": "plug-in, which trusts the Q-functions entirely",
+}
+_NO_PROPENSITY = 1e-6
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """The ``patients`` whom a value averages over, and what it measures of them."""
+
+    trial: Trial
+    units: Units
+    patients: Array
+    outcome: TotalOutcome
+    scale: str
+
+    def paired_with(self, other: "Cohort") -> "Cohort":
+        if self.scale != other.scale:
+            raise ValueError(f"These values have different scales: {self.scale}; {other.scale}.")
+        if not self.trial.has_patients_of(other.trial):
+            raise ValueError(
+                "A paired difference needs two values on the same patients: the same rows in the "
+                "same order, with the same clusters and weights."
+            )
+        if self.outcome.differs_from(other.outcome):
+            raise ValueError(
+                f"These are values of different outcomes: {self.outcome.label!r} and "
+                f"{other.outcome.label!r} differ for some patients."
+            )
+        patients = self.patients | other.patients
+        for units in (self.units, other.units):
+            if units.in_play[patients].all():
+                return replace(self, units=units, patients=patients)
+        return replace(self, units=self.trial.units(np.flatnonzero(patients)), patients=patients)
+
+
+class Evaluation:
+    """``designs`` holds each stage's terms, on which dropout may depend, and ``rewards`` its gain.
+
+    A patient counts at a stage who has the terms of all its designs. ``units`` may be given, for
+    several evaluations to share their folds.
+    """
+
+    def __init__(
+        self,
+        trial: Trial,
+        designs: Sequence[Sequence[StageDesign]],
+        rewards: Sequence[Outcome | None],
+        method: str,
+        propensity: Any = None,
+        target: Target = None,
+        units: Units | None = None,
+    ) -> None:
+        check_choice("method", method, METHODS)
+        self.trial, self.designs, self.rewards = trial, designs, rewards
+        self.method, self.target = method, target
+        self.features = [_shared_features(stage) for stage in designs]
+        self.propensities = read_propensities(trial, propensity, rewards)
+        self.courses = trace_courses(trial, self.features, rewards, self.propensities)
+        self.patients = self.courses[0].is_at_risk
+        last_first = [design for stage in reversed(designs) for design in stage]
+        self.units = units or resampling_units(last_first, rows_in_play(designs))
+        scale = describe_scale(target, trial.direction)
+        self.cohort = Cohort(trial, self.units, self.patients, TotalOutcome.of(rewards), scale)
+        self.notes = [f"Method: {METHODS[method]}"]
+        if method != "plugin":
+            self.notes.append(f"Propensities: {describe_propensity(propensity)}")
+
+    @property
+    def direction(self) -> int:
+        """+1 if larger values are better."""
+        return 1 if isinstance(self.target, Threshold) else self.trial.direction
+
+    def future(self, stage: int) -> dict[Hashable, str]:
+        """The columns that a rule may not read at a stage."""
+        return future_columns(self.trial, self.designs, self.rewards, stage)
+
+    def check_positivity(self, arms: Sequence[Array]) -> None:
+        """Each stage's arm must be possible for every patient who had followed them so far."""
+        following = self.patients.copy()
+        for stage, (course, features) in enumerate(zip(self.courses, self.features, strict=True)):
+            rows = np.flatnonzero(following & course.is_at_risk)
+            following &= ~course.is_at_risk | (course.arms == arms[stage])
+            if features is None:
+                continue
+            treatment, wanted = self.trial.treatments[stage], arms[stage][rows]
+            if absent := np.count_nonzero(wanted < 0):
+                raise ValueError(
+                    f"The rule for {treatment.name!r} gives {count(absent, 'patient')} none of "
+                    f"{quote(treatment.labels)}."
+                )
+            faults = {"outside their feasible set": ~features.options[rows, wanted]}
+            if self.method != "plugin":
+                propensities = self.propensities[stage][rows, wanted]
+                faults["with a propensity of zero"] = propensities < _NO_PROPENSITY
+            for cause, is_faulty in faults.items():
+                if is_faulty.any():
+                    labels = quote(treatment.labels[arm] for arm in np.unique(wanted[is_faulty]))
+                    raise NotEstimableError(
+                        f"The regime gives {count(is_faulty.sum(), 'patient')} a treatment "
+                        f"{cause}: {treatment.name!r} = {labels}. No patient like them followed "
+                        "it, so its value is unknown."
+                    )
+
+
+def rows_in_play(designs: Sequence[Sequence[StageDesign]]) -> Array:
+    """Those that count at stage 1, or that some design uses."""
+    first = designs[0][0]
+    has_terms = np.logical_and.reduce([design.sample.features.covered for design in designs[0]])
+    entered = has_terms & (first.sample.arms >= 0) & (first.trial.base_weights > 0)
+    used = [design.sample.used for stage in designs for design in stage]
+    return np.asarray(np.logical_or.reduce([entered, *used]))
+
+
+def _shared_features(designs: Sequence[StageDesign]) -> Features | None:
+    """The terms of a stage's first design, for the rows that have those of every design."""
+    if not designs:
+        return None
+    covered = np.logical_and.reduce([design.sample.features.covered for design in designs])
+    return replace(designs[0].sample.features, covered=covered)

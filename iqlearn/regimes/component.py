@@ -1,0 +1,130 @@
+"""The record of one fitted regression in a regime."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from iqlearn.common import Array
+from iqlearn.core.bootstrap import Units
+from iqlearn.core.error_models import JointErrorModel
+from iqlearn.core.estimates import Estimates
+from iqlearn.core.least_squares import is_exact_fit
+from iqlearn.core.steps import Fits, RegressionStep
+from iqlearn.evaluation.q_functions import Key
+from iqlearn.regimes.estimands import Coefficients
+from iqlearn.regimes.intervals import IntervalOptions, Resampling
+from iqlearn.regimes.nonregular import Nonregularity
+from iqlearn.regimes.omission import Omission
+from iqlearn.trial.patient_order import resampling_units
+from iqlearn.trial.stage_design import StageDesign
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    """The options that every regression of one fit shares."""
+
+    cov_type: str
+    pseudo_outcome: str
+    n_jobs: int | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Component:
+    """It is fitted when it is made.
+
+    Attributes
+    ----------
+    source
+        The regression that supplies its response.
+    default_method
+        Of its intervals and standard errors.
+    has_coefficients
+        False for the variance of a response that has none.
+    regressor
+        The scikit-learn regressor, as it was given.
+    group
+        The rows that it is confined to, by the reason for leaving out the others.
+    omission
+        Its terms that the source should not have left out.
+    """
+
+    key: Key
+    design: StageDesign
+    step: RegressionStep
+    fits: Fits
+    options: FitOptions
+    source: "Component | None" = None
+    nonregularity: Nonregularity = field(default_factory=Nonregularity)
+    default_method: str = "wald"
+    scale: Literal["outcome", "log odds", "log variance"] = "outcome"
+    has_coefficients: bool = True
+    regressor: Any = None
+    group: Mapping[str, Array] | None = None
+    omission: Omission | None = None
+
+    def __post_init__(self) -> None:
+        self.fits[self.step]
+
+    @property
+    def chain(self) -> list[StageDesign]:
+        """Its design, after those of the regressions that it depends on."""
+        return [*(self.source.chain if self.source else ()), self.design]
+
+    @property
+    def coef(self) -> Array:
+        return self.fits[self.step].coef
+
+    @property
+    def estimator(self) -> Any:
+        """The regressor, fitted."""
+        return next(iter(self.fits[self.step].models), None)
+
+    @cached_property
+    def units(self) -> Units:
+        return resampling_units(self.chain)
+
+    @property
+    def is_least_squares(self) -> bool:
+        return self.scale == "outcome" and self.regressor is None
+
+    @property
+    def is_exact(self) -> bool:
+        return is_exact_fit(self.step.fitted(self.fits), self.step.residuals(self.fits))
+
+    @property
+    def estimand(self) -> Coefficients:
+        if self.regressor is not None:
+            raise AttributeError(f"{self.design.title} has no coefficients. See its `estimator`.")
+        return Coefficients(self.fits, self.options.cov_type, self.nonregularity, self.step)
+
+    @cached_property
+    def estimates(self) -> Estimates:
+        """By the default method, whose error is found only when first needed."""
+        return self._with(self._default_error)
+
+    def estimates_by(self, options: IntervalOptions) -> tuple[Estimates, dict[str, Any]]:
+        """With the details of the method."""
+        is_default = options == IntervalOptions(options.alpha, self.default_method)
+        error, details = self._by_default if is_default else self._error(options)
+        return self._with(error), details
+
+    def _with(self, error: Any) -> Estimates:
+        names = np.array(self.design.names)[self.design.sample.solver.kept].tolist()
+        return Estimates(names, self.estimand.estimate(), error, self.has_coefficients)
+
+    def _error(self, options: IntervalOptions) -> tuple[JointErrorModel, dict[str, Any]]:
+        estimand = self.estimand
+        if options.method == "wald" and (covariance := estimand.linearised_error()):
+            return covariance, {"method": "wald"}
+        return Resampling.plan(estimand, self.units, options).run(estimand)
+
+    @cached_property
+    def _by_default(self) -> tuple[JointErrorModel, dict[str, Any]]:
+        return self._error(IntervalOptions(0.05, self.default_method))
+
+    def _default_error(self) -> JointErrorModel:
+        return self._by_default[0]

@@ -1,0 +1,139 @@
+"""IQ-learning's stage-1 Q-function: model the stage-2 main effect and contrast, then maximise."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from iqlearn.common import Array
+from iqlearn.core.sandwich import Sandwich, stack_equations
+from iqlearn.core.steps import Fits, RegressionStep
+from iqlearn.evaluation.q_functions import DeltaMethod, Key, QFunction
+from iqlearn.regimes.iq import densities
+from iqlearn.regimes.iq.delta import InteractiveDelta
+from iqlearn.regimes.iq.densities import Points
+from iqlearn.regimes.iq.gain import InteractivePredictor
+from iqlearn.regimes.iq.mixture import Mixture
+from iqlearn.regimes.iq.roles import MAIN
+from iqlearn.regimes.iq.scipy_density import ScipyDensityStep
+from iqlearn.regimes.iq.variance import Quantity
+
+DENSITIES = ("empirical", "normal", "kernel")
+
+
+@dataclass(frozen=True)
+class ResidualPool:
+    """The second ``arms`` that follow one first arm, and the ``rows`` that had that first arm.
+
+    Their residuals stand for the distribution of e. ``cells`` compresses them, when they are many
+    and no sorted sum serves.
+    """
+
+    arms: tuple[int, ...]
+    rows: Array
+    cells: Any = None
+
+    @classmethod
+    def of(
+        cls, contrasts: Mapping[int, Quantity], first: int, fits: Fits, *, is_smoothed: bool
+    ) -> "ResidualPool":
+        step = next(iter(contrasts.values())).variance
+        rows = np.flatnonzero(step.has_residual & (step.sample.arms == first))
+        if len(contrasts) == 1 and not is_smoothed:
+            return cls(tuple(contrasts), rows)
+        resid = np.array([contrast.standardized(fits, rows)[0] for contrast in contrasts.values()])
+        return cls(tuple(contrasts), rows, densities.compressor(resid))
+
+
+@dataclass(frozen=True)
+class InteractiveQFunction(QFunction):
+    """``contrasts`` are by second arm, and ``pools`` by first arm, for those with a choice."""
+
+    main: RegressionStep
+    contrasts: Mapping[int, Quantity]
+    pools: Mapping[int, ResidualPool]
+    density: str | ScipyDensityStep
+    direction: int
+    mixture: Mixture | None = None
+
+    @property
+    def regressions(self) -> dict[Key, RegressionStep]:
+        contrasts = self.contrasts.values()
+        return {
+            MAIN: self.main,
+            **{contrast.mean_key: contrast.variance.mean for contrast in contrasts},
+            **{contrast.variance_key: contrast.variance for contrast in contrasts},
+            **(self.mixture.regressions if self.mixture else {}),
+        }
+
+    @property
+    def is_batched(self) -> bool:
+        return super().is_batched and isinstance(self.density, str)
+
+    def predictor(self, fits: Fits) -> InteractivePredictor:
+        return InteractivePredictor(
+            self.main.predictor(fits),
+            {arm: contrast.predictor(fits) for arm, contrast in self.contrasts.items()},
+            {first: pool.arms for first, pool in self.pools.items()},
+            {first: self._points(fits, pool) for first, pool in self.pools.items()},
+            self.direction,
+            self.mixture.predictor(fits) if self.mixture else None,
+        )
+
+    def delta_method(self, fits: Fits, cov_type: str) -> DeltaMethod | None:
+        """For two second treatments. The empirical density needs independent, equal patients."""
+        sample = self.main.sample
+        is_plain = sample.clusters is None and np.ndim(sample.solver.weights) == 0
+        is_empirical = self.density == "empirical" and is_plain
+        if len(self.contrasts) != 1 or not (is_empirical or self.density == "normal"):
+            return None
+        if (stacked := stack_equations(self.steps, fits)) is None:
+            return None
+        sandwich = Sandwich(stacked, sample.clusters, cov_type)
+        of_residuals = self.contrasts[1].variance if is_empirical else None
+        return InteractiveDelta(
+            self.regressions, self.predictor(fits), fits, sandwich, of_residuals
+        )
+
+    def log_pdf(self, fits: Fits, first: int, points: Array) -> Array:
+        """Of one fit's standardised contrast. The empirical density is smoothed by the kernel."""
+        if not isinstance(self.density, str):
+            return self.density.log_pdf(fits, points)
+        if self.density == "normal":
+            return densities.Kernel.standard_normal().log_pdf(points)
+        pool = ResidualPool.of(self.contrasts, first, fits, is_smoothed=True)
+        return self._kernel(fits, pool).log_pdf(points)
+
+    def log_score(self, fits: Fits, rows: Array) -> Array:
+        """The log density of the one contrast in ``rows``, under one fit; missing elsewhere."""
+        (contrast,), scores = self.contrasts.values(), np.full(len(rows), np.nan)
+        step = contrast.variance
+        if step.result(fits).is_exact[0]:
+            return scores
+        log_scale = step.as_treated(fits)[0] / 2
+        resid = fits[step.mean].response[0] - step.mean.as_treated(fits)[0]
+        standardized = resid * np.exp(-log_scale)
+        for first in self.pools:
+            own = rows & step.sample.used & (step.sample.arms == first)
+            if own.any():
+                scores[own] = self.log_pdf(fits, first, standardized[own]) - log_scale[own]
+        return scores
+
+    def _points(self, fits: Fits, pool: ResidualPool) -> Points | None:
+        if not isinstance(self.density, str):
+            return self.density.points(fits)
+        if self.density == "kernel":
+            return self._kernel(fits, pool).points().unlinked()
+        if self.density == "empirical":
+            return self._residuals(fits, pool).compressed(pool.cells).unlinked()
+        return self._residuals(fits, pool).normal_like() if len(pool.arms) > 1 else None
+
+    def _residuals(self, fits: Fits, pool: ResidualPool) -> Points:
+        resid = [self.contrasts[arm].standardized(fits, pool.rows) for arm in pool.arms]
+        values = resid[0][None] if len(resid) == 1 else np.array(resid)
+        return Points(values, fits.weights.take(pool.rows, axis=1))
+
+    def _kernel(self, fits: Fits, pool: ResidualPool) -> densities.Kernel:
+        points = self._residuals(fits, pool).compressed(pool.cells)
+        return densities.Kernel.of(points, len(pool.rows))

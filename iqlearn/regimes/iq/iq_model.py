@@ -1,0 +1,165 @@
+"""IQ-learning's outcome model: means and distributions, under the best or any second treatment."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+
+from iqlearn.common import Array
+from iqlearn.core.features import Sample
+from iqlearn.core.glm import GLMStep
+from iqlearn.core.responses import Response
+from iqlearn.core.steps import Fits, is_batched
+from iqlearn.evaluation.q_functions import Q, QFunction, RegressionQFunction
+from iqlearn.evaluation.targets import Quantile, Target
+from iqlearn.regimes.backward import carried_residual
+from iqlearn.regimes.component import Component
+from iqlearn.regimes.fitted import Check, LearnedModel
+from iqlearn.regimes.iq.density_checks import variance_checks
+from iqlearn.regimes.iq.interactive import InteractiveQFunction
+from iqlearn.regimes.iq.noise import NoiseModel
+from iqlearn.regimes.iq.outcome_distribution import (
+    Distribution,
+    MixedDistribution,
+    PairedDistribution,
+    ProbabilityQFunction,
+    QuantileStep,
+    RegressionDistribution,
+)
+from iqlearn.regimes.iq.regressions import fit_variance
+from iqlearn.regimes.iq.roles import INELIGIBLE
+from iqlearn.regimes.iq.variance import VarianceStep
+from iqlearn.trial.outcome import reward_values
+
+
+@dataclass(frozen=True, eq=False)
+class InteractiveModel(LearnedModel):
+    """``given_variance`` is the user's model for the variance of the main effect, if any."""
+
+    stage2: Component
+    main: Component
+    q_function: InteractiveQFunction
+    fits: Fits
+    target: Target
+    given_variance: Component | None
+    has_own_checks = True
+
+    @property
+    def carries_residuals(self) -> bool:
+        return self.main.omission is not None or self.main.options.pseudo_outcome == "regret"
+
+    @cached_property
+    def main_variance(self) -> Component:
+        return self.given_variance or fit_variance(self.main)
+
+    @cached_property
+    def noise(self) -> NoiseModel:
+        return NoiseModel.of(self.stage2.step, self.stage2.fits)
+
+    @cached_property
+    def aim(self) -> float | QuantileStep | None:
+        """The threshold that second treatments are chosen for, if not for the mean."""
+        trial = self.main.design.trial
+        if self.target is None:
+            return None
+        if isinstance(self.target, Quantile):
+            distribution, outcomes = self._distributions[0], trial.outcome.observed
+            return QuantileStep.of(distribution, self.target.tau, trial.direction, outcomes)
+        return trial.outcome.cut(self.target.y, is_below=trial.direction > 0)
+
+    def means(self) -> Sequence[QFunction]:
+        return [self.q_function, RegressionQFunction(self.stage2.step)]
+
+    def probabilities(self, y: float | QuantileStep, direction: int) -> Sequence[QFunction]:
+        return [ProbabilityQFunction(each, y, direction, self.aim) for each in self._distributions]
+
+    def following(self, arms: Sequence[Array]) -> "_Following":
+        return _Following(self, arms[1])
+
+    def own_checks(self, component: Component, seed: int) -> Iterator[Check]:
+        is_variance = component.scale == "log variance" and component.has_coefficients
+        if is_variance and is_batched([component.step]):
+            yield from variance_checks(component, self.q_function.density, seed)
+
+    def log_score(self, fits: Fits, rows: Array) -> Array | None:
+        is_pair = len(self.q_function.contrasts) == 1
+        return self.q_function.log_score(fits, rows) if is_pair else None
+
+    def check_distribution_is_modelled(self) -> None:
+        if self.main.omission:
+            raise self.main.omission.refusal(
+                "The outcome's distribution has no way to carry their effects back"
+            )
+        if self.main.design.reward or self.carries_residuals:
+            raise ValueError(
+                "The outcome's distribution is modelled without rewards or regret. Add any reward "
+                "to the outcome and to the stage-2 terms."
+            )
+
+    def distributions(
+        self, q_function: InteractiveQFunction, spread: VarianceStep, arms: Array | None
+    ) -> list[Distribution]:
+        """Each stage's, under the second ``arms`` or else the best."""
+        if len(np.unique(self.main.design.trial.outcome.observed)) <= 2:
+            raise ValueError("An outcome of two values has no distribution beyond its mean.")
+        if self.target is not None and q_function.density not in ("empirical", "normal"):
+            raise ValueError("With a target, density is 'empirical' or 'normal'.")
+        fits = self.fits.branch(self.main_variance.fits)
+        first: Distribution = PairedDistribution(self.noise, spread, q_function, fits, arms)
+        if mixture := q_function.mixture:
+            noise = NoiseModel.of(mixture.ineligible, fits, by_arm=True)
+            first = MixedDistribution(first, RegressionDistribution(INELIGIBLE, noise), mixture)
+        return [first, RegressionDistribution(Q, self.noise)]
+
+    @cached_property
+    def _distributions(self) -> list[Distribution]:
+        spread = cast(VarianceStep, self.main_variance.step)
+        return self.distributions(self.q_function, spread, None)
+
+
+@dataclass(frozen=True, eq=False)
+class _Following:
+    """With the second treatments fixed there is no maximum, so one regression serves.
+
+    It takes the terms of both the main effect and the contrast.
+    """
+
+    model: InteractiveModel
+    arms: Array
+
+    def means(self) -> Sequence[QFunction]:
+        return [self._q_function, RegressionQFunction(self.model.stage2.step)]
+
+    def probabilities(self, y: float, direction: int) -> Sequence[QFunction]:
+        aim = self.model.aim
+        return [ProbabilityQFunction(each, y, direction, aim) for each in self._distributions]
+
+    @property
+    def _contrast_variance(self) -> VarianceStep:
+        return next(iter(self.model.q_function.contrasts.values())).variance
+
+    @cached_property
+    def _q_function(self) -> InteractiveQFunction:
+        stage2, main = cast(GLMStep, self.model.stage2.step), self.model.main.design
+        response = stage2.prediction(self.arms) + Response(reward_values(main.reward))
+        if self.model.carries_residuals:
+            response += carried_residual(stage2, [main.sample])
+        step = GLMStep(_joined(main.sample, self._contrast_variance.mean.sample), response)
+        return replace(self.model.q_function, main=step, contrasts={}, pools={})
+
+    @cached_property
+    def _distributions(self) -> list[Distribution]:
+        mean, of_main = self._q_function.main, self.model.main_variance.step
+        terms = _joined(of_main.sample, self._contrast_variance.sample).features
+        spread = VarianceStep(mean.sample.on(terms, mean.sample.used & terms.covered), mean)
+        return self.model.distributions(self._q_function, spread, self.arms)
+
+
+def _joined(one: Sample, other: Sample) -> Sample:
+    """The rows of the first, with the terms of both."""
+    left, right = one.features, other.features
+    main, contrast = np.hstack([left.main, right.main]), np.hstack([left.contrast, right.contrast])
+    terms = replace(left, main=main, contrast=contrast, covered=left.covered & right.covered)
+    return one.on(terms, one.used & right.covered)

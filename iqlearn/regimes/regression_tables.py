@@ -1,0 +1,119 @@
+"""One regression's table, with the notes that explain it, and its residuals for plots."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Seed, check_choice, count
+from iqlearn.core.error_models import Resamples
+from iqlearn.core.steps import is_batched
+from iqlearn.formula.rows import describe_rows
+from iqlearn.regimes.component import Component
+from iqlearn.regimes.intervals import DEFAULT_METHODS, IntervalOptions
+from iqlearn.reporting.diagnostics import Residuals
+from iqlearn.reporting.summary import COEFFICIENT_HEADINGS, Formats, Section
+from iqlearn.trial.eligibility import Decision
+
+_FORMATS: Formats = {"t": "ratio", "P>|t|": "pvalue", "p-value": "pvalue"}
+_MANY_SINGULAR = 0.05
+
+
+def summary_options(alpha: float, method: str, reps: int, rng: Seed) -> IntervalOptions:
+    check_choice("method", method, DEFAULT_METHODS)
+    return IntervalOptions(alpha, method, reps, rng)
+
+
+def regression_section(component: Component, options: IntervalOptions) -> Section:
+    design = component.design
+    if not component.has_coefficients and component.regressor is None:
+        table = component.estimates.params.to_frame("coef")
+        note = "The stage-1 terms determine the response exactly, so its variance is zero."
+    elif component.regressor is not None:
+        table, note = _accuracy(component), f"Fitted by {component.estimator!r}."
+    else:
+        table, note = _coefficients(component, options)
+        note = _with_scale(component, note)
+    above = [design.formula.text, describe_rows(design.sample.used.sum(), design.left_out)]
+    if aliased := [design.names[column] for column in design.sample.solver.aliased]:
+        above.append(f"Redundant in these rows by design, and left out: {', '.join(aliased)}")
+    return Section(design.title, table, above, [note], _FORMATS)
+
+
+def coding_note(treatments: Sequence[Decision]) -> str:
+    return " ".join(
+        f"{each.name} is coded -1 for {each.labels[0]} and +1 for {each.labels[1]}."
+        if len(each.labels) == 2
+        else f"{each.name} is a factor with reference level {each.labels[0]}."
+        for each in treatments
+        if each.labels
+    )
+
+
+def residual_panels(component: Component) -> Residuals:
+    step, fits, solver = component.step, component.fits, component.design.sample.solver
+    fitted, resid = step.fitted(fits)[0, solver.used], step.residuals(fits)[solver.used]
+    leverage, is_log_square = solver.leverage[solver.used], component.scale == "log variance"
+    return Residuals(component.design.title, fitted, resid, leverage, solver.rank, is_log_square)
+
+
+def _coefficients(component: Component, options: IntervalOptions) -> tuple[pd.DataFrame, str]:
+    if not is_batched([component.step]):
+        note = "Estimates only: conf_int() refits the flexible model, which is slow."
+        return component.estimates.params.to_frame("coef"), note
+    is_smooth = component.default_method == "wald"
+    if is_smooth:
+        options = IntervalOptions(options.alpha, "wald")
+    estimates, details = component.estimates_by(options)
+    table = estimates.table(options.alpha)
+    subject = f"Standard errors and {100 * (1 - options.alpha):g}% intervals"
+    if isinstance(estimates.error, Resamples):
+        table = table.drop(columns="t").rename(columns=COEFFICIENT_HEADINGS | {"pvalue": "p-value"})
+        return table, f"{subject} {_describe_resamples(component, estimates.error, details)}"
+    cov_type = component.options.cov_type
+    kind = "are classical" if cov_type == "nonrobust" else f"are robust ({cov_type})"
+    if component.step.inputs:
+        kind = "carry the uncertainty of the later stages"
+    if component.design.sample.clusters is not None:
+        kind += ", by cluster"
+    caveat = "" if is_smooth else " They can be too narrow if some patients have no later effect."
+    return table.rename(columns=COEFFICIENT_HEADINGS), f"{subject} {kind}.{caveat}"
+
+
+def _describe_resamples(component: Component, error: Resamples, details: Mapping[str, Any]) -> str:
+    has_maxima = component.nonregularity.maxima
+    pretest = "their own contrast" if has_maxima else "their contrast's mean and spread"
+    text = (
+        f"are from {details['reps']:,} resamples of m = {details['m']:,} out of {details['n']:,}, "
+        f"refitting every stage, so no p-value falls below {error.least_pvalue:.1g}. Patients with "
+        f"no clear later effect, by {pretest}: {details['no_effect_share']:.0%}."
+    )
+    if singular := details["singular"]:
+        text += f" {count(singular, 'resample')} lost a level, which then kept its estimate."
+    if singular > _MANY_SINGULAR * details["reps"]:
+        text += " Intervals that rest on so few patients can be too narrow."
+    return text
+
+
+def _with_scale(component: Component, note: str) -> str:
+    if component.scale == "log odds":
+        probabilities = component.step.fitted(component.fits)[0, component.design.sample.used]
+        if np.abs(probabilities - 0.5).max() > 0.5 - 1e-6:
+            note += " Some chances are 0 or 1: predictions hold, but those log odds are infinite."
+        return f"Log odds. {note}"
+    if component.scale == "log variance":
+        values = component.estimates.values
+        constant = f": the constant SD is {np.exp(values[0] / 2):.4g}" if len(values) == 1 else ""
+        return f"Log scale{constant}. {note}"
+    return note
+
+
+def _accuracy(component: Component) -> pd.DataFrame:
+    step, fits, used = component.step, component.fits, component.design.sample.used
+    error = float(np.mean(step.residuals(fits)[used] ** 2))
+    measures = {
+        "root mean squared error": np.sqrt(error),
+        "R squared": 1 - error / np.var(fits[step].response[0, used]),
+    }
+    return pd.DataFrame({"out of fold": measures})

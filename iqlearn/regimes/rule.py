@@ -1,0 +1,154 @@
+"""One stage's decision rule: all that prediction needs, as plain data with no patient rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array, naming
+from iqlearn.core.least_squares import RowSpace
+from iqlearn.evaluation.q_functions import Key, Q, QPredictor, Terms, open_to, take
+from iqlearn.formula.encoder import Encoder
+from iqlearn.formula.labels import match_levels
+from iqlearn.formula.table import Schema, Table, as_pandas
+from iqlearn.trial.eligibility import Decision, History, eligibility, with_feasible_sets
+from iqlearn.trial.stage_design import encode_features
+
+_TIE = 1e-10
+# Where two probabilities are both 0 or 1, this much of the mean decides.
+_TIE_BREAK = 1e-5
+
+
+@dataclass(frozen=True)
+class Patients:
+    """``options`` (k, J) marks the treatments open to each. ``terms`` are of those who have any."""
+
+    index: "pd.Index[Any]"
+    options: Array
+    terms: Terms
+
+    @classmethod
+    def of(cls, index: "pd.Index[Any]", terms: Terms) -> "Patients":
+        if not terms:
+            return cls(index, np.zeros((len(index), 0), dtype=bool), terms)
+        options = open_to(terms)
+        has_option = np.asarray(options.any(axis=1))
+        return cls(index, options, terms if has_option.all() else take(terms, has_option))
+
+    def spread(self, values: Array, contrasts: Array) -> Array:
+        """Values for all the patients: missing where a contrast needs a treatment not open."""
+        if self.options.all():
+            return values
+        spread = np.full((len(self.options), values.shape[1]), np.nan)
+        spread[self.options.any(axis=1)] = values
+        spread[~self.options @ (contrasts != 0).T] = np.nan
+        return spread
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Turns a frame of new patients into their terms.
+
+    Attributes
+    ----------
+    decisions
+        This stage's, after the earlier ones.
+    schema, stage_schema
+        How the fit read the columns that decide eligibility, and the others among the eligible.
+    encoders
+        Each regression's, with its title.
+    row_space
+        Of a later stage whose design is aliased. A history outside it was never randomised.
+    """
+
+    decisions: tuple[Decision, ...]
+    schema: Schema
+    stage_schema: Schema
+    encoders: Mapping[Key, tuple[str, Encoder]]
+    row_space: RowSpace | None
+    needs_first_treatment: bool
+
+    def read(self, new: pd.DataFrame) -> Patients:
+        frame, decision = as_pandas(new), self.decisions[-1]
+        if not self.encoders:
+            return Patients.of(frame.index, {})
+        with naming(f"Who can receive {decision.name!r}"):
+            table = Table(frame, like={**self.stage_schema, **self.schema})
+            history = eligibility(decision.eligible, self.decisions[:-1], table, self.stage_schema)
+            history = with_feasible_sets(history, decision)
+        terms = {}
+        for key, (title, encoder) in self.encoders.items():
+            with naming(title):
+                terms[key] = encode_features(encoder, history, decision)
+        if self.row_space is not None:
+            arms = range(len(decision.labels))
+            is_estimable = [self.row_space.contains(terms[Q].matrix(arm)) for arm in arms]
+            terms[Q] = replace(terms[Q], feasible=terms[Q].options & np.column_stack(is_estimable))
+        if self.needs_first_treatment:
+            first = self._first_arms(history)
+            terms[Q] = replace(terms[Q], first_arms=first, covered=terms[Q].covered & (first >= 0))
+        return Patients.of(frame.index, terms)
+
+    def _first_arms(self, history: History) -> Array:
+        first = self.decisions[0]
+        with naming(f"The noise differs by {first.name!r}"):
+            levels = pd.CategoricalDtype([*first.labels])
+            labels = history.table[first.name].labels
+            return np.asarray(match_levels(first.name, labels, levels).codes)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """With a target, ``probability`` is reported in place of the ``mean``, which breaks its ties.
+
+    A stage at which nobody was eligible has neither. ``direction`` is +1 if more is better.
+    """
+
+    reader: Reader
+    mean: QPredictor | None
+    probability: QPredictor | None
+    direction: int
+    outcome_range: float
+
+    @property
+    def labels(self) -> "pd.Index[Any]":
+        decision = self.reader.decisions[-1]
+        return pd.Index(decision.labels, name=decision.name)
+
+    @property
+    def tie(self) -> float:
+        """Q-values closer than this differ only by rounding."""
+        return _TIE if self.probability else _TIE * self.outcome_range
+
+    def predict(self, patients: Patients) -> pd.DataFrame:
+        return pd.DataFrame(self.q_values(patients), patients.index, self.labels)
+
+    def recommend(self, patients: Patients) -> "pd.Series[Any]":
+        return pd.Series(self.labels).reindex(self.best(patients)).set_axis(patients.index)
+
+    def q_values(self, patients: Patients) -> Array:
+        """(k, J), missing where a patient lacks a term or cannot have the treatment."""
+        predictor = self.probability or self.mean
+        if predictor is None:
+            return np.empty(patients.options.shape)
+        return patients.spread(predictor.q_values(patients.terms)[:, 0].T, np.eye(len(self.labels)))
+
+    def best(self, patients: Patients) -> Array:
+        """The arm recommended for each patient, or −1."""
+        arms = np.full(len(patients.options), -1)
+        if self.mean is not None:
+            arms[patients.options.any(axis=1)] = self.choose(patients.terms)[0]
+        return arms
+
+    def choose(self, terms: Terms) -> Array:
+        """(B, k): under each fit, the first arm whose signed Q-value ties with the largest."""
+        assert self.mean is not None
+        signed, tie = self.direction * self.mean.q_values(terms), self.tie
+        if self.probability:
+            signed = self.probability.q_values(terms) + _TIE_BREAK * signed / self.outcome_range
+            tie *= _TIE_BREAK
+        np.copyto(signed, np.nan, where=~open_to(terms).T[:, None])
+        is_best = signed >= np.fmax.reduce(signed) - tie
+        return np.select(list(is_best), list(range(len(is_best))), default=-1)

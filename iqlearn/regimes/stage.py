@@ -1,0 +1,148 @@
+"""The record of one fitted stage."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array, Seed
+from iqlearn.core.bootstrap import Units
+from iqlearn.core.steps import Fits
+from iqlearn.evaluation.q_functions import QFunction, take
+from iqlearn.regimes.component import Component
+from iqlearn.regimes.estimands import QContrasts
+from iqlearn.regimes.intervals import XI, IntervalOptions, Intervals, confidence_intervals
+from iqlearn.regimes.nonregular import Nonregularity
+from iqlearn.regimes.rule import Patients, Reader, Rule
+from iqlearn.trial.outcome import Outcome
+from iqlearn.trial.patient_order import resampling_units
+from iqlearn.trial.stage_design import StageDesign
+from iqlearn.trial.trial import Trial
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """A Q-function for the ``mean``, with the ``components`` that are its regressions.
+
+    A stage at which nobody was eligible has neither. With a threshold or quantile target it also
+    has one for the ``probability``.
+    """
+
+    trial: Trial
+    number: int
+    reward: Outcome | None
+    fits: Fits
+    components: Sequence[Component] = ()
+    mean: QFunction | None = None
+    nonregularity: Nonregularity = field(default_factory=Nonregularity)
+    probability: QFunction | None = None
+    needs_first_treatment: bool = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The rule knows a Categorical's unused levels, which may name rows that were filtered out.
+        return {name: value for name, value in vars(self).items() if name != "rule"}
+
+    @property
+    def q_function(self) -> QFunction:
+        q_function = self.probability or self.mean
+        if q_function is None:
+            raise self.no_model()
+        return q_function
+
+    @property
+    def first_component(self) -> Component:
+        if not self.components:
+            raise self.no_model()
+        return self.components[0]
+
+    @property
+    def designs(self) -> list[StageDesign]:
+        return [component.design for component in self.components]
+
+    @property
+    def direction(self) -> int:
+        """+1 if larger Q-values are better."""
+        return 1 if self.probability else self.trial.direction
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether a thousand resamples are cheap enough to draw without being asked."""
+        return self.q_function.is_batched
+
+    @cached_property
+    def units(self) -> Units:
+        return resampling_units([design for each in self.components for design in each.chain])
+
+    @cached_property
+    def rule(self) -> Rule:
+        outcome_range = float(np.ptp(self.trial.outcome.observed))
+        unfitted = Rule(self._reader(), None, None, self.trial.direction, outcome_range)
+        return self._refitted(unfitted, self.fits)
+
+    def patients(self, new: pd.DataFrame | None) -> Patients:
+        """New ones, or else the training rows."""
+        if new is not None:
+            return self.rule.reader.read(new)
+        terms = self.q_function.training_terms if self.components else {}
+        return Patients.of(self.trial.table.frame.index, terms)
+
+    def recommended(self) -> Array:
+        """The arm of each training row, or −1."""
+        return self.rule.best(self.patients(None))
+
+    def recommended_under(self, fits: Fits, rows: Array) -> Array:
+        """(B, rows): the same for some training rows, under other fits."""
+        return self._refitted(self.rule, fits).choose(take(self.q_function.training_terms, rows))
+
+    def interval_options(
+        self, alpha: float, method: str | None = None, reps: int = 1000, rng: Seed = 0, xi: Any = XI
+    ) -> IntervalOptions:
+        is_smooth = not self.probability and not any(step.inputs for step in self.q_function.steps)
+        default = "wald" if is_smooth else "m_out_of_n"
+        return IntervalOptions(alpha, method or default, reps, rng, xi)
+
+    def estimand(self, patients: Patients, contrasts: Array) -> QContrasts:
+        cov_type = self.first_component.options.cov_type
+        return QContrasts(
+            self.fits, cov_type, self.nonregularity, self.q_function, patients.terms, contrasts
+        )
+
+    def intervals(
+        self, patients: Patients, contrasts: Array, options: IntervalOptions
+    ) -> Intervals:
+        estimand = self.estimand(patients, contrasts)
+        found = confidence_intervals(estimand, lambda: self.units, options)
+        estimate, lower, upper = (patients.spread(values, contrasts) for values in found.arrays)
+        if self.probability:
+            least = np.where((contrasts < 0).any(axis=1), -1, 0)
+            lower, upper = np.clip(lower, least, 1), np.clip(upper, least, 1)
+        return Intervals(estimate, lower, upper, found.details)
+
+    def no_model(self) -> ValueError:
+        return ValueError(f"Nobody was eligible at stage {self.number}, so it has no model.")
+
+    def _refitted(self, rule: Rule, fits: Fits) -> Rule:
+        mean = self.mean.predictor(fits) if self.mean else None
+        probability = self.probability.predictor(fits) if self.probability else None
+        return replace(rule, mean=mean, probability=probability)
+
+    def _reader(self) -> Reader:
+        decisions = tuple(each.decision for each in self.trial.treatments[: self.number])
+        deciding = [name for decision in decisions for name in decision.eligibility_columns]
+        own = [name for design in self.designs for name in design.encoder.columns]
+        own += decisions[-1].feasibility_columns
+        if self.needs_first_treatment:
+            own.append(decisions[0].name)
+        solvers = [design.sample.solver for design in self.designs]
+        is_aliased = self.number > 1 and any(solver.aliased for solver in solvers)
+        return Reader(
+            decisions,
+            self.trial.table.schema(deciding),
+            self.trial.histories[self.number - 1].table.schema(own),
+            {each.key: (each.design.title, each.design.encoder) for each in self.components},
+            solvers[0].row_space if is_aliased else None,
+            self.needs_first_treatment,
+        )

@@ -1,0 +1,38 @@
+"""An order of patients that follows from their values alone.
+
+The same seed then draws the same patients, however the frame is sorted.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from iqlearn.common import Array
+from iqlearn.core.bootstrap import Units
+from iqlearn.formula.column import Column
+from iqlearn.trial.stage_design import StageDesign
+
+
+def resampling_units(designs: Sequence[StageDesign], in_play: Array | None = None) -> Units:
+    """By default, the rows in play are those that some design uses."""
+    trial = designs[0].trial
+    if in_play is None:
+        in_play = np.logical_or.reduce([design.sample.used for design in designs])
+    covariates = {
+        (design.stage, name): design.history.table[name]
+        for design in designs
+        for name in design.formula.columns
+        if name not in trial.options.treatments
+    }
+    # The outcome's size comes first and the treatments last, so that signs and labels matter least.
+    keys = [np.abs(trial.outcome.values), *map(_sortable, covariates.values())]
+    keys += [treatment.arms for treatment in trial.treatments]
+    keys += [trial.outcome.values, trial.base_weights]
+    if trial.clusters is not None:
+        keys.append(trial.clusters)
+    rows = np.flatnonzero(in_play)
+    return trial.units(rows[np.lexsort([key[rows] for key in reversed(keys)])])
+
+
+def _sortable(column: Column) -> Array:
+    return np.asarray(column.values.codes if column.kind == "label" else column.values)
