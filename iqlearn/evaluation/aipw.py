@@ -52,12 +52,8 @@ def estimate_cdf(evaluation: Evaluation, policy: Policy, y: float) -> ValueEstim
 
 def stage_weights(evaluation: Evaluation, policy: Policy) -> Array:
     """(stages, n): w, or 1 where a patient was not randomised."""
-    return np.array(
-        [
-            np.where(course.is_at_risk, course.weight * (course.arms == arms), 1)
-            for course, arms in zip(evaluation.courses, policy.arms, strict=True)
-        ]
-    )
+    follows = np.equal([course.arms for course in evaluation.courses], policy.arms)
+    return np.where(evaluation.is_at_risk, evaluation.weights * follows, 1)
 
 
 def final_weights(evaluation: Evaluation, weights: Array) -> Array:
@@ -115,7 +111,7 @@ def _score(
         for stage, q_function in enumerate(q_functions):
             if q_function is not None:
                 q_values[stage, rows] = _q_of_arms(q_function, fits, policy.arms[stage], rows)[0]
-    q_values[~np.array([course.is_at_risk for course in evaluation.courses])] = 0
+    q_values[~evaluation.is_at_risk] = 0
     if evaluation.method == "plugin":
         if not q_functions or q_functions[0] is None:
             raise ValueError("The plug-in value needs an outcome model.")

@@ -9,8 +9,9 @@ import numpy as np
 from iqlearn.common import Array, NotEstimableError, check_choice, count, quote
 from iqlearn.core.bootstrap import Units
 from iqlearn.core.features import Features
+from iqlearn.core.steps import Fits
 from iqlearn.evaluation.targets import Target, Threshold, describe_scale
-from iqlearn.trial.assignment import describe_propensity, read_propensities
+from iqlearn.trial.assignment import describe_propensity, read_assignments
 from iqlearn.trial.censoring import trace_courses
 from iqlearn.trial.future import future_columns
 from iqlearn.trial.outcome import Outcome, TotalOutcome
@@ -77,8 +78,12 @@ class Evaluation:
         self.trial, self.designs, self.rewards = trial, designs, rewards
         self.method, self.target = method, target
         self.features = [_shared_features(stage) for stage in designs]
-        self.propensities = read_propensities(trial, propensity, rewards)
-        self.courses = trace_courses(trial, self.features, rewards, self.propensities)
+        fits = Fits(trial.base_weights[None])
+        self.assignments = read_assignments(trial, propensity, rewards, fits)
+        self.courses = trace_courses(trial, self.features, rewards, self.assignments)
+        # Folds keep these. Out of fold, a few losses can separate and give unbounded weights.
+        self.weights = np.vstack([course.weight.value(fits) for course in self.courses])
+        self.is_at_risk = np.array([course.is_at_risk for course in self.courses])
         self.patients = self.courses[0].is_at_risk
         last_first = [design for stage in reversed(designs) for design in stage]
         self.units = units or resampling_units(last_first, rows_in_play(designs))
@@ -113,7 +118,7 @@ class Evaluation:
                 )
             faults = {"outside their feasible set": ~features.options[rows, wanted]}
             if self.method != "plugin":
-                propensities = self.propensities[stage][rows, wanted]
+                propensities = self.assignments[stage].propensities[rows, wanted]
                 faults["with a propensity of zero"] = propensities < _NO_PROPENSITY
             for cause, is_faulty in faults.items():
                 if is_faulty.any():

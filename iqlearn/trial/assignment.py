@@ -1,16 +1,18 @@
-"""Each patient's chance of each treatment: known, recorded in a column, counted or modelled."""
+"""Each patient's propensity for each treatment: known, logged in a column, counted or modelled."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from iqlearn.common import Array, count, naming, quote
-from iqlearn.core.families import BINOMIAL
 from iqlearn.core.groups import patterns
 from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.probabilities import InverseProbability, LogitStep, SharesStep
+from iqlearn.core.row_weights import KnownWeight, RowWeight, WeightProduct
+from iqlearn.core.steps import Fits
 from iqlearn.formula.labels import key
 from iqlearn.formula.terms import Variable, split_sides
 from iqlearn.trial.calibration import check_propensities
@@ -19,22 +21,33 @@ from iqlearn.trial.stage_design import design_regression
 from iqlearn.trial.trial import Trial
 
 
-def read_propensities(trial: Trial, given: Any, rewards: Sequence[Outcome | None]) -> list[Array]:
-    """For each stage (n, J) chances, missing where they are unknown or do not apply."""
-    names = [each.name for each in trial.treatments]
+@dataclass(frozen=True)
+class Assignment:
+    """One stage's (n, J) ``propensities`` in the data, missing where unknown or not applicable.
+
+    ``weight`` is one over that of the treatment received, refitted wherever it was estimated.
+    """
+
+    propensities: Array
+    weight: RowWeight
+
+
+def read_assignments(
+    trial: Trial, given: Any, rewards: Sequence[Outcome | None], fits: Fits
+) -> list[Assignment]:
+    names = trial.options.treatments
     if not isinstance(given, Mapping):
         if isinstance(given, str) and sum(bool(each.labels) for each in trial.treatments) > 1:
             raise ValueError(
                 f"propensity must say which treatment {given!r} is for: {{{names[0]!r}: ...}}."
             )
         given = dict.fromkeys(names, given)
-    given = trial.by_treatment("propensity", given)
-    chances = []
+    given, assignments = trial.by_treatment("propensity", given), []
     for stage, name in enumerate(names, start=1):
         with naming(f"Propensity of {name!r}"):
-            later = [each.variable for each in rewards[stage - 1 :] if each]
-            chances.append(_read_stage(trial, stage, given.get(name), later))
-    return chances
+            later = [reward.variable for reward in rewards[stage - 1 :] if reward]
+            assignments.append(_read_stage(trial, stage, given.get(name), later, fits))
+    return assignments
 
 
 def describe_propensity(given: Any) -> str:
@@ -43,71 +56,76 @@ def describe_propensity(given: Any) -> str:
     return "the observed shares" if given is None else str(given)
 
 
-def _read_stage(trial: Trial, stage: int, given: Any, later_rewards: Sequence[Variable]) -> Array:
+def _read_stage(
+    trial: Trial, stage: int, given: Any, later_rewards: Sequence[Variable], fits: Fits
+) -> Assignment:
     treatment, history = trial.treatment(stage), trial.histories[stage - 1]
     options = history.eligible[:, None] & np.ones(len(treatment.labels), dtype=bool)
-    options &= True if history.feasible is None else history.feasible
-    treated = np.flatnonzero((treatment.arms >= 0) & options.any(axis=1) & (trial.base_weights > 0))
+    if history.feasible is not None:
+        options &= history.feasible
+    is_treated = (treatment.arms >= 0) & options.any(axis=1) & (trial.base_weights > 0)
+    treated, has_one_option = np.flatnonzero(is_treated), options.sum(axis=1, keepdims=True) == 1
     if not len(treated):
-        return np.zeros(options.shape)
-    if given is None:
-        chances = _observed_shares(trial, stage, options, treated)
-    elif isinstance(given, Real):
-        chances = _equal(float(given), options)
+        return Assignment(np.zeros(options.shape), WeightProduct([]))
+    if given is None or (isinstance(given, str) and "~" in given):
+        if given is None:
+            estimated = _observed_shares(trial, stage, options, is_treated, fits)
+        else:
+            estimated = _modelled(trial, stage, given, options, later_rewards, fits)
+        return Assignment(
+            np.where(has_one_option, options, estimated.propensities), estimated.weight
+        )
+
+    if isinstance(given, Real):
+        propensities = _equal(float(given), options)
     elif isinstance(given, Mapping):
-        chances = _by_label(given, treatment.labels, options)
-    elif isinstance(given, str) and "~" in given:
-        chances = _modelled(trial, stage, given, options, later_rewards)
+        propensities = _by_label(given, treatment.labels, options)
     elif isinstance(given, str):
         if history.table[given].kind != "number":
             raise ValueError(f"{given!r} must hold the probability of the treatment received.")
-        chances = _recorded(history.table[given].values, treatment.arms, options, treated)
+        propensities = _recorded(history.table[given].values, treatment.arms, options, treated)
     else:
         raise TypeError(
             f"A propensity is a number, a dict, a formula or a column name, not {given!r}."
         )
-    chances = np.where(options.sum(axis=1, keepdims=True) == 1, options, chances)
-    received = chances[treated, treatment.arms[treated]]
+    propensities, received = np.where(has_one_option, options, propensities), np.ones(len(options))
+    received[treated] = propensities[treated, treatment.arms[treated]]
     if bad := np.count_nonzero((received <= 0) | (received > 1)):
         raise ValueError(
             f"it is zero, or no probability, for the treatment that {count(bad, 'patient')} "
             "received."
         )
-    if given is not None and not (isinstance(given, str) and "~" in given):
-        check_propensities(trial, treatment, given, chances, options, treated)
-    return chances
+    check_propensities(trial, treatment, given, propensities, options, treated)
+    return Assignment(propensities, KnownWeight(1 / np.nan_to_num(received, nan=1)))
 
 
 def _recorded(received: Array, arms: Array, options: Array, treated: Array) -> Array:
     """The other treatments' are known only if there is one other, or nothing is left for them."""
     is_implied = (options.sum(axis=1) == 2) | (received == 1)
-    chances = np.full(options.shape, np.nan)
-    chances[treated] = (np.where(is_implied, 1 - received, np.nan)[:, None] * options)[treated]
-    chances[treated, arms[treated]] = received[treated]
-    return chances
+    propensities = np.full(options.shape, np.nan)
+    propensities[treated] = (np.where(is_implied, 1 - received, np.nan)[:, None] * options)[treated]
+    propensities[treated, arms[treated]] = received[treated]
+    return propensities
 
 
-def _observed_shares(trial: Trial, stage: int, options: Array, treated: Array) -> Array:
+def _observed_shares(
+    trial: Trial, stage: int, options: Array, is_treated: Array, fits: Fits
+) -> Assignment:
     """Within each pattern of earlier treatments and feasible ones."""
-    stratum = patterns(*(each.arms for each in trial.treatments[: stage - 1]), options)
-    totals = np.zeros((stratum.max() + 1, options.shape[1]))
-    cells = stratum[treated], trial.treatment(stage).arms[treated]
-    np.add.at(totals, cells, trial.base_weights[treated])
-    sizes = totals.sum(axis=1, keepdims=True)
-    return np.asarray((totals / np.where(sizes > 0, sizes, np.nan))[stratum])
+    strata = patterns(*(earlier.arms for earlier in trial.treatments[: stage - 1]), options)
+    received = trial.treatment(stage).arms == np.arange(options.shape[1])[:, None]
+    step = SharesStep(received & is_treated, 1.0, strata)
+    return Assignment(step.probabilities(fits)[0].T, InverseProbability(step))
 
 
-def _equal(chance: float, options: Array) -> Array:
+def _equal(probability: float, options: Array) -> Array:
     sizes = options.sum(axis=1, keepdims=True)
-    if len(
-        others := np.unique(
-            sizes[(sizes > 1) & (np.abs(chance - 1 / np.maximum(sizes, 1)) > 0.005)]
-        )
-    ):
-        raise ValueError(
-            f"a bare number means equal allocation, but {chance:g} is not that among {others[0]} "
-            "treatments. Give the probability of each label, as a dict."
-        )
+    for size in np.unique(sizes[sizes > 1]):
+        if abs(probability - 1 / size) > 0.005:
+            raise ValueError(
+                f"a bare number means equal allocation, but {probability:g} is not that among "
+                f"{size} treatments. Give the probability of each label, as a dict."
+            )
     return np.asarray(options / np.maximum(sizes, 1))
 
 
@@ -118,18 +136,23 @@ def _by_label(
     labels = tuple(map(key, labels))
     if not set(labels) <= set(given):
         raise ValueError(f"it needs a probability for each of {quote(labels)}, not {quote(given)}.")
-    chances = options * np.array([given[label] for label in labels], dtype=float)
-    totals = chances.sum(axis=1, keepdims=True)
+    propensities = options * np.array([given[label] for label in labels], dtype=float)
+    totals = propensities.sum(axis=1, keepdims=True)
     # They may sum to 1 over all labels, or over each patient's feasible ones.
     sums_to_one = np.allclose(totals[options.sum(axis=1) > 1], 1, atol=0.011)
     if not sums_to_one and not np.isclose(sum(given[label] for label in labels), 1, atol=0.011):
         raise ValueError(f"the probabilities must sum to 1: {dict(given)}.")
-    return np.asarray(chances / np.where(totals > 0, totals, 1))
+    return np.asarray(propensities / np.where(totals > 0, totals, 1))
 
 
 def _modelled(
-    trial: Trial, stage: int, formula: str, options: Array, later_rewards: Sequence[Variable]
-) -> Array:
+    trial: Trial,
+    stage: int,
+    formula: str,
+    options: Array,
+    later_rewards: Sequence[Variable],
+    fits: Fits,
+) -> Assignment:
     """A logistic or multinomial regression within each pattern of feasible treatments.
 
     It is unweighted, as it describes how the sampled patients were treated.
@@ -143,32 +166,16 @@ def _modelled(
     sample, pattern = design.sample, patterns(options)
     if sample.features.contrast.size:
         raise ValueError(f"{name!r} cannot predict itself. Leave it out of {formula!r}.")
-    chances = np.full(options.shape, np.nan)
+    propensities, weights = np.full(options.shape, np.nan), []
+    unweighting = 1 / np.where(sample.used, trial.base_weights, 1)
     for each in np.unique(pattern[sample.used]):
-        members = sample.features.covered & (pattern == each)
+        members, terms = sample.features.covered & (pattern == each), sample.features.main
         rows = members & sample.used
         arms = np.unique(sample.arms[rows])
-        solver = LeastSquares(sample.features.main.copy(), rows)
-        terms = sample.features.main[members]
-        chances[members] = 0
-        if len(arms) == 1:
-            fitted = np.ones((len(terms), 1))
-        elif len(arms) == 2:
-            coef, _ = BINOMIAL.solve(solver, 1.0 * rows[None], (sample.arms == arms[1])[None], None)
-            fitted = special.expit(np.outer(terms @ coef[0], [-1, 1]))
-        else:
-            fitted = _multinomial(solver, sample.arms[rows], rows, terms)
-        chances[np.ix_(members, arms)] = fitted
-    return chances
-
-
-def _multinomial(solver: LeastSquares, arms: Array, rows: Array, terms: Array) -> Array:
-    from statsmodels.discrete.discrete_model import MNLogit
-
-    scale = np.sqrt(rows.sum())
-    # Unlike Newton's method, BFGS survives a group that never had some treatment.
-    options = {"gtol": 1e-9, "maxiter": 500, "skip_hessian": True, "warn_convergence": False}
-    with np.errstate(all="ignore"):
-        fit = MNLogit(arms, solver.basis[rows] * scale).fit(method="bfgs", disp=False, **options)
-    log_odds = np.insert(terms @ solver.to_coef @ fit.params * scale, 0, 0, axis=1)
-    return np.asarray(special.softmax(log_odds, axis=1))
+        propensities[members] = np.isin(np.arange(options.shape[1]), arms)
+        if len(arms) > 1:
+            received = (sample.arms == arms[:, None]) & rows
+            step = LogitStep(received, unweighting, terms, LeastSquares(terms, rows))
+            propensities[np.ix_(members, arms)] = step.probabilities(fits)[0].T[members]
+            weights.append(InverseProbability(step))
+    return Assignment(propensities, WeightProduct(weights))

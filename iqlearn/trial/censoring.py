@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import special
 
 from iqlearn.common import Array, NotEstimableError
-from iqlearn.core.families import BINOMIAL
 from iqlearn.core.features import Features
 from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.probabilities import InverseProbability, LogitStep, SharesStep
+from iqlearn.core.row_weights import KnownWeight, RowWeight, WeightProduct
+from iqlearn.trial.assignment import Assignment
 from iqlearn.trial.outcome import Outcome
 from iqlearn.trial.trial import Trial
 
@@ -23,14 +24,14 @@ class Course:
 
     arms: Array
     is_at_risk: Array
-    weight: Array
+    weight: RowWeight
 
 
 def trace_courses(
     trial: Trial,
     features: Sequence[Features | None],
     rewards: Sequence[Outcome | None],
-    propensities: Sequence[Array],
+    assignments: Sequence[Assignment],
 ) -> list[Course]:
     """From the last stage back, since staying observed means reaching the next stage or the end."""
     size = len(trial.table)
@@ -39,21 +40,21 @@ def trace_courses(
     for stage in range(len(features), 0, -1):
         terms, reward, arms = features[stage - 1], rewards[stage - 1], trial.treatment(stage).arms
         stays = has_future & reward.present if reward else has_future
-        course = Course(arms, np.zeros(size, dtype=bool), np.zeros(size))
+        course = Course(arms, np.zeros(size, dtype=bool), KnownWeight(np.zeros(size)))
         if terms is not None:
             # Without a first treatment a patient never entered; without a later one, they left.
             at_risk = terms.covered & (trial.base_weights > 0) & ((arms >= 0) | (stage > 1))
             treated = at_risk & (arms >= 0)
-            received = propensities[stage - 1][np.flatnonzero(treated), arms[treated]]
+            assignment = assignments[stage - 1]
+            received = assignment.propensities[np.flatnonzero(treated), arms[treated]]
             if unknown := np.count_nonzero(np.isnan(received)):
                 name = trial.treatment(stage).name
                 raise NotEstimableError(
                     f"The propensity of {name!r} is missing for {unknown:,} patients."
                 )
             factors = _censoring_weights(trial, features[: stage - 1], terms, at_risk, stays)
-            weight = np.prod(factors, axis=0) * (treated & stays)
-            weight[treated] /= received
-            course = Course(arms, at_risk, weight)
+            observed = KnownWeight(treated & stays)
+            course = Course(arms, at_risk, WeightProduct([observed, *factors, assignment.weight]))
         courses.insert(0, course)
         has_future = course.is_at_risk | (trial.histories[stage - 1].skipped & stays)
     return courses
@@ -61,7 +62,7 @@ def trace_courses(
 
 def _censoring_weights(
     trial: Trial, earlier: Sequence[Features | None], terms: Features, at_risk: Array, stays: Array
-) -> list[Array]:
+) -> list[RowWeight]:
     """One factor for leaving before the stage's treatment, and one for each group left after it."""
     stage = len(earlier) + 1
     arms, weights = trial.treatment(stage).arms, trial.base_weights
@@ -95,18 +96,18 @@ def _censoring_weights(
 
 def _inverse_staying(
     designs: Sequence[Sequence[Array]], among: Array, stays: Array, weights: Array
-) -> Array:
-    """1 / P(staying), for the rows ``among`` that stayed; 1 for all others.
+) -> RowWeight:
+    """1 / P(staying), for the rows ``among`` that stayed. The others have no weight anyway.
 
     The logistic model takes the first design with two losses and two stays a term, or a constant.
     """
-    stayed = among & stays
-    fewer = min(stayed.sum(), np.sum(among & ~stays))
+    is_category = np.array([among & ~stays, among & stays])
+    fewer = is_category.sum(axis=1).min()
     if not fewer:
-        return np.ones(len(among))
+        return WeightProduct([])
     for blocks in designs:
-        solver = LeastSquares(np.column_stack([np.ones(len(among)), *blocks]), among, weights)
+        terms = np.column_stack([np.ones(len(among)), *blocks])
+        solver = LeastSquares(terms, among, weights)
         if fewer >= 2 * solver.rank:
-            coef, _ = BINOMIAL.solve(solver, weights[None], stayed[None], None)
-            return np.where(stayed, 1 / special.expit(solver.fitted(coef)[0]), 1)
-    return np.where(stayed, 1 / np.average(stays[among], weights=weights[among]), 1)
+            return InverseProbability(LogitStep(is_category, 1.0, terms, solver))
+    return InverseProbability(SharesStep(is_category, 1.0, np.zeros(len(among), dtype=int)))
