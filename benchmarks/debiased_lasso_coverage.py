@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-from measure import report
+from measure import outside, report
 from scipy import signal
 
 import iqlearn as iq
@@ -90,11 +90,4 @@ if __name__ == "__main__":
     wide = table.pivot(index=["method", "scenario"], columns="metric", values="estimate")
     error = table[table.metric.isin(list(GROUPS))].mc_error.max()
     print(wide.round(3).to_string(), f"\nMonte Carlo errors of the three groups up to {error:.4f}")
-    report(
-        {
-            "93.5–97% in every group": wide.loc["online", list(GROUPS)]
-            .stack()
-            .between(0.935, 0.97)
-            .all()
-        }
-    )
+    report({"93.5–97%": outside(wide.loc["online", [*GROUPS, "first signal"]], 0.935, 0.97)})

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-from measure import report
+from measure import outside, report
 
 import iqlearn as iq
 from iqlearn import simulate
@@ -62,25 +62,11 @@ def summarise(scenarios: dict) -> pd.DataFrame:
         table.bias
         / spread.xs("OLS", level="form").reindex(spread.index.droplevel("form")).to_numpy()
     )
+    # An interval of fixed width that just covers 95% of the errors.
+    needed = 2 * groups.bias.apply(lambda errors: errors.abs().quantile(0.95))
+    table["over needed"] = groups.width.median() / needed
     return table.assign(bias_error=spread / np.sqrt(RUNS))
 
-
-# The median width over that of least squares in the prototype of the method.
-PROTOTYPE = {
-    ("a", "top"): {"row": 1.84, "batch": 1.52},
-    ("b", "signal"): {"row": 1.69, "batch": 1.22},
-    ("b", "null"): {"row": 1.57, "batch": 1.14},
-    ("c greedy", "arm"): {"row": 1.19},
-    ("c greedy", "difference"): {"row": 1.26},
-    ("c UCB", "arm"): {"row": 1.26},
-    ("c UCB", "difference"): {"row": 1.29},
-    ("c Thompson", "arm"): {"row": 1.22},
-    ("c Thompson", "difference"): {"row": 1.24},
-    ("d 0.95", "lag"): {"row": 1.53},
-    ("d 1", "lag"): {"row": 2.51},
-    ("d 1, intercept", "lag"): {"row": 2.91},
-    ("e", "signal"): {"row": 1.24, "batch": 1.06},
-}
 
 if __name__ == "__main__":
     dosing, everything = simulate.TopSampling(DOSE, cohort()), "y ~ 0 + . - batch"
@@ -93,27 +79,27 @@ if __name__ == "__main__":
     }
     series = {"0.95": (0.95, "0 + lag"), "1": (1, "0 + lag"), "1, intercept": (1, "lag")}
     scenarios = {
-        "a": (dosing.sample, DOSE, top),
-        "a observed": (simulate.TopSampling(DOSE, cohort(), outcomes="observed").sample, DOSE, top),
-        "b": (two_batches(400, 50), everything, signal | {"null": ("x2", 0)}),
-        "e": (two_batches(500, 10, top=1), everything, signal),
+        "dosing": (dosing.sample, DOSE, top),
+        "observed doses": (
+            simulate.TopSampling(DOSE, cohort(), outcomes="observed").sample,
+            DOSE,
+            top,
+        ),
+        "two batches": (two_batches(400, 50), everything, signal | {"null": ("x2", 0)}),
+        "not adaptive": (two_batches(500, 10, top=1), everything, signal),
         "rare dummy": (rare_dummy, "y ~ x + rare", {"rare": ("rare", 0)}),
     }
     for name, policy in policies.items():
-        scenarios[f"c {name}"] = partial(policy, (0, 0)), "y ~ 0 + arm", arms
+        scenarios[name] = partial(policy, (0, 0)), "y ~ 0 + arm", arms
         unequal = partial(policy, (0, 0), sd=(1, 2))
         scenarios[f"unequal {name}"] = unequal, "y ~ 0 + arm", {"difference": (DIFFERENCE, 0)}
     for name, (rho, terms) in series.items():
-        scenarios[f"d {name}"] = (
+        scenarios[f"AR(1) at {name}"] = (
             partial(simulate.autoregression, rho),
             f"y ~ {terms}",
             {"lag": ("lag", rho)},
         )
     table = summarise(scenarios)
-    expected = {
-        (*cell, form): ratio for cell, forms in PROTOTYPE.items() for form, ratio in forms.items()
-    }
-    table["over prototype"] = table.ratio / pd.Series(expected).reindex(table.index)
     print(table.round(3).to_string(), flush=True)
 
     sizes = [(800, 12), (400, 12), (400, 25), (400, 50)]
@@ -124,21 +110,14 @@ if __name__ == "__main__":
     growth["predicted"] = -0.446 * share * 0.5 / (0.25 + 2 * share)
     print("Bias along θ, by p/n", growth[["bias", "bias_error", "predicted"]].round(4), sep="\n")
 
-    ours = table.drop("OLS", level="form")
-    design = ours.index.get_level_values("scenario")
-    usual = ours.coverage[design.str.match("(a|b|e|c .*)$")]
-    naive, batch = (growth.xs(form, level="form") for form in ("OLS", "batch"))
+    ours, naive = table.drop("OLS", level="form"), growth.xs("OLS", level="form")
+    remaining = growth.bias.drop("OLS", level="form").div(naive.bias, level="scenario")
     report(
         {
-            "93.5–98% in a, b, c and e": usual.between(0.935, 0.98).all(),
-            "92.5% in d": ours.coverage[design.str.startswith("d ")].min() >= 0.925,
-            "at most 10% wider than the prototype": ours["over prototype"].max() <= 1.1,
-            "93% with unequal noise": ours.coverage[design.str.startswith("unequal")].min() >= 0.93,
-            "93% for a 2% dummy": ours.coverage["rare dummy"].min() >= 0.93,
-            "bias under 0.1 SD in a": ours["bias / SD"]["a"].abs().max() < 0.1,
+            "93.5–98%": outside(ours.coverage, 0.935, 0.98),
+            "at most 10% wider than needed": outside(ours["over needed"], high=1.1),
+            "bias under 0.1 SD": outside(ours["bias / SD"], -0.1, 0.1),
             "least-squares bias grows with p/n": naive.bias.is_monotonic_decreasing,
-            "debiasing removes it": (
-                batch.bias.abs() < 0.15 * naive.bias.abs() + 2 * batch.bias_error
-            ).all(),
+            "under 15% of it remains": outside(remaining, -0.15, 0.15),
         }
     )

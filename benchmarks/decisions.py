@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 import pandas as pd
-from measure import covers, report
+from measure import COVERAGE, covers, outside, report
 from scipy.special import expit, ndtr
 
 import iqlearn as iq
@@ -117,11 +117,14 @@ if __name__ == "__main__":
     scenarios = {f"{f.__name__} {each}": (f, each) for f in settings for each in settings[f]}
     table = iq.simulate.monte_carlo(run, scenarios, trials=TRIALS, n_jobs=-1).table
     print(table.drop(columns=["method", "trials"]).round(3).to_string(index=False))
-    goals = {}
-    for row in table.itertuples():
-        name = f"{row.scenario}, {row.metric}"
-        if "coverage" in row.metric and not row.metric.startswith("fitted"):
-            goals[f"{name}: at least 94%"] = row.estimate >= 0.94 - 2 * row.mc_error
-        elif row.metric in ("taken as infeasible", "right one refused", "refused"):
-            goals[f"{name}: under 0.5%"] = row.estimate < 0.005
-    report(goals)
+    cells = table.set_index(["scenario", "metric"]).estimate
+    metrics = cells.index.get_level_values("metric")
+    # "fitted" is the published estimator, shown for comparison.
+    by_default = cells[metrics.str.contains("coverage") & ~metrics.str.startswith("fitted")]
+    mistakes = cells[metrics.isin(["taken as infeasible", "right one refused", "refused"])]
+    report(
+        {
+            "94–96% by default": outside(by_default, *COVERAGE),
+            "a wrong decision in under 0.5%": outside(mistakes, high=0.005),
+        }
+    )

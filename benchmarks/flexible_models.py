@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 from designs import wavy, wavy_q1
-from measure import report
+from measure import outside, report
 from sklearn.ensemble import GradientBoostingRegressor
 
 import iqlearn as iq
@@ -39,10 +39,10 @@ if __name__ == "__main__":
     print(study)
     table = study.table.pivot(index="method", columns="metric", values="estimate")
     flexible = table.drop("linear")
+    ratios = flexible["squared error"] / table["squared error"]["linear"]
     report(
         {
-            "half the error": flexible["squared error"].max()
-            <= table["squared error"]["linear"] / 2,
-            "preferred by compare": flexible["preferred to linear"].min() == 1,
+            "half the error": outside(ratios, high=0.5),
+            "preferred by compare": outside(flexible["preferred to linear"], low=1),
         }
     )

@@ -4,7 +4,7 @@ from itertools import product
 
 import numpy as np
 import pandas as pd
-from measure import covers, report, width
+from measure import COVERAGE, covers, outside, report, width
 
 import iqlearn as iq
 
@@ -29,9 +29,9 @@ def run_trial(scenario: tuple[float, int], rng: np.random.Generator) -> dict:
             "Q1": covers(default, truth),
             "effect": covers(fit.effect_conf_int(patients, **options), np.diff(truth)),
             "width": width(default),
+            "basic width": width(fit.q_conf_int(patients, method="basic", **options)),
         }
         if size == 250 and effect >= 0.5:
-            measures["basic width"] = width(fit.q_conf_int(patients, method="basic", **options))
             measures["Wald"] = covers(fit.q_conf_int(patients, method="wald"), truth)
         results[f"{variance}, {density}"] = measures
     return results
@@ -43,18 +43,17 @@ def run(size: int) -> pd.DataFrame:
     wide = table.pivot(index=["scenario", "method"], columns="metric", values="estimate")
     error = table[table.metric.isin(["Q1", "effect"])].mc_error.max()
     print(f"n = {size}; Monte Carlo errors of coverage up to {error:.4f}")
-    if "basic width" in wide:
-        wide["over basic"] = wide["width"] / wide.pop("basic width")
+    wide["over basic"] = wide["width"] / wide.pop("basic width")
     print(wide.round(3).to_string(), flush=True)
     return wide
 
 
 if __name__ == "__main__":
-    usual, small = run(250), run(100)
+    table = pd.concat({size: run(size) for size in (250, 100)})
     report(
         {
-            "93% at n = 250": usual[["Q1", "effect"]].min(axis=None) >= 0.93,
-            "92.5% at n = 100": small[["Q1", "effect"]].min(axis=None) >= 0.925,
-            "at most 10% wider than basic from 0.5 up": usual["over basic"].max() <= 1.1,
+            "94–96% by default": outside(table[["Q1", "effect"]], *COVERAGE),
+            "94–96% by Wald, for a clear effect in a large trial": outside(table.Wald, *COVERAGE),
+            "at most 10% wider than basic": outside(table["over basic"], high=1.1),
         }
     )

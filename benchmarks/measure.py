@@ -8,6 +8,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+# What a 95% interval for a regime should cover, in every cell.
+COVERAGE = 0.94, 0.96
+
 
 def best_seconds(*tasks: Callable[[], object], repeats: int = 3) -> list[float]:
     """The best time of each task. They take turns, so a busy spell hits all alike."""
@@ -38,8 +41,23 @@ def width(limits: pd.DataFrame) -> float:
     return np.mean(limits["upper"].to_numpy() - limits["lower"].to_numpy())
 
 
-def report(targets: dict[str, bool]) -> None:
-    """Print each target, and exit with an error if any is missed."""
-    for target, is_met in targets.items():
-        print("met   " if is_met else "MISSED", target)
-    raise SystemExit(not all(targets.values()))
+def outside(cells: pd.Series | pd.DataFrame, low: float = -np.inf, high: float = np.inf) -> dict:
+    """The cells that miss a goal, with their values. Missing values are not cells."""
+    if isinstance(cells, pd.DataFrame):
+        cells = pd.concat({column: cells[column] for column in cells})
+    cells = cells.dropna()
+    assert len(cells), "Nothing was measured."
+    return cells[~cells.between(low, high)].to_dict()
+
+
+def report(goals: dict[str, bool | dict]) -> None:
+    """Print each goal, and every cell ``outside`` it. Exit with an error if any is missed."""
+    has_miss = False
+    for goal, result in goals.items():
+        misses = result if isinstance(result, dict) else {}
+        is_met = not misses if isinstance(result, dict) else result
+        print("met   " if is_met else "MISSED", goal)
+        for cell, value in misses.items():
+            print(f"         {cell}: {value:.4g}")
+        has_miss |= not is_met
+    raise SystemExit(has_miss)

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 from designs import BUILDING, FAULTS, with_fault
-from measure import report
+from measure import outside, report
 
 import iqlearn as iq
 
@@ -35,7 +35,7 @@ if __name__ == "__main__":
     print(table.assign(power=pd.Series(power)).round(3).to_string())
     report(
         {
-            "3–8% when right": table.stack().between(0.03, 0.08).all(),
-            "80% power": min(power.values()) >= 0.8,
+            "3–8% when right": outside(table, 0.03, 0.08),
+            "80% power": outside(pd.Series(power), low=0.8),
         }
     )

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from measure import covers, report, width
+from measure import COVERAGE, covers, outside, report, width
 
 import iqlearn as iq
 
@@ -40,8 +40,8 @@ if __name__ == "__main__":
     print(study, f"\nQ-learning's squared error is {ratio:.1f} times IQ-learning's")
     report(
         {
-            "93% in every example": wide["default"].filter(like="coverage").min(axis=None) >= 0.93,
-            "mean width at most 0.50": wide["default", "width"].max() <= 0.5,
+            "94–96%": outside(wide["default"].filter(like="coverage"), *COVERAGE),
+            "mean width at most 0.46": outside(wide["default", "width"], high=0.46),
             "about 10 times the error": 8 <= ratio <= 12,
         }
     )

@@ -4,7 +4,7 @@ import designs
 import numpy as np
 import pandas as pd
 from designs import OPTIONS, STAGE1, STAGE2, Responders
-from measure import covers, report
+from measure import COVERAGE, covers, outside, report
 
 import iqlearn as iq
 
@@ -86,13 +86,16 @@ if __name__ == "__main__":
     print(wide.round(3), f"\nMonte Carlo errors up to {table.mc_error.max():.4f}")
     noise = iq.simulate.monte_carlo(run_noise, {"pure noise": 300}, trials=TRIALS, n_jobs=-1)
     print(noise)
-    honest = noise.table.query("method == 'cross-fitted' and metric == 'mean'").iloc[0]
+    honest = noise.table.query("method == 'cross-fitted'").set_index("metric")
     is_biased = errors.index.str.contains("complete")
     report(
         {
-            "Q1 converges": errors[~is_biased].max() < 0.02,
-            "complete cases do not": errors[is_biased].min() > 0.1,
-            "93% for Q1 and values": table.estimate.min() >= 0.93,
-            "a regime learned from noise is worth zero": abs(honest.estimate) < 3 * honest.mc_error,
+            "Q1 converges to within 0.02": outside(errors[~is_biased], high=0.02),
+            "complete cases do not": outside(errors[is_biased], low=0.1),
+            "94–96% for Q1 and values": outside(wide, *COVERAGE),
+            "94–96% for a regime learned from noise": outside(
+                honest.estimate[["coverage"]], *COVERAGE
+            ),
+            "which is worth zero": abs(honest.estimate["mean"]) < 3 * honest.mc_error["mean"],
         }
     )

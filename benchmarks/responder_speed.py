@@ -1,7 +1,8 @@
 """An interval in the responder design, against a statsmodels loop on ready arrays."""
 
 import numpy as np
-from measure import best_seconds, report
+import pandas as pd
+from measure import best_seconds, outside, report
 from real_designs import NEW, Responders, learn
 from statsmodels.discrete.discrete_model import Logit
 from statsmodels.regression.linear_model import OLS
@@ -45,4 +46,5 @@ def speed_up(kind: str) -> float:
 
 
 if __name__ == "__main__":
-    report({"10 times faster than the loop": min(speed_up("IQ"), speed_up("Q")) >= 10})
+    ratios = pd.Series({kind: speed_up(kind) for kind in ("IQ", "Q")})
+    report({"10 times faster than the loop": outside(ratios, low=10)})

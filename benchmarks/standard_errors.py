@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from measure import report
+from measure import COVERAGE, outside, report
 
 import iqlearn as iq
 
@@ -48,9 +48,10 @@ if __name__ == "__main__":
     print("Root mean squared standard error over the SD of the estimates", table.round(3), sep="\n")
     # As the effect vanishes, some estimates become a product of two errors. The sandwich then
     # counts that product twice, and no estimate of variance that stays positive is unbiased.
+    is_off = table.z.abs() > 3
     report(
         {
-            "within three Monte Carlo errors of 1 at effect 1": table.z[1].abs().max() < 3,
-            "never too small by that much": table.z.min() > -3,
+            "ratio within three Monte Carlo errors of 1": table.ratio[is_off].to_dict(),
+            "94–96%": outside(table.coverage, *COVERAGE),
         }
     )

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 from designs import RISK, risky
-from measure import best_seconds, report
+from measure import COVERAGE, best_seconds, outside, report
 
 import iqlearn as iq
 
@@ -68,12 +68,14 @@ if __name__ == "__main__":
     table = pd.DataFrame(rows).T
     print(table.round(3).to_string())
     scenarios = {name: truths(target) for name, target in TARGETS.items()}
-    print(iq.simulate.monte_carlo(run_trial, scenarios, trials=TRIALS, n_jobs=-1))
-    error = table[["estimated", "modelled"]].sub(table.simulated, axis=0).abs().max(axis=None)
+    study = iq.simulate.monte_carlo(run_trial, scenarios, trials=TRIALS, n_jobs=-1)
+    print(study)
+    errors = table[["estimated", "modelled"]].sub(table.simulated, axis=0)
     report(
         {
-            "each beats the mean regime": (table.simulated > table["mean regime"]).all(),
-            "values within 0.02": error <= 0.02,
-            "about n log n, which is 13 times": table["over 2,000"].max() <= 16,
+            "each beats the mean regime": outside(table.simulated - table["mean regime"], low=0),
+            "values within 0.02": outside(errors, -0.02, 0.02),
+            "94–96%": outside(study.table.set_index(["scenario", "metric"]).estimate, *COVERAGE),
+            "about n log n, which is 13 times": outside(table["over 2,000"], high=16),
         }
     )
