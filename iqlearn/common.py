@@ -4,7 +4,7 @@ import inspect
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,9 +76,8 @@ def steps_of(items: Collection[Any], description: str) -> Iterator[Any]:
 
 def fixed_seed(rng: Seed) -> int:
     """A seed that gives the same stream each time it is used, which a Generator does not."""
-    return int(
-        rng if isinstance(rng, int | np.integer) else np.random.default_rng(rng).integers(2**63)
-    )
+    is_seed = isinstance(rng, int | np.integer)
+    return int(cast(int, rng) if is_seed else np.random.default_rng(rng).integers(2**63))
 
 
 def check_choice(option: str, value: object, choices: Collection[object]) -> None:

@@ -53,3 +53,8 @@ def test_an_exact_fit_passes_on_the_errors_of_stage_2(trial):
     assert_close(fit.contrast_mean.bse[["Intercept", "age"]], expected)
     assert (fit.contrast_mean.bse.drop(["Intercept", "age"]) == 0).all()
     assert fit.contrast_mean.pvalues.drop(["Intercept", "age"]).isna().all()
+
+
+def test_a_regression_without_a_classical_covariance_names_the_one_that_it_uses(trial):
+    fit = fit_iq(trial, cov_type="nonrobust")
+    assert (fit.stage2.cov_type, fit.main.cov_type) == ("nonrobust", "HC2")

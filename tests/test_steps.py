@@ -37,6 +37,10 @@ class Shrunken(RegressionStep):
 
     response: Response
 
+    @property
+    def inputs(self):
+        return self.response.inputs
+
     def fit(self, fits):
         response = self.response.value(fits)
         coef, singular = self.sample.solver.solve(fits.weights, response)

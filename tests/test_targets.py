@@ -166,3 +166,17 @@ def test_the_quantile_of_a_score_has_an_interval_that_reaches_its_neighbours():
     ]
     assert all(each.se > 0 for each in values)
     assert sum(each.conf_int()[0] <= 0 <= each.conf_int()[1] for each in values) >= 18
+
+
+def test_stage2_resamples_of_a_quantile_keep_the_ineligible_who_set_its_threshold():
+    design, new = Responders(), pd.DataFrame({"x": [1.0], "A1": 1, "z": 0.0, "R": 0})
+
+    def fit(seed):
+        options = {"main": STAGE1, "target": iq.Quantile(0.5), **OPTIONS}
+        return iq.IQLearning(STAGE2, design.sample(400, seed), **options).fit()
+
+    spread = np.std([fit(seed).predict(new, stage=2) for seed in range(1, 25)], axis=0)[0]
+    limits = fit(0).q_conf_int(new, stage=2, method="percentile", reps=60)
+    assert limits.attrs["n"] == 400
+    assert limits.estimate.between(limits.lower, limits.upper).all()
+    np.testing.assert_allclose(limits.upper - limits.lower, 2 * 1.96 * spread, rtol=0.5)

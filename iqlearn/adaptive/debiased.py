@@ -193,10 +193,8 @@ class DebiasedOLS(_DebiasedModel):
             "and the interval may under-cover."
         )
         wide = f"over {_VERY_WIDE} times as wide as least squares. {advice}"
-        return {
-            biased: names[unrepaired > _UNREPAIRED].tolist(),
-            wide: names[width_ratio > _VERY_WIDE].tolist(),
-        }
+        is_biased, is_wide = unrepaired > _UNREPAIRED, width_ratio > _VERY_WIDE
+        return {biased: names[is_biased].tolist(), wide: names[is_wide].tolist()}
 
 
 def _margin(error: LargestVariance) -> Array:

@@ -39,9 +39,7 @@ class Nodewise:
         """(rows, coordinates). A column that is constant in the reference rows scores zero."""
         directions = self.directions(coordinates)
         own = np.sum((directions @ self._rows.T) * self._rows[:, coordinates].T, axis=1)
-        size = np.divide(
-            self._inverse_scale[coordinates], own, out=np.zeros_like(own), where=own > 0
-        )
+        size = self._inverse_scale[coordinates] / np.where(own > 0, own, np.inf)
         return np.asarray(((rows - self._mean) * self._inverse_scale) @ directions.T * size)
 
     def directions(self, coordinates: Array) -> Array:

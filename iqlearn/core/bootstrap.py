@@ -90,6 +90,8 @@ def resample(
 
     ``data`` holds the fits to the data, and the statistic has about ``width`` numbers a resample.
     """
+    is_left_out = ~units.in_play
+    assert not any((step.used & is_left_out).any() for step in topological_order(steps))
     width = max(len(units.unit), width, *(step.sample.features.size**2 for step in steps))
     block = max(_CACHE_CELLS // width, min(_EFFICIENT_BLOCK, _MOST_CELLS // width), 1)
     if not is_batched(steps):

@@ -25,10 +25,11 @@ PIECE = 4_096
 
 
 def stack_equations(steps: Sequence[Step], fits: Fits) -> dict[Hashable, Equations] | None:
-    """Inputs first. ``None`` if any step has no equations."""
+    """Inputs first. ``None`` if any step has no equations, or no Jacobian in an input."""
     stacked: dict[Hashable, Equations] = {}
     for step in topological_order(steps):
-        if (equations := step.equations(fits)) is None:
+        equations = step.equations(fits)
+        if equations is None or (step.inputs and not equations.inputs):
             return None
         stacked[step] = equations
     return stacked

@@ -27,9 +27,8 @@ class PairwiseComparisons:
         errors = rng.multivariate_normal(zeros, covariance, _DRAWS, check_valid="ignore")
         errors /= np.sqrt(rng.chisquare(self._df, (_DRAWS, 1)) / self._df)
         # For each i, the draws of maxⱼ (eⱼ − eᵢ) / seᵢⱼ.
-        self._leads = np.array(
-            [((errors - errors[:, [i]]) / row).max(axis=1) for i, row in enumerate(self._scale)]
-        )
+        ratios = ((errors - errors[:, [i]]) / scale for i, scale in enumerate(self._scale))
+        self._leads = np.array([each.max(axis=1) for each in ratios])
 
     def may_be_best(self, direction: int, alpha: float) -> Array:
         """Hsu's multiple comparisons with the best (Annals of Statistics 12, 1984)."""

@@ -77,6 +77,11 @@ class Step(ABC):
         """At the fit to the data."""
         return None
 
+    @property
+    def used(self) -> Array | bool:
+        """The rows that it reads itself. A resample must draw from all of them."""
+        return False
+
     def absorbed_noise(self, fits: Fits) -> Array | None:
         """(n,): the SD of noise that resampling cannot show, and so adds to the response."""
         return None
@@ -116,12 +121,16 @@ class RegressionStep(Step):
 
     sample: Sample
 
+    @property
+    def used(self) -> Array:
+        return self.sample.used
+
     @abstractmethod
     def predictor(self, fits: Fits) -> Predictor: ...
 
     @abstractmethod
     def fitted(self, fits: Fits) -> Array:
-        """(B, n) fitted values, zero outside the rows in use."""
+        """A new (B, n) array of fitted values, zero outside the rows in use."""
 
     def gradient(self, fits: Fits, features: Features, arms: Array | int) -> Array | None:
         """(k, p): the derivative of one fit's predictions in its coefficients, link included."""

@@ -88,6 +88,13 @@ class Component:
         return resampling_units(self.chain)
 
     @property
+    def cov_type(self) -> str:
+        """That of its sandwich. A step with no classical covariance uses HC2 for it."""
+        given = self.options.cov_type
+        is_replaced = given == "nonrobust" and self.step.classical_covariance(self.fits) is None
+        return "HC2" if is_replaced else given
+
+    @property
     def is_least_squares(self) -> bool:
         return self.scale == "outcome" and self.regressor is None
 

@@ -65,7 +65,5 @@ def reference_patient(
 
 
 def describe(patient: Mapping[Hashable, Any]) -> str:
-    return ", ".join(
-        f"{name} = {value:.4g}" if isinstance(value, float) else f"{name} = {value}"
-        for name, value in patient.items()
-    )
+    values = (f"{each:.4g}" if isinstance(each, float) else each for each in patient.values())
+    return ", ".join(f"{name} = {value}" for name, value in zip(patient, values, strict=True))

@@ -129,17 +129,15 @@ def bands(
     estimand: QContrasts, units: Callable[[], Units], options: IntervalOptions
 ) -> dict[str, tuple[Array, Array]]:
     """The limits of a band that covers the whole estimand at once, and the pointwise ones."""
+    error = estimand.linearised_error() if options.method == "wald" else None
     errors = None
-    if options.method == "wald":
-        _, lower, upper = confidence_intervals(estimand, units, options).arrays
-        if delta := estimand.q_function.delta_method(estimand.fits, estimand.cov_type):
-            rng = np.random.default_rng(options.rng)
-            errors = delta.draw(estimand.terms, estimand.contrasts, 10 * options.reps, rng)
+    if error and (delta := estimand.q_function.delta_method(estimand.fits, estimand.cov_type)):
+        rng = np.random.default_rng(options.rng)
+        errors = delta.draw(estimand.terms, estimand.contrasts, 10 * options.reps, rng)
     if errors is None:
         resampled, _ = Resampling.plan(estimand, units(), options).run(estimand)
         errors = resampled.errors
-        if options.method != "wald":
-            lower, upper = resampled.limits(estimand.estimate(), options.alpha)
+    lower, upper = (error or resampled).limits(estimand.estimate(), options.alpha)
     simultaneous = simultaneous_band(lower, upper, errors, options.alpha)
     return {"simultaneous": simultaneous, "pointwise": (lower, upper)}
 

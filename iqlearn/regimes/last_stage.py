@@ -56,9 +56,7 @@ class LastStageResults(RegressionResults):
         features = self._component.design.sample.features
         rows = features.covered & table.complete([x] if by is None else [x, by])
         contrasts = self._contrasts[:, rows]
-        groups = (
-            {"": np.ones(rows.sum(), dtype=bool)} if by is None else groups_for(table, by, rows)
-        )
+        groups = {"": rows[rows]} if by is None else groups_for(table, by, rows)
         first, *others = treatment.labels
         name = f"Contrast: half of Q({others[0]}) − Q({first})"
         if len(others) > 1:
@@ -70,9 +68,8 @@ class LastStageResults(RegressionResults):
                 for position, label in enumerate(others)
                 for group, members in groups.items()
             }
-        groups = {
-            label: members & ~np.isnan(contrasts.ravel()) for label, members in groups.items()
-        }
+        is_known = ~np.isnan(contrasts.ravel())
+        groups = {label: members & is_known for label, members in groups.items()}
         axis = axis_for(table, x, np.tile(np.flatnonzero(rows), len(others)))
         return effect_plots.plot_contrast(axis, contrasts.ravel(), groups, name, ax)
 

@@ -161,12 +161,12 @@ def _omissions(
     plans: Sequence[Plan], steps: Sequence[GLMStep | None], fits: Fits
 ) -> list[Omission]:
     """Of each stage's terms, from every later model."""
-    fitted = [(plan.design, step) for plan, step in zip(plans, steps, strict=True)]
-    found = [
-        find_omission(later, step, fits, earlier)
-        for (earlier, _), (later, step) in itertools.combinations(fitted, 2)
-        if earlier and later and step
+    designs = (plan.design for plan in plans)
+    fitted = [
+        (design, step) for design, step in zip(designs, steps, strict=True) if design and step
     ]
+    pairs = itertools.combinations(fitted, 2)
+    found = [find_omission(later, step, fits, earlier) for (earlier, _), (later, step) in pairs]
     return [omission for omission in found if omission]
 
 

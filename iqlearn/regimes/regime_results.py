@@ -53,7 +53,8 @@ class RegimeResults:
         Returns
         -------
         DataFrame
-            One column for each treatment label. A row that lacks a covariate is missing.
+            One column for each treatment label. A row that lacks a covariate is missing. With a
+            target, each is the probability of an outcome better than the threshold.
         """
         fitted = self._fit.stage(stage)
         return fitted.rule.predict(fitted.patients(new))
@@ -94,7 +95,7 @@ class RegimeResults:
         alpha : float
             One less the confidence level.
         method : {"m_out_of_n", "wald", "percentile", "basic", "aci"}, optional
-            By default ``"wald"`` at the last stage and ``"m_out_of_n"`` before it, where the
+            By default ``"wald"`` for means at the last stage, and otherwise ``"m_out_of_n"``: the
             others can under-cover if some patients have no later treatment effect. ``"aci"``, the
             adaptive confidence interval, is for Q-learning.
         reps : int
@@ -396,7 +397,7 @@ class RegimeResults:
         -------
         DataFrame
             Cook's distance in each regression, and for each stage how many other patients'
-            recommendations flip without that patient.
+            recommendations flip without that patient, or their cluster.
         """
         return influence_table(self._fit)
 

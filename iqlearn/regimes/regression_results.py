@@ -48,7 +48,7 @@ class RegressionResults(CoefficientResults):
     def cov_type(self) -> str:
         """The covariance in use: the model's, or ``"m_out_of_n"`` if it comes from resamples."""
         method = self._component.default_method
-        return self._component.options.cov_type if method == "wald" else method
+        return self._component.cov_type if method == "wald" else method
 
     @property
     def nobs(self) -> int:

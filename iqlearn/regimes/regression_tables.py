@@ -71,7 +71,7 @@ def _coefficients(component: Component, options: IntervalOptions) -> tuple[pd.Da
     if isinstance(estimates.error, Resamples):
         table = table.drop(columns="t").rename(columns=COEFFICIENT_HEADINGS | {"pvalue": "p-value"})
         return table, f"{subject} {_describe_resamples(component, estimates.error, details)}"
-    cov_type = component.options.cov_type
+    cov_type = component.cov_type
     kind = "are classical" if cov_type == "nonrobust" else f"are robust ({cov_type})"
     if component.step.inputs:
         kind = "carry the uncertainty of the later stages"

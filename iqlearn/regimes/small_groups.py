@@ -29,12 +29,10 @@ def small_group_names(design: StageDesign) -> list[str]:
     if not is_small.any():
         return []
     rest = LeastSquares(sample.as_treated(), sample.used & ~is_small)
-    lost = {
-        each
-        for column, partners in rest.aliased.items()
-        if partners != sample.solver.aliased.get(column) or not partners
-        for each in (column, *partners)
-    }
+    lost: set[int] = set()
+    for column, partners in rest.aliased.items():
+        if partners != sample.solver.aliased.get(column) or not partners:
+            lost |= {column, *partners}
     return [design.names[each] for each in sorted(lost)]
 
 

@@ -28,7 +28,7 @@ class Stage:
     """A Q-function for the ``mean``, with the ``components`` that are its regressions.
 
     A stage at which nobody was eligible has neither. With a threshold or quantile target it also
-    has one for the ``probability``.
+    has one for the ``probability``, which may depend on ``other_components`` too.
     """
 
     trial: Trial
@@ -40,6 +40,7 @@ class Stage:
     nonregularity: Nonregularity = field(default_factory=Nonregularity)
     probability: QFunction | None = None
     needs_first_treatment: bool = False
+    other_components: Sequence[Component] = ()
 
     def __getstate__(self) -> dict[str, Any]:
         # The rule knows a Categorical's unused levels, which may name rows that were filtered out.
@@ -74,7 +75,8 @@ class Stage:
 
     @cached_property
     def units(self) -> Units:
-        return resampling_units([design for each in self.components for design in each.chain])
+        components = [*self.components, *self.other_components]
+        return resampling_units([design for each in components for design in each.chain])
 
     @cached_property
     def rule(self) -> Rule:
@@ -105,10 +107,8 @@ class Stage:
         return IntervalOptions(alpha, method or default, reps, rng, xi)
 
     def estimand(self, patients: Patients, contrasts: Array) -> QContrasts:
-        cov_type = self.first_component.options.cov_type
-        return QContrasts(
-            self.fits, cov_type, self.nonregularity, self.q_function, patients.terms, contrasts
-        )
+        cov_type, kinks = self.first_component.options.cov_type, self.nonregularity
+        return QContrasts(self.fits, cov_type, kinks, self.q_function, patients.terms, contrasts)
 
     def intervals(
         self, patients: Patients, contrasts: Array, options: IntervalOptions

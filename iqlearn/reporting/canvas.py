@@ -80,15 +80,9 @@ def scatter(ax: Axes, x: Array, y: Array, group: int = 0, label: str | None = No
         shown = np.unique(np.concatenate([thin(len(x)), *extremes]))
         x, y = x[shown], y[shown]
     is_crowded = len(x) > 500
+    size, alpha = (8, 0.35) if is_crowded else (16, 0.6)
     ax.scatter(
-        x,
-        y,
-        s=8 if is_crowded else 16,
-        alpha=0.35 if is_crowded else 0.6,
-        color=colour(group),
-        marker=marker(group),
-        linewidths=0,
-        label=label,
+        x, y, size, color=colour(group), marker=marker(group), alpha=alpha, lw=0, label=label
     )
 
 

@@ -25,7 +25,7 @@ from iqlearn.trial.trial import Trial
 class Assignment:
     """One stage's (n, J) ``propensities`` in the data, missing where unknown or not applicable.
 
-    ``weight`` is one over that of the treatment received, refitted wherever it was estimated.
+    ``weight`` is one over that of the treatment received, as a function of any step that fits it.
     """
 
     propensities: Array
@@ -72,9 +72,8 @@ def _read_stage(
             estimated = _observed_shares(trial, stage, options, is_treated, fits)
         else:
             estimated = _modelled(trial, stage, given, options, later_rewards, fits)
-        return Assignment(
-            np.where(has_one_option, options, estimated.propensities), estimated.weight
-        )
+        propensities = np.where(has_one_option, options, estimated.propensities)
+        return Assignment(propensities, estimated.weight)
 
     if isinstance(given, Real):
         propensities = _equal(float(given), options)

@@ -79,10 +79,6 @@ def _ruled_out(counts: Array, level: float) -> Array:
 def _no_overlap_probability(one: Array, other: Array, total: Array) -> Array:
     """That random groups of these sizes share nobody: C(total − one, other) / C(total, other)."""
     rest = np.maximum(total - one - other, 0)
-    log_probability = (
-        special.gammaln(total - one + 1)
-        + special.gammaln(total - other + 1)
-        - special.gammaln(rest + 1)
-        - special.gammaln(total + 1)
-    )
+    log_numerator = special.gammaln(total - one + 1) + special.gammaln(total - other + 1)
+    log_probability = log_numerator - special.gammaln(rest + 1) - special.gammaln(total + 1)
     return np.asarray(np.exp(np.minimum(log_probability, 0)))

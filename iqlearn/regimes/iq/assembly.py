@@ -102,6 +102,9 @@ def assemble(
     first = replace(first, components=[*parts.components, model.main_variance], probability=before)
     by_first = bool(model.noise.form.first_arms)
     second = replace(second, probability=after, needs_first_treatment=by_first)
+    if isinstance(target, Quantile):
+        # Its threshold is estimated from stage 1, and so from the ineligible too.
+        second = replace(second, other_components=first.components)
     target_notes = [_describe_target(model), _describe_noise(model)]
     return replace(fit, stages=(first, second), target_notes=target_notes)
 

@@ -157,10 +157,6 @@ class Kernel:
         shrink = 1 / np.sqrt(1 + relative**2)
         return cls(mean + shrink * (resid - mean), weights, shrink * relative * sd)
 
-    @classmethod
-    def standard_normal(cls) -> "Kernel":
-        return cls(np.zeros((1, 1)), np.ones((1, 1)), np.ones((1, 1)))
-
     def points(self) -> Points:
         """Gauss–Hermite nodes about each centre."""
         nodes, shares = np.polynomial.hermite_e.hermegauss(9)

@@ -91,17 +91,15 @@ class InteractiveQFunction(QFunction):
         if (stacked := stack_equations(self.steps, fits)) is None:
             return None
         sandwich = Sandwich(stacked, sample.clusters, cov_type)
-        of_residuals = self.contrasts[1].variance if is_empirical else None
-        return InteractiveDelta(
-            self.regressions, self.predictor(fits), fits, sandwich, of_residuals
-        )
+        empirical = self.contrasts[1].variance if is_empirical else None
+        return InteractiveDelta(self.regressions, self.predictor(fits), fits, sandwich, empirical)
 
     def log_pdf(self, fits: Fits, first: int, points: Array) -> Array:
         """Of one fit's standardised contrast. The empirical density is smoothed by the kernel."""
         if not isinstance(self.density, str):
             return self.density.log_pdf(fits, points)
         if self.density == "normal":
-            return densities.Kernel.standard_normal().log_pdf(points)
+            return np.asarray(-(points**2 + np.log(2 * np.pi)) / 2)
         pool = ResidualPool.of(self.contrasts, first, fits, is_smoothed=True)
         return self._kernel(fits, pool).log_pdf(points)
 

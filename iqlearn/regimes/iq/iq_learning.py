@@ -15,7 +15,6 @@ from iqlearn.regimes.iq import regressions, roles
 from iqlearn.regimes.iq.assembly import METHOD, Regressions, assemble, check_density_and_target
 from iqlearn.regimes.iq.iq_results import IQLearningResults
 from iqlearn.regimes.iq.model_options import Model, split_model, update_model
-from iqlearn.regimes.iq.scipy_density import density_name
 from iqlearn.regimes.iq.stepwise import MeanResults, PerTreatment, Stage2Results, VarianceResults
 from iqlearn.regimes.learner import Learner, without_data
 from iqlearn.regimes.q_learning import learn_backwards
@@ -75,7 +74,7 @@ class IQLearning(Learner[str]):
     functions : mapping, optional
         Extra names for formulas. Nothing is taken from the caller's variables.
     cov_type : {"HC2", "HC3", "HC1", "HC0", "nonrobust"}
-        The covariance of the stage-2 regression, as in statsmodels.
+        As in statsmodels. Where a response is estimated or binary, ``"nonrobust"`` means HC2.
     n_jobs : int, optional
         Workers for the refits that scikit-learn regressors and scipy families need in intervals.
     rng : int or Generator
@@ -161,8 +160,7 @@ class IQLearning(Learner[str]):
         terms, regressor = split_model(self.main, None)
         if not trial.histories[1].eligible.any() and self.target is None and regressor is None:
             fit = learn_backwards(learner, trial, [terms, self.formula])
-            notes = [f"Density of the standardised contrast: {density_name(self.density)}"]
-            return IQLearningResults(replace(fit, method=METHOD, notes=notes))
+            return IQLearningResults(replace(fit, method=METHOD))
         parts = _fit_regressions(learner, trial).completed()
         learner = without_data(learner, trial)
         return IQLearningResults(assemble(learner, parts, self.density, self.target))

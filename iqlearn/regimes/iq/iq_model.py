@@ -17,17 +17,11 @@ from iqlearn.evaluation.targets import Quantile, Target
 from iqlearn.regimes.backward import carried_residual
 from iqlearn.regimes.component import Component
 from iqlearn.regimes.fitted import Check, LearnedModel
+from iqlearn.regimes.iq import outcome_distribution as outcomes
 from iqlearn.regimes.iq.density_checks import variance_checks
 from iqlearn.regimes.iq.interactive import InteractiveQFunction
 from iqlearn.regimes.iq.noise import NoiseModel
-from iqlearn.regimes.iq.outcome_distribution import (
-    Distribution,
-    MixedDistribution,
-    PairedDistribution,
-    ProbabilityQFunction,
-    QuantileStep,
-    RegressionDistribution,
-)
+from iqlearn.regimes.iq.outcome_distribution import Distribution, ProbabilityQFunction, QuantileStep
 from iqlearn.regimes.iq.regressions import fit_variance
 from iqlearn.regimes.iq.roles import INELIGIBLE
 from iqlearn.regimes.iq.variance import VarianceStep
@@ -65,8 +59,8 @@ class InteractiveModel(LearnedModel):
         if self.target is None:
             return None
         if isinstance(self.target, Quantile):
-            distribution, outcomes = self._distributions[0], trial.outcome.observed
-            return QuantileStep.of(distribution, self.target.tau, trial.direction, outcomes)
+            distribution, observed = self._distributions[0], trial.outcome.observed
+            return QuantileStep.of(distribution, self.target.tau, trial.direction, observed)
         return trial.outcome.cut(self.target.y, is_below=trial.direction > 0)
 
     def means(self) -> Sequence[QFunction]:
@@ -107,11 +101,14 @@ class InteractiveModel(LearnedModel):
         if self.target is not None and q_function.density not in ("empirical", "normal"):
             raise ValueError("With a target, density is 'empirical' or 'normal'.")
         fits = self.fits.branch(self.main_variance.fits)
-        first: Distribution = PairedDistribution(self.noise, spread, q_function, fits, arms)
+        first: Distribution = outcomes.PairedDistribution(
+            self.noise, spread, q_function, fits, arms
+        )
         if mixture := q_function.mixture:
             noise = NoiseModel.of(mixture.ineligible, fits, by_arm=True)
-            first = MixedDistribution(first, RegressionDistribution(INELIGIBLE, noise), mixture)
-        return [first, RegressionDistribution(Q, self.noise)]
+            ineligible = outcomes.RegressionDistribution(INELIGIBLE, noise)
+            first = outcomes.MixedDistribution(first, ineligible, mixture)
+        return [first, outcomes.RegressionDistribution(Q, self.noise)]
 
     @cached_property
     def _distributions(self) -> list[Distribution]:

@@ -107,10 +107,8 @@ class IQLearningResults(RegimeResults):
         variance, trial = self.contrast_variance, self._fit.trial
         if not isinstance(variance, PerTreatment):
             return variance.standardized_resid
-        columns = {}
-        for label, contrast in zip(
-            variance, self._model.q_function.contrasts.values(), strict=True
-        ):
+        columns, contrasts = {}, self._model.q_function.contrasts.values()
+        for label, contrast in zip(variance, contrasts, strict=True):
             resid = contrast.variance.result(self._fit.fits).standardized[0]
             columns[label] = np.where(contrast.variance.sample.used, resid, np.nan)
         return pd.DataFrame(columns, index=trial.table.frame.index).dropna(how="all")
@@ -210,10 +208,8 @@ class IQLearningResults(RegimeResults):
         -------
         Figure
         """
-        regimes = regimes or {"The learned regime": None}
-        curves = {
-            name: self.outcome_distribution(each, **options) for name, each in regimes.items()
-        }
+        named = regimes or {"The learned regime": None}
+        curves = {name: self.outcome_distribution(each, **options) for name, each in named.items()}
         return trial_plots.plot_distributions(curves, self.threshold, ax)
 
     @property

@@ -172,7 +172,7 @@ class QuantileStep(Step):
         return cls(distribution, tau, direction, (low, max(high, low + outcomes.std())))
 
     @property
-    def inputs(self) -> Sequence[Step]:
+    def inputs(self) -> Sequence[RegressionStep]:
         return list(self.distribution.regressions.values())
 
     def fit(self, fits: Fits) -> Fit:
@@ -204,6 +204,11 @@ class ProbabilityQFunction(QFunction):
     @property
     def regressions(self) -> Mapping[Key, RegressionStep]:
         return self.distribution.regressions
+
+    @property
+    def steps(self) -> Sequence[RegressionStep]:
+        behind_aim = self.aim.inputs if isinstance(self.aim, QuantileStep) else ()
+        return list(dict.fromkeys([*self.regressions.values(), *behind_aim]))
 
     def predictor(self, fits: Fits) -> cdfs.ProbabilityPredictor:
         aim = None if self.aim is None else level_of(self.aim, fits)

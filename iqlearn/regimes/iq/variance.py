@@ -2,7 +2,7 @@
 
 log σ² = xᵀγ is the regression of log r², shifted by c so that e = r/σ has standard deviation 1:
 
-    Σ w·x·(log r² + c − xᵀγ) = 0,    Σ w·((e − ē)² − 1) / (n − 1) = 0
+    Σ w·x·(log r² + c − xᵀγ) = 0,    Σ w·(e − ē)² / (n − 1) = 1
 """
 
 from collections.abc import Sequence
@@ -131,7 +131,9 @@ class VarianceStep(RegressionStep):
         if of_standardized is None:
             return None
         if fit.is_exact[0]:
-            return Equations([Scores(solver.basis, fit.standardized[0], 0.0)], -np.eye(solver.rank))
+            no_error = Scores(solver.basis, fit.standardized[0], 0.0)
+            inputs = summed_derivatives(solver.basis, of_standardized)
+            return Equations([no_error], -np.eye(solver.rank), inputs)
         weights, e = solver.weights * solver.used, fit.standardized[0]
         n = weights.sum()
         centred = e - weights @ e / n
