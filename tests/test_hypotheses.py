@@ -87,3 +87,25 @@ def test_what_has_no_error_cannot_be_tested(trial):
     few = fit_q(trial.assign(site=trial.index % 5), cluster="site").stage(2)
     with pytest.raises(ValueError, match="clusters are too few"):
         few.wald_test(np.eye(len(few.params))[:5])
+
+
+def test_a_resampled_joint_test_keeps_its_size_with_few_clusters():
+    """Without Hotelling's correction, a third of these reject."""
+    names, pvalues = list("uvwkst"), []
+    terms = " + ".join(names)
+    for seed in range(40):
+        data = lettered_trial(200, seed).assign(site=np.arange(200) % 8)
+        data[names] = np.random.default_rng([1, seed]).normal(size=(200, 6))
+        data["y"] = 4 * (data.A2 == "b") + data.e
+        fit = fit_q(data, f"y ~ A1 + A2 + {terms}", f"~ A1 + {terms}", cluster="site")
+        pvalues.append(fit.stage(1).wald_test(names).pvalue)
+    assert np.mean(np.array(pvalues) < 0.05) <= 0.125
+    with pytest.raises(ValueError, match="clusters are too few"):
+        fit.stage(1).wald_test(np.eye(8))
+    assert fit.stage(1).wald_test(names + names).df_num == 6
+
+
+@pytest.mark.parametrize("hypothesis", ["", {"A2": np.nan}])
+def test_an_empty_or_missing_combination_is_refused(trial, hypothesis):
+    with pytest.raises(ValueError, match="cannot be read"):
+        fit_q(trial).stage(2).wald_test(hypothesis)

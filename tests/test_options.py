@@ -3,6 +3,7 @@
 import traceback
 
 import pytest
+from designs import OPTIONS, STAGE1, STAGE2, Responders
 from helpers import TREATMENTS, assert_close, learn_iq, learn_q, lettered_trial
 from sklearn.linear_model import Ridge
 from sklearn.neighbors import KNeighborsRegressor
@@ -104,3 +105,11 @@ def test_the_seed_reaches_the_checks_and_a_regressors_folds():
 def test_cov_type_names_what_the_standard_errors_come_from():
     fit = learn_q(DATA, cov_type="HC3")
     assert [fit.stage(stage).cov_type for stage in (1, 2)] == ["m_out_of_n", "HC3"]
+
+
+def test_a_default_model_for_the_ineligible_follows_an_update_after_combine():
+    data = Responders().sample(300, 0).assign(reward=lambda d: d.index % 3)
+    stage2 = iq.fit_stage2(STAGE2, data, **OPTIONS)
+    fit = iq.combine(stage2.fit_main(f"reward {STAGE1}"), stage2.fit_contrast_mean(STAGE1))
+    expected = iq.IQLearning(STAGE2, data, main=STAGE1, **OPTIONS).fit()
+    assert_close(fit.update(main="NULL ~ .").predict(), expected.predict())

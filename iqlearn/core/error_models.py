@@ -52,6 +52,8 @@ class StandardErrors(ErrorModel):
 class JointErrorModel(ErrorModel):
     """One that also knows how a vector's errors go together."""
 
+    is_clustered: bool = False
+
     @abstractmethod
     def covariance(self) -> Array: ...
 
@@ -64,7 +66,14 @@ class JointErrorModel(ErrorModel):
 
     def joint_test(self, values: Array) -> JointTest:
         """That all are zero: θ̂ᵀV⁻θ̂ / q against F(q, df), for V of rank q."""
-        return f_test(values, self.covariance(), float(self.df))
+        test = f_test(values, self.covariance(), float(self.df))
+        if not self.is_clustered:
+            return test
+        # V comes from a few sums, which F(q, df) would overlook, and so reject too often.
+        if test.df_num > self.df:
+            raise ValueError("The clusters are too few to test so many combinations at once.")
+        ratio, df = hotelling(test.statistic * test.df_num, test.df_num, self.df)
+        return JointTest(ratio, test.df_num, df, float(special.fdtrc(test.df_num, df, ratio)))
 
 
 @dataclass(frozen=True)
@@ -89,16 +98,6 @@ class Covariance(JointErrorModel):
     def combined(self, matrix: Array) -> "Covariance":
         return replace(self, gradient=matrix @ self.gradient)
 
-    def joint_test(self, values: Array) -> JointTest:
-        test = super().joint_test(values)
-        if not self.is_clustered:
-            return test
-        # V comes from a few sums, which F(q, df) would overlook, and so reject too often.
-        if len(values) > self.df:
-            raise ValueError("The clusters are too few to test so many combinations at once.")
-        ratio, df = hotelling(test.statistic * test.df_num, test.df_num, self.df)
-        return JointTest(ratio, test.df_num, df, float(special.fdtrc(test.df_num, df, ratio)))
-
 
 @dataclass(frozen=True)
 class Resamples(JointErrorModel):
@@ -113,6 +112,7 @@ class Resamples(JointErrorModel):
     interval: Literal["basic", "percentile", "symmetric", "wald"]
     df: float
     fraction: float = 1.0
+    is_clustered: bool = False
 
     def standard_errors(self) -> Array:
         return np.asarray(self.errors.std(axis=0, ddof=1) * np.sqrt(self.fraction))
@@ -152,7 +152,7 @@ class Resamples(JointErrorModel):
         return tails / (len(self.errors) + 1)
 
     def joint_test(self, values: Array) -> JointTest:
-        """The p-value is the share of resamples whose errors lie further out than θ̂ does."""
+        """The share of resamples whose errors lie further out than θ̂, or Hotelling's if larger."""
         test = super().joint_test(values)
         if self.interval == "wald":
             return test
@@ -163,7 +163,8 @@ class Resamples(JointErrorModel):
         whiten = _scaled_whitener(self.covariance())
         distances = np.linalg.norm((self.errors - bias) @ whiten, axis=1)
         beyond = np.sum(distances >= np.linalg.norm((values - bias) @ whiten))
-        return test._replace(pvalue=float((1 + beyond) / (len(distances) + 1)))
+        share = float((1 + beyond) / (len(distances) + 1))
+        return test._replace(pvalue=max(share, test.pvalue) if self.is_clustered else share)
 
 
 def resample_quantile(draws: Array, level: float | list[float]) -> Any:

@@ -21,7 +21,8 @@ def read_hypothesis(hypothesis: Hypothesis, names: Sequence[str]) -> tuple[Array
         hypothesis = np.array([weights.get(name, 0.0) for name in names])
     try:
         constraint = patsy.DesignInfo(list(names)).linear_constraint(hypothesis)
-    except (patsy.PatsyError, ValueError) as error:
+        np.asarray_chkfinite(constraint.coefs)
+    except (patsy.PatsyError, ValueError, IndexError) as error:
         reason = getattr(error, "message", error)
         raise ValueError(
             f"The combination cannot be read ({reason}). It may use {quote(names)}."

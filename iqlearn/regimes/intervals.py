@@ -106,7 +106,8 @@ class Resampling:
         interval: Any = self.method
         if self.method == "m_out_of_n":
             interval = "basic" if estimand.nonregularity.maxima else "symmetric"
-        return Resamples(errors, interval, df, self.m / n), details
+        is_clustered = estimand.steps[0].sample.clusters is not None
+        return Resamples(errors, interval, df, self.m / n, is_clustered), details
 
 
 def confidence_intervals(

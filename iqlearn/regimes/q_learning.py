@@ -204,4 +204,4 @@ class QLearningResults(RegimeResults):
 
 
 def _as_list(formulas: Any) -> list[str]:
-    return list(formulas) if np.ndim(formulas) else [formulas]
+    return [formulas] if isinstance(formulas, str) or not np.iterable(formulas) else list(formulas)

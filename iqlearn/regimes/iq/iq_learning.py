@@ -305,7 +305,11 @@ def _as_learner(parts: Regressions, density: Any, target: Target) -> IQLearning:
         formula = component.design.formula.text
         return formula if component.regressor is None else (formula, component.regressor)
 
-    stage2, options = parts.stage2.design, parts.main.options
+    stage2, options, ineligible = (
+        parts.stage2.design,
+        parts.main.options,
+        as_model(parts.ineligible),
+    )
     return IQLearning(
         stage2.formula.text,
         pd.DataFrame(),
@@ -317,7 +321,7 @@ def _as_learner(parts: Regressions, density: Any, target: Target) -> IQLearning:
         contrast_variance=as_model(parts.variances[0]),
         density=density,
         eligibility_model=as_model(parts.eligibility),
-        ineligible_model=as_model(parts.ineligible),
+        ineligible_model=None if ineligible == parts.main.design.formula.text else ineligible,
         target=target,
         main_variance=as_model(parts.main_variance) or "~ 1",
         n_jobs=options.n_jobs,
