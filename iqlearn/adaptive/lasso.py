@@ -215,7 +215,8 @@ def _correct_refit(
     """θₐ = refitₐ + zₐᵀr / zₐᵀxₐ, for the residuals r of least squares on the ``support`` S.
 
     That is gₐᵀy, where gₐ = (I − H)·zₐ / zₐᵀxₐ, plus the row of (X_SᵀX_S)⁻¹X_Sᵀ if a is in S.
-    With an intercept, ``design`` and ``y`` must be centred.
+    Outside S, xₐ is its residual on S. The support takes up the rest of its effect, so without that
+    θₐ would shrink. With an intercept, ``design`` and ``y`` must be centred.
     """
     n = len(y)
     basis, sizes, rotation = np.linalg.svd(design[:, support], full_matrices=False)
@@ -227,8 +228,10 @@ def _correct_refit(
             f"the LASSO keeps {len(support):,} columns for {n:,} rows. The method needs a sparse "
             "model, with far fewer real effects than rows."
         )
-    denominators = np.einsum("ij,ij->j", scores, design[:, coordinates])
-    weights = scores / np.where(denominators > 0, denominators, 1)
+    columns, is_outside = design[:, coordinates], ~np.isin(coordinates, support)
+    columns -= basis @ (basis.T @ columns * is_outside)
+    denominators = np.einsum("ij,ij->j", scores, columns)
+    weights = scores / np.where(denominators != 0, denominators, 1)
     leverage = np.sum(basis**2, axis=1)
     if has_intercept:
         weights -= weights.mean(axis=0)

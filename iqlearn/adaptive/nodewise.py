@@ -1,6 +1,7 @@
 """Debiasing directions for the LASSO, for many coefficients at once."""
 
 import numpy as np
+from scipy import linalg
 
 from iqlearn.common import Array
 
@@ -15,6 +16,9 @@ class Nodewise:
 
     C is the unit-diagonal Gram matrix of the k reference rows, and μ = 0.5·√(log p / k). ADMM suits
     this: every coordinate shares one inverse, so an iteration is one or two matrix products.
+
+    The penalty leaves in m a part of any factor that many columns share, and with it the bias of
+    each of them that the refit omits. So those factors are then projected out.
     """
 
     def __init__(self, reference: Array, *, centre: bool) -> None:
@@ -26,6 +30,7 @@ class Nodewise:
         self._inverse_scale = np.divide(1, scale, out=np.zeros(p), where=varies)
         self._rows = rows * (self._inverse_scale / np.sqrt(k))
         self._penalty = 0.5 * np.sqrt(np.log(p) / k)
+        self._common = _common_factors(self._rows)
         self._step = max(1.0, np.sqrt(p / k))
         # (C + ρI)⁻¹ρ, whole or, when rows are few, as I − FᵀF.
         self._is_low_rank = 2 * k < p
@@ -38,6 +43,7 @@ class Nodewise:
     def scores(self, rows: Array, coordinates: Array) -> Array:
         """(rows, coordinates). A column that is constant in the reference rows scores zero."""
         directions = self.directions(coordinates)
+        directions -= directions @ self._common @ self._common.T
         own = np.sum((directions @ self._rows.T) * self._rows[:, coordinates].T, axis=1)
         size = self._inverse_scale[coordinates] / np.where(own > 0, own, np.inf)
         return np.asarray(((rows - self._mean) * self._inverse_scale) @ directions.T * size)
@@ -70,3 +76,16 @@ class Nodewise:
         if self._is_low_rank:
             return np.asarray(values - (values @ self._factor.T) @ self._factor)
         return np.asarray(values @ self._factor)
+
+
+def _common_factors(rows: Array) -> Array:
+    """(p, factors): the eigenvectors of C whose eigenvalues are over twice the most of pure noise.
+
+    For k rows of p independent columns, that is Marchenko and Pastur's edge (1 + √(p/k))².
+    """
+    k, p = rows.shape
+    above = 2 * (1 + np.sqrt(p / k)) ** 2, np.inf
+    if p <= k:
+        return np.asarray(linalg.eigh(rows.T @ rows, subset_by_value=above)[1])
+    values, vectors = linalg.eigh(rows @ rows.T, subset_by_value=above)
+    return np.asarray(rows.T @ vectors / np.sqrt(values))
