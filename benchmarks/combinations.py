@@ -180,9 +180,10 @@ def errors(seed, n):
         truth = design.measure(design.follow(future, rng, regime).total)
         # With this many patients there is no optimism to speak of, and one fit is quicker than six.
         options = {"cross_fit": given is None and design.target is None}
-        values = {m: fit.value(given, method=m, **options) for m in ("aipw", "ipw", "plugin")}
+        values = {m: fit.value(given, method=m, **options) for m in ("aipw", "ipw")}
+        values["plugin"] = fit.value(given, method="plugin", cross_fit=False)
         for method, value in values.items():
-            # The plug-in's own error takes 400 refits, and is no larger than the augmented one's.
+            # The plug-in's own error takes 500 refits, and is no larger than the augmented one's.
             se = values["aipw" if method == "plugin" else method].se
             found[name, method] = (value.estimate - truth) / (se * np.sqrt(1 + n / future))
 

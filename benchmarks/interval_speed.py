@@ -59,7 +59,7 @@ if __name__ == "__main__":
         STAGE2, trial, treatments=("A1", "A2"), pseudo_outcome="fitted", **STAGE1
     ).fit()
     ours, loop = best_seconds(
-        lambda: small.q_conf_int(trial[:5], reps=REPS), statsmodels_loop(trial), repeats=7
+        lambda: small.q_conf_int(trial[:5], reps=REPS), statsmodels_loop(trial), repeats=15
     )
     print(f"BMI model: {1e3 * ours:.1f} ms, {loop / ours:.1f} times faster than the loop")
 
@@ -80,7 +80,7 @@ if __name__ == "__main__":
     print(f"{first / fitting:.2f} at stage 1, {second / fitting:.2f} at stage 2")
     report(
         {
-            "20 times faster than the loop": loop / ours >= 20,
+            "25 times faster than the loop": loop / ours >= 25,
             "under 1 GB": memory < 1_000,
             "Wald within twice the fit": max(first, second) <= 2 * fitting,
         }

@@ -43,6 +43,10 @@ class NotEstimableError(ValueError):
     """The request is valid, but these data cannot answer it."""
 
 
+class NotFollowedError(NotEstimableError):
+    """No patient, or none of some kind, followed the regime."""
+
+
 def warn(message: str) -> None:
     """An :class:`IQLearnWarning` that points at the user's line, however deep the call."""
     frame, level = inspect.currentframe(), 1

@@ -3,6 +3,7 @@ import io
 import numpy as np
 import pandas as pd
 import pytest
+from hard_designs import correlated_lasso
 from helpers import assert_close
 from sklearn.linear_model import Lasso
 from statsmodels.stats.multitest import multipletests
@@ -33,7 +34,6 @@ def plain_scores(reference, rows, a):
     return (rows - mean) / scale @ m / (unit[:, a] @ unit @ m / k) / scale[a]
 
 
-@pytest.mark.parametrize("batch", ["batch", None])
 def plain_refit_columns(x, selected):
     """As the manual has it, for more than n/4 columns of which none is rare."""
     n, unit = len(x), (x - x.mean(axis=0)) / x.std(axis=0)
@@ -73,7 +73,8 @@ def test_it_equals_a_plain_implementation(log, batch, is_converged, monkeypatch)
         z = np.zeros(120)
         for rows, reference in segments(120, np.array([60, 120]) if batch else None):
             z[rows] = plain_scores(x[reference], x[rows], a)
-        weights = refit[a] + annihilator @ z / (z @ centred[:, a])
+        column = centred[:, a] if refitted[a] else annihilator @ centred[:, a]
+        weights = refit[a] + annihilator @ z / (z @ column)
         error = noise * np.linalg.norm(weights)
         tolerance = 1e-6 if is_converged else error / 10
         assert_close([results.params[name], results.bse[name]], [weights @ y, error], tolerance)
@@ -194,3 +195,10 @@ def test_true_copies_beside_a_small_arm_still_get_no_estimate():
     data = data.assign(u=np.sin(data.index), v=np.cos(data.index)).eval("total = u + v")
     params = fit(data, formula + " + u + v + total", None).params
     assert params.index[params.isna()].tolist() == ["Intercept", "u", "v", "total"]
+
+
+def test_columns_that_share_a_factor_leave_no_bias():
+    """The LASSO misses the negative effect, which shrank by a quarter and biased the others."""
+    rows = [correlated_lasso(np.random.default_rng([3, seed]))["signals"] for seed in range(40)]
+    estimate, _, _, truth = np.moveaxis(rows, -1, 0)
+    assert_close((estimate - truth).mean(axis=0), 0, 3 * 0.14 / np.sqrt(40))

@@ -67,7 +67,7 @@ def test_empirical_gain_equals_the_plain_average(points):
 
 @pytest.mark.parametrize("fit_regime", [fit_iq, fit_q])
 def test_count_weights_equal_a_refit_on_repeated_rows(fit_regime):
-    trial = random_trial(0, gaps=True)
+    trial = random_trial(0, gaps=True).dropna(subset="mid")
     known = trial[trial.age.notna()]
     estimand = stage1_estimand(fit_regime(trial), known, np.eye(2))
     counts = np.random.default_rng(1).poisson(1, (12, len(trial)))
@@ -78,7 +78,7 @@ def test_count_weights_equal_a_refit_on_repeated_rows(fit_regime):
 
 
 def test_each_regression_uses_every_row_that_can_inform_it():
-    trial = random_trial(3, gaps=True)
+    trial = random_trial(3, gaps=True).dropna(subset="mid")
     fit = fit_iq(trial)
     stage2 = smf.ols(STAGE2, trial).fit()
     plus, minus = (stage2.predict(trial.assign(A2=arm)) for arm in (1, -1))

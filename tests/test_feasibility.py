@@ -72,7 +72,7 @@ def test_covariates_missing_completely_at_random_are_not_refused():
         stage2 = iq.fit_stage2(
             "y ~ A1 + x + A2", data.assign(x=data.s), treatments=("A1", "A2"), feasible=feasible
         )
-        assert stage2.fit_main("~ A1").nobs == data.s.count()
+        assert stage2.fit_main("~ A1").nobs == 120
 
 
 def test_iq_learning_refuses_feasible_sets_whose_contrasts_it_cannot_pool():

@@ -15,8 +15,9 @@ from sklearn.linear_model import LinearRegression
 from sklearn.neighbors import KNeighborsRegressor
 
 import iqlearn as iq
+from iqlearn.evaluation.cross_fitting import assign_folds
 from iqlearn.regimes.regime_results import record_of
-from iqlearn.regimes.regime_values import evaluation_of, policy_of
+from iqlearn.regimes.regime_values import evaluation_of
 
 
 def test_linear_regression_gives_the_formula_models_mean_fits(trial):
@@ -124,7 +125,9 @@ def test_compare_equals_a_plain_cross_validation(trial):
     comparison = iq.compare(fits)
     stage2, scores = [], []
     record = record_of(fits["IQ"])
-    for rows, _ in policy_of(record, evaluation_of(record, "aipw", None), None, True, 5, 0).folds:
+    units = evaluation_of(record, "aipw", None).units
+    folds = next(assign_folds(record.trial, units, 5, 0))[units.unit]
+    for rows in folds == np.arange(5)[:, None]:
         held, refit = trial[rows], fits["IQ"].update(data=trial[~rows])
         stage2 += list((held.y - smf.ols(STAGE2, trial[~rows]).fit().predict(held)) ** 2)
         mean = smf.ols("d" + STAGE1, trial[~rows].assign(d=refit.stage2.contrast)).fit()

@@ -69,7 +69,7 @@ def test_a_joint_test_ignores_how_it_is_written(results):
 def test_few_clusters_get_hotellings_test():
     """With equal clusters and only means, that is the exact test on the cluster means."""
     data = lettered_trial(160).assign(A1=["a", "b"] * 80, site=np.arange(160) // 20)
-    fit = iq.QLearning("y ~ A1", data, treatments="A1", cluster="site").fit()
+    fit = iq.QLearning("y ~ A1", data, treatments="A1", cluster="site").fit(cov_type="HC2")
     means = data.pivot_table("y", "site", "A1").to_numpy()
     squared = 8 * means.mean(axis=0) @ np.linalg.solve(np.cov(means.T), means.mean(axis=0))
     test = fit.stage(1).wald_test("Intercept, A1")

@@ -36,7 +36,8 @@ def half_widths(table):
 
 @pytest.mark.parametrize("fit_regime", [fit_iq, fit_q])
 def test_each_method_equals_a_loop_of_ordinary_refits(fit_regime):
-    trial = random_trial(1, gaps=True)
+    # A refit would match patients who lack a stage-2 covariate afresh.
+    trial = random_trial(1, gaps=True).dropna(subset="mid").reset_index(drop=True)
     fit, new = fit_regime(trial), trial.dropna()[:3]
     estimate = fit.predict(new).to_numpy().ravel()
 
@@ -80,7 +81,7 @@ def test_the_published_resample_size(trial):
 
 
 def test_the_last_stage_equals_statsmodels(trial):
-    fit, new = fit_iq(trial), trial[:4]
+    fit, new = fit_iq(trial, cov_type="HC2"), trial[:4]
     model = smf.ols(STAGE2, trial).fit(cov_type="HC2", use_t=True)
     expected = model.get_prediction(new.assign(A2=1)).conf_int(alpha=0.1)
     assert_close(fit.q_conf_int(new, stage=2, alpha=0.1).xs(1, level="A2")[LIMITS], expected)

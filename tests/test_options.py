@@ -18,8 +18,8 @@ DATA = lettered_trial(200)
     [
         (lambda fit: fit.q_conf_int(stage=2, xi=0.1), "xi= is for method='m_out_of_n'"),
         (lambda fit: fit.stage(1).conf_int(method="basic", xi="auto"), "xi= is for"),
-        (lambda fit: fit.value(("a", "a"), folds=10), "folds= is only for the learned"),
-        (lambda fit: fit.value(cross_fit=False, folds=10), "folds= is only"),
+        (lambda fit: fit.value(("a", "a"), folds=10), "are only for the learned"),
+        (lambda fit: fit.value(cross_fit=False, folds=10), "are only for"),
         (lambda fit: fit.value(propensity={"A2": "A1 ~ x"}), "is a model of 'A1'"),
         (lambda fit: fit.value(propensity={"A2": "~ offset(x)"}), "part of a Q-value"),
         (lambda fit: fit.q_conf_int(reps=10**9), "limit of 100,000"),

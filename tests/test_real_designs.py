@@ -221,7 +221,11 @@ def test_whole_number_weights_equal_repeated_rows(learn, data):
     data["w"] = np.resize([1, 3, 0, 2], len(data))
     weighted, repeated = learn(data, weights="w"), learn(data.loc[data.index.repeat(data.w)])
     assert_close(weighted.predict(NEW), repeated.predict(NEW), 1e-7)
-    assert_close(weighted.value((1, 1)).estimate, repeated.value((1, 1)).estimate, 1e-7)
+    # Repeats would overstate the evidence for a propensity model, so it is given.
+    values = [
+        fit.value((1, 1), propensity={"A1": "~ x", "A2": "~ z"}) for fit in (weighted, repeated)
+    ]
+    assert_close(values[0].estimate, values[1].estimate, 1e-7)
     assert_close(
         learn(data.assign(w=7 * data.w), weights="w").q_conf_int(NEW),
         weighted.q_conf_int(NEW),
@@ -235,7 +239,7 @@ def test_weighted_and_clustered_errors_equal_statsmodels(trial):
     model = smf.wls(formula, trial, weights=trial.w)
     clustered = model.fit(cov_type="cluster", cov_kwds={"groups": trial.site}, use_t=True)
     pairs = (
-        ({}, model.fit(cov_type="HC2", use_t=True)),
+        ({"cov_type": "HC2"}, model.fit(cov_type="HC2", use_t=True)),
         ({"cluster": "site", "cov_type": "HC1"}, clustered),
     )
     for options, expected in pairs:
@@ -276,7 +280,8 @@ def test_a_batched_resample_equals_a_refit(learn, data):
 
 def test_clusters_are_resampled_whole():
     data = Responders().sample(100, 0)
-    copied = data.loc[data.index.repeat(6)]
+    # Exact copies would make the outcome look like a score, with its many ties.
+    copied = data.loc[data.index.repeat(6)].assign(y=lambda d: d.y + 1e-13 * np.arange(600))
     alone, together = (
         learn_q(d, **o).q_conf_int(NEW, method="basic")
         for d, o in ((data, {}), (copied, {"cluster": "site"}))

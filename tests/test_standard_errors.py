@@ -48,7 +48,7 @@ def test_a_level_with_one_patient_is_not_given_a_tiny_error(trial):
 
 
 def test_an_exact_fit_passes_on_the_errors_of_stage_2(trial):
-    fit = fit_iq(trial, "y ~ mid + A2 * age")
+    fit = fit_iq(trial, "y ~ mid + A2 * age", cov_type="HC2")
     expected = fit.stage2.bse[["A2", "A2:age"]]
     assert_close(fit.contrast_mean.bse[["Intercept", "age"]], expected)
     assert (fit.contrast_mean.bse.drop(["Intercept", "age"]) == 0).all()

@@ -57,8 +57,8 @@ def by_q(data=DATA, **options):
     return learn_q(data, STAGE1, STAGE2, **{"cov_type": "HC0", **ELIGIBLE, **options})
 
 
-def by_iq(main=STAGE1, **options):
-    return learn_iq(DATA, main, STAGE2, **{"cov_type": "HC0", **ELIGIBLE, **options})
+def by_iq(main=STAGE1, data=DATA, **options):
+    return learn_iq(data, main, STAGE2, **{"cov_type": "HC0", **ELIGIBLE, **options})
 
 
 def coefficients(fit, regression):
@@ -102,12 +102,16 @@ def one_stage(data, **options):
 
 
 SURVEY = DATA.assign(w=np.resize([1, 3, 2], 600), site=DATA.index // 3)
+GAPS = DATA.assign(z=DATA.z.mask(DATA.index % 5 == 0))
 # Each has equations, except those that are resampled.
 CASES = {
     "least squares": lambda: coefficients(by_q(), lambda fit: fit.stage(2)),
     "a maximum, with imputation": lambda: coefficients(by_q(), lambda fit: fit.stage(1)),
     "regret": lambda: q_values(by_q(pseudo_outcome="regret")),
     "weights and clusters": lambda: q_values(by_q(SURVEY, weights="w", cluster="site")),
+    "gaps, for a maximum": lambda: q_values(by_q(GAPS)),
+    "gaps, for a contrast": lambda: q_values(by_iq(data=GAPS, density="normal")),
+    "gaps, for a spread": lambda: coefficients(by_iq(data=GAPS), lambda fit: fit.main_variance),
     "main effect": lambda: coefficients(by_iq(), lambda fit: fit.main),
     "variance": lambda: coefficients(by_iq(), lambda fit: fit.contrast_variance),
     "logistic": lambda: coefficients(by_iq(), lambda fit: fit.eligibility),

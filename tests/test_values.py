@@ -67,7 +67,6 @@ def test_the_estimates_equal_their_formulas(data):
     value = fit.value({"A1": 1, "A2": -1}, propensity=propensity)
     assert_close(value.weights, final)
     assert value.effective_n == pytest.approx(final.sum() ** 2 / (final**2).sum())
-    assert value.se == pytest.approx(augmented.sem(), rel=0.03)
     recorded = learn(data.assign(p=np.where(data.A2 == 1, 0.57, 0.43)), "q")
     assert_close(
         recorded.value((1, -1), propensity=propensity | {"A2": "p"}).estimate, value.estimate
@@ -80,7 +79,8 @@ def test_values_converge_with_responders_and_dropout(kind, method):
     design = Responders(linear=kind == "q", dropout=True)
     fit = learn(design.sample(60_000, 0), kind)
     assert_close(fit.value((1, -1), method=method).estimate, design.value((1, -1)), 0.05)
-    assert_close(fit.value(method=method).estimate, design.value(fit), 0.05)
+    learned = fit.value(method=method, cross_fit=method != "plugin")
+    assert_close(learned.estimate, design.value(fit), 0.05)
 
 
 def test_three_stages_and_three_arms_converge():

@@ -11,7 +11,6 @@ from iqlearn.core import sandwich
 from iqlearn.core.distributions import quadratic_form
 from iqlearn.core.error_models import JointErrorModel, JointTest, StandardErrors, f_test
 
-COV_TYPES = ("max", *sandwich.COV_TYPES)
 # A row with less leverage than this on every combination cannot make the rows that matter few.
 _LIGHT = 1e-3
 

@@ -10,13 +10,14 @@ import pandas as pd
 
 from iqlearn.adaptive import ols
 from iqlearn.adaptive.collection import Collection, read_collection
-from iqlearn.adaptive.covariance import COV_TYPES, LargestVariance, linear_error
+from iqlearn.adaptive.covariance import LargestVariance, linear_error
 from iqlearn.adaptive.lasso import fit_debiased_lasso
 from iqlearn.adaptive.linear_fit import DebiasedFit, LinearFit
 from iqlearn.adaptive.linear_results import DebiasedResults
 from iqlearn.common import Array, Seed, check_choice, check_reps, count, naming, quote
 from iqlearn.core.distributions import t_critical
 from iqlearn.core.least_squares import identified_solver
+from iqlearn.core.sandwich import COV_TYPES
 from iqlearn.formula.rows import check_enough_rows
 from iqlearn.formula.table import check_frame
 from iqlearn.formula.terms import check_formula

@@ -11,7 +11,7 @@ from iqlearn.core.steps import Fits, Noise, RegressionStep, Step, is_batched, to
 
 # A block of weights is quickest while it fits in the processor's cache, but it takes a few dozen
 # resamples to pay for the Gram products. The last bound keeps memory from growing with n × reps.
-_CACHE_CELLS = 40_000
+_CACHE_CELLS = 30_000
 _EFFICIENT_BLOCK = 64
 _MOST_CELLS = 2**22
 # Fitted scikit-learn models can be large, so few are held at once.
@@ -27,7 +27,8 @@ class Units:
 
     ``rows`` are the rows in play, in a fixed order. ``unit`` numbers each row's unit, from 0 to
     ``size`` − 1, and is ``size`` for other rows. ``pool`` lists the units of a resample, when that
-    is to be resampled again.
+    is to be resampled again. If each unit stands for several of a larger trial, ``multiplicity``
+    says how many.
     """
 
     rows: Array
@@ -35,6 +36,7 @@ class Units:
     size: int
     sampling_weights: Array | None = None
     pool: Array | None = None
+    multiplicity: Array | None = None
 
     @classmethod
     def of(cls, rows: Array, n: int, clusters: Array | None, weights: Array | None) -> "Units":
@@ -52,7 +54,16 @@ class Units:
         return np.asarray(self.unit < self.size)
 
     def counts(self, reps: int, m: int, rng: np.random.Generator) -> Array:
-        """(reps, size + 1) counts of m draws with replacement."""
+        """(reps, size + 1) counts of m draws with replacement; with multiplicities, about m."""
+        if self.multiplicity is not None:
+            means = np.append(self.multiplicity * (m / self.multiplicity.sum()), 0)
+            # Mammen's two points have a Poisson count's first three moments, and are quick to draw.
+            gap = np.sqrt(1 + 4 * means)
+            is_high = rng.random((reps, self.size + 1), np.float32) < (gap - 1) / (2 * gap)
+            counts: Array = means + (1 - gap) / 2 + gap * is_high
+            # A rare level's rows need true counts, which are often zero.
+            counts[:, means < 2] = rng.poisson(means[means < 2], (reps, int(np.sum(means < 2))))
+            return counts
         drawn = rng.integers(self.size, size=(reps, m), dtype=np.uint32)
         drawn = drawn if self.pool is None else self.pool[drawn]
         cells = drawn + (self.size + 1) * np.arange(reps)[:, None]
@@ -62,6 +73,13 @@ class Units:
         """(reps, n) row weights, from a weight for each unit."""
         weights = counts.astype(float).take(self.unit, axis=1)
         return weights if self.sampling_weights is None else weights * self.sampling_weights
+
+    def subset(self, kept: Array, multiplicity: Array) -> tuple[Array, "Units"]:
+        """The rows of the ``kept`` units, and those units as a trial of these rows alone."""
+        rows = self.rows[np.isin(self.unit[self.rows], kept)]
+        weights = None if self.sampling_weights is None else self.sampling_weights[rows]
+        unit = kept.searchsorted(self.unit[rows])
+        return rows, Units(np.arange(len(rows)), unit, len(kept), weights, None, multiplicity)
 
     def within(self, counts: Array) -> "Units":
         return replace(self, pool=np.repeat(np.arange(self.size + 1), counts))
@@ -128,5 +146,8 @@ def _draw_absorbed_noise(
     for step in topological_order(steps):
         if (sd := step.absorbed_noise(data)) is not None:
             rows = units.rows[sd[units.rows] > 0]
+            if units.multiplicity is not None:
+                # The many rows that one stands for would each have noise of their own.
+                sd = sd * np.sqrt(2 / (1 + units.multiplicity[units.unit]))
             noise[step] = rows, sd[rows] * rng.normal(size=(reps, len(rows)))
     return noise

@@ -14,7 +14,7 @@ class TTest(ContrastResults):  # type: ignore[misc]
     def __init__(self, effect: Array, constants: Array, error: ErrorModel) -> None:
         sd = error.standard_errors()
         ratios = (effect - constants) / np.where(sd > 0, sd, np.nan)
-        super().__init__(effect=effect, sd=sd, t=ratios, df_denom=float(error.df))
+        super().__init__(effect=effect, sd=sd, t=ratios, df_denom=float(np.min(error.df)))
         self.pvalue = np.squeeze(error.pvalues(effect - constants))
         self._error = error
 

@@ -45,3 +45,20 @@ def chi_square(moments: Array, covariance: Array) -> tuple[float, int]:
 def hotelling(statistic: float, rank: int, df: float) -> tuple[float, float]:
     """T² as an F ratio and its second degrees of freedom, when V is estimated with ``df``."""
     return statistic * (df - rank + 1) / (rank * df), df - rank + 1
+
+
+def probability_limits(
+    estimate: Array, margin: Array, size: int, alpha: float, is_difference: bool
+) -> tuple[Array, Array]:
+    """Wilson's limits, for the number of trials n′ that a symmetric ``margin`` implies.
+
+    The variance counts one more event among ``size`` rows, so that 0 and 1 keep a width:
+    1/n′ = (margin²/z² + 1/size²) / (p·(1 − p) + 1/size). A difference stays symmetric.
+    """
+    squared_margin = margin**2 + (special.ndtri(alpha / 2) / size) ** 2
+    if is_difference:
+        return estimate - np.sqrt(squared_margin), estimate + np.sqrt(squared_margin)
+    spread = np.maximum(estimate * (1 - estimate), 0)
+    ratio = squared_margin / (spread + 1 / size)  # z²/n′
+    centre, reach = estimate + ratio / 2, np.sqrt(ratio * spread + ratio**2 / 4)
+    return (centre - reach) / (1 + ratio), (centre + reach) / (1 + ratio)

@@ -104,15 +104,17 @@ class Resamples(JointErrorModel):
     """The ``errors`` θ* − θ̂ of each resample, along the first axis.
 
     With l and u their α/2 and 1 − α/2 quantiles, the ``interval`` is [θ̂ − u, θ̂ − l] if "basic",
-    [θ̂ + l, θ̂ + u] if "percentile", and θ̂ ± the 1 − α quantile of their size if "symmetric".
+    [θ̂ + l, θ̂ + u] if "percentile", and θ̂ ± the 1 − α quantile of their size if "symmetric". With
+    "t" it is θ̂ ± their root mean square, times the quantile of t with ``t_df``.
     ``fraction`` is m/n for resamples of m out of n. It scales the covariance, but no interval.
     """
 
     errors: Array
-    interval: Literal["basic", "percentile", "symmetric", "wald"]
+    interval: Literal["basic", "percentile", "symmetric", "t", "wald"]
     df: float
     fraction: float = 1.0
     is_clustered: bool = False
+    t_df: float = np.inf
 
     def standard_errors(self) -> Array:
         return np.asarray(self.errors.std(axis=0, ddof=1) * np.sqrt(self.fraction))
@@ -127,6 +129,8 @@ class Resamples(JointErrorModel):
         check_alpha(alpha)
         if self.interval == "wald":
             return super().limits(values, alpha)
+        if self.interval == "t":
+            return self._root_mean_square.limits(values, alpha)
         if self.interval == "symmetric":
             margin = resample_quantile(np.abs(self.errors), 1 - alpha)
             return values - margin, values + margin
@@ -139,12 +143,18 @@ class Resamples(JointErrorModel):
         """The least alpha at which the interval leaves out zero."""
         if self.interval == "wald":
             return super().pvalues(values)
+        if self.interval == "t":
+            return self._root_mean_square.pvalues(values)
         if self.interval == "symmetric":
             beyond = np.sum(np.abs(self.errors) >= np.abs(values), axis=0)
         else:
             errors = -self.errors if self.interval == "percentile" else self.errors
             beyond = np.minimum(np.sum(errors >= values, axis=0), np.sum(errors <= values, axis=0))
         return np.asarray(np.minimum((1 + beyond) * self.least_pvalue, 1))
+
+    @property
+    def _root_mean_square(self) -> StandardErrors:
+        return StandardErrors(np.sqrt(np.mean(self.errors**2, axis=0)), self.t_df)
 
     @property
     def least_pvalue(self) -> float:
@@ -159,7 +169,7 @@ class Resamples(JointErrorModel):
         if test.df_num == 1:
             return test._replace(pvalue=float(self.pvalues(values).min()))
         # As a basic interval does, it takes the resamples' bias for that of the estimate.
-        bias = 0 if self.interval == "symmetric" else self.errors.mean(axis=0)
+        bias = 0 if self.interval in ("symmetric", "t") else self.errors.mean(axis=0)
         whiten = _scaled_whitener(self.covariance())
         distances = np.linalg.norm((self.errors - bias) @ whiten, axis=1)
         beyond = np.sum(distances >= np.linalg.norm((values - bias) @ whiten))

@@ -29,6 +29,9 @@ class Features:
         The part of every prediction that has no coefficient.
     first_arms : (n,) array, optional
         After stage 1, the first treatment.
+    filled, filled_contrast : (n,) arrays of bool, optional
+        The rows that are covered only as their gaps were filled in, and those with a contrast
+        term among the gaps.
     """
 
     main: Array
@@ -38,11 +41,21 @@ class Features:
     feasible: Array | None = None
     offset: Array | None = None
     first_arms: Array | None = None
+    filled: Array | None = None
+    filled_contrast: Array | None = None
 
     def __getitem__(self, rows: Array | slice) -> "Features":
         by_row = {name: each for name, each in vars(self).items() if name != "coding"}
+        if isinstance(rows, np.ndarray) and rows.dtype == bool:
+            rows = slice(None) if rows.all() else np.flatnonzero(rows)
         taken = {name: values[rows] for name, values in by_row.items() if values is not None}
         return replace(self, **taken)
+
+    def observed(self) -> "Features":
+        """Without the rows whose gaps were filled in."""
+        if self.filled is None:
+            return self
+        return replace(self, covered=self.covered & ~self.filled, filled=None, filled_contrast=None)
 
     @property
     def options(self) -> Array:
@@ -82,9 +95,14 @@ class Features:
 
     def predict(self, coef: Array) -> Array:
         """(J, B, n): the prediction under each treatment."""
-        predictions = np.tensordot(self.coding, self.contrasts(coef), axes=1)
+        shape = len(coef), self.coding.shape[1], self.contrast.shape[1]
+        by_arm = self.coding @ coef[:, self.main.shape[1] :].reshape(shape)
+        by_arm = by_arm.transpose(1, 0, 2).reshape(len(self.coding) * len(coef), shape[2])
+        predictions = (by_arm @ self.contrast.T).reshape(
+            len(self.coding), len(coef), len(self.main)
+        )
         predictions += self.main_effect(coef)
-        return predictions
+        return np.asarray(predictions)
 
 
 @dataclass(frozen=True)
@@ -109,6 +127,14 @@ class Sample:
         if self.clusters is None:
             return self.solver.df_resid
         return max(1, min(self.solver.df_resid, len(np.unique(self.clusters[self.used])) - 1))
+
+    @property
+    def fewest_clusters(self) -> int:
+        """The number of clusters that had the treatment which the fewest had."""
+        pairs = np.unique(
+            np.column_stack([self.arms, np.asarray(self.clusters)])[self.used], axis=0
+        )
+        return int(np.unique(pairs[:, 0], return_counts=True)[1].min())
 
     def treated_together(self, rows: Array) -> Array | None:
         """The clusters of these rows, if each had its treatment whole."""

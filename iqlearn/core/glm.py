@@ -17,7 +17,9 @@ from iqlearn.core.features import Features
 from iqlearn.core.least_squares import LeastSquares
 from iqlearn.core.responses import Linear, Response
 from iqlearn.core.row_weights import RowWeight
+from iqlearn.core.small_samples import PooledNoise
 from iqlearn.core.steps import Fit, Fits, LinearPredictor, RegressionStep, Step
+from iqlearn.core.support import Support
 
 # From this leverage up, a row is in a cell of one or two.
 _FRAGILE_LEVERAGE = 0.499
@@ -25,9 +27,12 @@ _FRAGILE_LEVERAGE = 0.499
 
 @dataclass(frozen=True, eq=False)
 class GLMStep(RegressionStep):
+    """``support`` is that of the observed outcome in its response, if it is known."""
+
     response: Response
     family: Family = GAUSSIAN
     weight: RowWeight | None = None
+    support: Support | None = None
 
     @property
     def inputs(self) -> Sequence[Step]:
@@ -98,14 +103,33 @@ class GLMStep(RegressionStep):
         scores = Scores(solver.basis, resid, solver.weights, solver)
         return Equations([scores], -information, inputs)
 
-    def classical_covariance(self, fits: Fits) -> Array | None:
+    def pooled_noise(self, fits: Fits) -> PooledNoise | None:
         if self.inputs or self.weight or self.family != GAUSSIAN:
             return None
-        return np.asarray(self.pooled_sd(fits) ** 2 * np.eye(self.sample.solver.rank))
+        return self._noise_in(self.used, fits)
 
     def absorbed_noise(self, fits: Fits) -> Array | None:
-        """A fit absorbs the noise of a cell of one or two: the pooled SD times the leverage."""
-        leverage = self.sample.solver.leverage
-        if self.family != GAUSSIAN or leverage.max() <= _FRAGILE_LEVERAGE:
+        """Resampling cannot show the noise of a cell of one or two, nor of one with no events.
+
+        The first gets the pooled SD times its leverage. In the second, a mean μ near the end of
+        the range allows a variance of at most (μ − low)·(high − μ), which is made up to the pooled.
+        """
+        if self.family != GAUSSIAN:
             return None
-        return np.where(leverage > _FRAGILE_LEVERAGE, self.pooled_sd(fits) * leverage, 0)
+        leverage = self.sample.solver.leverage
+        sd = np.where(leverage > _FRAGILE_LEVERAGE, leverage, 0)
+        if sd.any():
+            sd *= np.sqrt(self._noise_in(self.used, fits).variance)
+        is_observed = self.used & (fits[self].response[0] == self.response.observed)
+        if self.support and self.support.spacing and is_observed.any():
+            mean = self.support.clip(self.fitted(fits)[0])
+            most = (mean - self.support.low) * (self.support.high - mean)
+            shortfall = np.maximum(self._noise_in(is_observed, fits).variance - most, 0)
+            # A patient's copies share one draw, which doubles its variance in a resample.
+            sd = np.maximum(sd, np.sqrt(shortfall / 2) * is_observed)
+        return sd if sd.any() else None
+
+    def _noise_in(self, rows: Array, fits: Fits) -> PooledNoise:
+        resid, leverage = self.residuals(fits)[rows], self.sample.solver.leverage[rows]
+        spacing = self.support.spacing if self.support else 0.0
+        return PooledNoise.of(resid, fits.weights[0, rows], leverage, spacing)

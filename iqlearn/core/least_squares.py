@@ -1,5 +1,6 @@
 """Weighted least squares for a stack of weight vectors."""
 
+import copy
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -66,6 +67,18 @@ class LeastSquares:
         """Other columns or rows, under the same weights."""
         weights = self.weights if isinstance(self.weights, np.ndarray) else None
         return LeastSquares(design, used, weights)
+
+    def of_rows(self, rows: Array) -> "LeastSquares":
+        """Some rows of this basis, for weights that make up for the others."""
+        taken = copy.copy(self)
+        taken.basis, taken.used, taken.leverage = (
+            self.basis[rows],
+            self.used[rows],
+            self.leverage[rows],
+        )
+        taken.weights = self.weights[rows] if isinstance(self.weights, np.ndarray) else 1.0
+        vars(taken).pop("_all_products", None)
+        return taken
 
     @property
     def rank(self) -> int:

@@ -23,10 +23,9 @@ from iqlearn.core.steps import Fit, Fits, Step
 
 @dataclass(frozen=True, eq=False)
 class ProbabilityStep(Step):
-    """``is_category`` (J, n) is false in unused rows. ``row_scale`` multiplies the row weights."""
+    """``is_category`` (J, n) is false in unused rows."""
 
     is_category: Array
-    row_scale: Array | float
 
     @property
     @abstractmethod
@@ -41,7 +40,7 @@ class ProbabilityStep(Step):
         return np.asarray(self.is_category.any(axis=0))
 
     def weights(self, fits: Fits) -> Array:
-        return np.asarray(fits.weights * (self.row_scale * self.used))
+        return np.asarray(fits.weights * self.used)
 
     def log_derivative(self, fits: Fits) -> Derivative:
         """Of each row's probability of its own category."""

@@ -17,9 +17,10 @@ from iqlearn.core.equations import Equations, Scores
 from iqlearn.core.error_models import Covariance
 from iqlearn.core.groups import membership
 from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.small_samples import NoiseWeights, SmallSampleError
 from iqlearn.core.steps import Fits, RegressionStep, Step, topological_order
 
-COV_TYPES = ("HC2", "HC3", "HC1", "HC0", "nonrobust")
+COV_TYPES = ("max", "HC2", "HC3", "HC1", "HC0", "nonrobust")
 # Rows are taken in pieces that stay in the processor's cache.
 PIECE = 4_096
 
@@ -58,7 +59,10 @@ class Sandwich:
         """ψ, for a run of patients or clusters at a time."""
         for start in range(0, len(self._factors[0][0]), PIECE):
             rows = slice(start, start + PIECE)
-            yield rows, np.vstack([z[rows].T * factor[rows] for z, factor in self._factors]).T
+            yield rows, self.scores_of(rows)
+
+    def scores_of(self, rows: Array | slice) -> Array:
+        return np.vstack([z[rows].T * factor[rows] for z, factor in self._factors]).T
 
     def meat(self) -> Array:
         return np.asarray(sum(psi.T @ psi for _, psi in self.scores()))
@@ -68,15 +72,28 @@ class Sandwich:
 
 
 def coefficient_covariance(step: RegressionStep, fits: Fits, cov_type: str) -> Covariance | None:
-    """``None`` if they must be resampled. A step with no classical covariance uses HC2 for it."""
+    """``None`` if they must be resampled. Where ``cov_type`` cannot apply, it is HC2."""
     sample, rank = step.sample, step.sample.solver.rank
-    in_basis = step.classical_covariance(fits) if cov_type == "nonrobust" else None
-    if in_basis is None:
-        if (stacked := stack_equations([step], fits)) is None:
-            return None
+    if cov_type == "nonrobust" and step.pooled_noise(fits):
+        in_basis = step.pooled_sd(fits) ** 2 * np.eye(rank)
+    elif stacked := stack_equations([step], fits):
         in_basis = Sandwich(stacked, sample.clusters, cov_type).covariance(step)[:rank, :rank]
+    else:
+        return None
     is_clustered = sample.clusters is not None
     return Covariance(in_basis, sample.solver.to_coef, sample.degrees_of_freedom, is_clustered)
+
+
+def small_sample_error(step: RegressionStep, fits: Fits, cov_type: str) -> SmallSampleError | None:
+    """The default, for least squares on an observed response. Its jackknife is HC3."""
+    noise = step.pooled_noise(fits) if cov_type == "max" else None
+    jackknife = noise and coefficient_covariance(step, fits, "HC3")
+    if not noise or not jackknife:
+        return None
+    solver = step.sample.solver
+    k = solver.basis if np.ndim(solver.weights) == 0 else (solver.basis.T * solver.weights).T
+    weights = NoiseWeights.of(k, step.sample.clusters).bounded()
+    return SmallSampleError(jackknife, weights, noise)
 
 
 def inflate(resid: Array, leverage: Array, df_resid: int, cov_type: str) -> Array:
@@ -101,11 +118,14 @@ def _by_unit(scores: Scores, clusters: Array | None, cov_type: str) -> tuple[Arr
         return scores.instruments, resid * scores.weights
     sums = np.asarray(membership(clusters) @ (scores.instruments.T * (resid * scores.weights)).T)
     if solver is not None:
-        sums = _inflate_clusters(sums, clusters, solver, cov_type)
+        pooled_sd = np.sqrt(np.sum(resid**2) / solver.df_resid)
+        sums = _inflate_clusters(sums, clusters, solver, cov_type, pooled_sd)
     return sums, np.ones(len(sums))
 
 
-def _inflate_clusters(sums: Array, clusters: Array, solver: LeastSquares, cov_type: str) -> Array:
+def _inflate_clusters(
+    sums: Array, clusters: Array, solver: LeastSquares, cov_type: str, pooled_sd: float
+) -> Array:
     """With H = ZᵀWZ within a cluster, HC2 takes (I − H)^−½·ψ and HC3 (I − H)⁻¹·ψ.
 
     These are Bell and McCaffrey's correction (Survey Methodology 28, 2002) and the jackknife.
@@ -118,6 +138,10 @@ def _inflate_clusters(sums: Array, clusters: Array, solver: LeastSquares, cov_ty
     hats = np.stack([members @ (weighted * column[:, None]) for column in solver.basis.T], axis=1)
     values, vectors = np.linalg.eigh(np.eye(solver.rank) - hats)
     power = -1 if cov_type == "HC3" else -0.5
-    powers = np.where(values > 1e-9, np.maximum(values, 1e-9) ** power, 0)
-    rotated = np.einsum("gij,gi->gj", vectors, sums)
-    return np.asarray(np.einsum("gij,gj->gi", vectors, powers * rotated))
+    rotated = np.einsum("gij,gi->gj", vectors, sums) * np.maximum(values, 1e-9) ** power
+    # What one cluster alone determines leaves no residual. It borrows the pooled SD, as a row does.
+    direction = np.where(
+        np.einsum("gij,gi->gj", vectors, np.asarray(members @ weighted)) < 0, -1, 1
+    )
+    rotated = np.where(values > 1e-9, rotated, direction * pooled_sd)
+    return np.asarray(np.einsum("gij,gj->gi", vectors, rotated))

@@ -8,6 +8,7 @@ from scipy import special
 
 from iqlearn.common import Array
 from iqlearn.core.bootstrap import Units, resample
+from iqlearn.core.coreset import draw_coreset
 from iqlearn.core.distributions import chi_square, hotelling, quadratic_form
 from iqlearn.core.equations import Equations, Scores, summed_derivatives
 from iqlearn.core.groups import cluster_sums
@@ -16,6 +17,9 @@ from iqlearn.core.sandwich import Sandwich, stack_equations
 from iqlearn.core.steps import Fits, RegressionStep
 
 _REPS = 400
+
+# A dataclass that holds its steps, so that a coreset can take its rows.
+Moments = Callable[[Fits], Sequence[Array]]
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ def omitted_terms(step: RegressionStep, fits: Fits, added: Array, rows: Array) -
 
 def centred_squares(columns: Array, rows: Array) -> Array:
     """Terms to add against curvature. A column of two values has no curve, and gets zeros."""
-    values = columns[rows]
+    values = columns if rows.all() else np.asfortranarray(columns[rows])
     is_curved = ((values > values.min(axis=0)) & (values < values.max(axis=0))).any(axis=0)
     # Centring keeps large numbers from swamping the curve.
     return np.where(is_curved, (columns - values.mean(axis=0)) ** 2, 0)
@@ -104,7 +108,7 @@ def omitted_terms_in_few_clusters(
 
 
 def resampled_moment_tests(
-    moments: Callable[[Fits], Sequence[Array]],
+    moments: Moments,
     step: RegressionStep,
     fits: Fits,
     units: Units,
@@ -112,13 +116,20 @@ def resampled_moment_tests(
 ) -> list[Test | None]:
     """That each set of (B, k) moments is zero, by Hotelling's T² with a resampled covariance."""
 
+    observed, rng = [values[0] for values in moments(fits)], np.random.default_rng(seed)
+    ends, size = np.cumsum([len(values) for values in observed]), len(units)
+    freedom = min(_REPS - 1, step.sample.degrees_of_freedom)
+    if coreset := draw_coreset([step], fits, units, rng):
+        (step, moments), fits, units = (
+            coreset.restrict((step, moments)),
+            coreset.fits,
+            coreset.units,
+        )
+
     def side_by_side(refits: Fits) -> Array:
         return np.hstack(moments(refits))
 
-    observed, rng = [values[0] for values in moments(fits)], np.random.default_rng(seed)
-    draws = resample([step], fits, side_by_side, units, m=len(units), reps=_REPS, rng=rng).values
-    ends = np.cumsum([len(values) for values in observed])
-    freedom = min(_REPS - 1, step.sample.degrees_of_freedom)
+    draws = resample([step], fits, side_by_side, units, m=size, reps=_REPS, rng=rng).values
 
     def test(values: Array, resampled: Array) -> Test | None:
         if not 0 < len(values) < freedom:

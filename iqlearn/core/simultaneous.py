@@ -1,54 +1,66 @@
 """Statements that hold for many estimates at once, from the distribution of the largest error."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from iqlearn.common import Array
-from iqlearn.core.distributions import t_critical, t_pvalue
 from iqlearn.core.error_models import resample_quantile
-from iqlearn.core.estimates import Estimates
+from iqlearn.core.small_samples import SmallSampleError
 
 _DRAWS = 20_000
 
 
 class PairwiseComparisons:
-    """Every difference θᵢ − θⱼ of some estimates, whose errors e are multivariate t."""
+    """Every difference θᵢ − θⱼ of some estimates.
 
-    def __init__(self, estimates: Estimates, rng: np.random.Generator) -> None:
-        self._names = pd.Index(estimates.names).to_flat_index()
-        self._df = estimates.error.df
-        self._differences = np.subtract.outer(estimates.values, estimates.values)
-        covariance = estimates.error.covariance()
+    Each has its own error and degrees of freedom. Normal draws with the estimates' correlations
+    give only the allowance for their number, on the scale of normal scores.
+    """
+
+    def __init__(
+        self,
+        names: "pd.Index[Any]",
+        values: Array,
+        error: SmallSampleError,
+        rng: np.random.Generator,
+    ) -> None:
+        self._names, identity = names.to_flat_index(), np.eye(len(values))
+        self._first, self._second = np.triu_indices(len(values), 1)
+        contrasts = identity[self._first] - identity[self._second]
+        self._differences, self._error = contrasts @ values, error.of_gradients(contrasts)
+        own = np.nan_to_num(self._error.pvalues(self._differences), nan=1)
+        self._scores = -special.ndtri(own / 2)
+        # The pooled part keeps an estimate with no events from having no error.
+        covariance = error.jackknife.covariance() + error.pooled.covariance()
         variances = np.add.outer(np.diag(covariance), np.diag(covariance)) - 2 * covariance
-        self._se = np.sqrt(np.maximum(variances, 0))
-        # A difference with no error, such as that of an estimate from itself, has a ratio of 0.
-        self._scale = np.where(self._se > 1e-9 * self._se.max(), self._se, np.inf)
-        zeros = np.zeros(len(covariance))
+        scale = np.sqrt(np.where(variances > 1e-12 * covariance.max(), variances, np.inf))
+        zeros = np.zeros(len(values))
         errors = rng.multivariate_normal(zeros, covariance, _DRAWS, check_valid="ignore")
-        errors /= np.sqrt(rng.chisquare(self._df, (_DRAWS, 1)) / self._df)
         # For each i, the draws of maxⱼ (eⱼ − eᵢ) / seᵢⱼ.
-        ratios = ((errors - errors[:, [i]]) / scale for i, scale in enumerate(self._scale))
+        ratios = ((errors - errors[:, [i]]) / row for i, row in enumerate(scale))
         self._leads = np.array([each.max(axis=1) for each in ratios])
 
     def may_be_best(self, direction: int, alpha: float) -> Array:
         """Hsu's multiple comparisons with the best (Annals of Statistics 12, 1984)."""
-        deficits = (-direction * self._differences / self._scale).max(axis=1)
+        loser = np.where(direction * self._differences < 0, self._first, self._second)
+        deficits = np.zeros(len(self._names))
+        np.maximum.at(deficits, loser, self._scores)
         return np.asarray(deficits <= np.quantile(self._leads, 1 - alpha, axis=1))
 
     def table(self, alpha: float) -> pd.DataFrame:
         """Max-t intervals and p-values for each pair, never bolder than the pair's own."""
-        first, second = np.triu_indices(len(self._names), 1)
-        estimate, se = self._differences[first, second], self._se[first, second]
         largest = np.sort(self._leads.max(axis=0))
-        margin = max(np.quantile(largest, 1 - alpha), t_critical(self._df, alpha)) * se
-        ratios = np.abs(estimate) / self._scale[first, second]
-        pvalues = np.maximum(1 - largest.searchsorted(ratios) / _DRAWS, t_pvalue(self._df, ratios))
-        pairs = [self._names[first], self._names[second]]
-        limits = {"lower": estimate - margin, "upper": estimate + margin}
-        return pd.DataFrame(
-            {"estimate": estimate, "se": se, **limits, "pvalue": pvalues},
-            pd.MultiIndex.from_arrays(pairs, names=["first", "second"]),
-        )
+        level = min(2 * special.ndtr(-np.quantile(largest, 1 - alpha)), alpha)
+        lower, upper = self._error.limits(self._differences, level)
+        adjusted = 1 - largest.searchsorted(self._scores) / _DRAWS
+        columns = {"estimate": self._differences, "se": self._error.errors}
+        columns |= {"lower": lower, "upper": upper}
+        columns["pvalue"] = np.maximum(adjusted, 2 * special.ndtr(-self._scores))
+        pairs = [self._names[self._first], self._names[self._second]]
+        return pd.DataFrame(columns, pd.MultiIndex.from_arrays(pairs, names=["first", "second"]))
 
 
 def simultaneous_band(

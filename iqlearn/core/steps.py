@@ -14,6 +14,7 @@ from iqlearn.common import Array
 from iqlearn.core.equations import Derivative, Equations
 from iqlearn.core.families import GAUSSIAN, Family
 from iqlearn.core.features import Features, Sample
+from iqlearn.core.small_samples import PooledNoise
 
 # For some steps: rows, and (B, rows) noise to add to their responses.
 Noise = Mapping["Step", tuple[Array, Array]]
@@ -90,8 +91,15 @@ class Step(ABC):
 def topological_order(steps: Iterable[Step]) -> list[Step]:
     """The steps and all that they depend on, inputs first."""
     ordered: dict[Step, None] = {}
+
+    def visit(step: Step) -> None:
+        if step not in ordered:
+            for source in step.inputs:
+                visit(source)
+            ordered[step] = None
+
     for step in steps:
-        ordered |= dict.fromkeys([*topological_order(step.inputs), step])
+        visit(step)
     return list(ordered)
 
 
@@ -140,8 +148,8 @@ class RegressionStep(Step):
         """Of one fit's residuals, in its own parameters and those of its inputs."""
         return None
 
-    def classical_covariance(self, fits: Fits) -> Array | None:
-        """Of the parameters, if the model itself implies one."""
+    def pooled_noise(self, fits: Fits) -> PooledNoise | None:
+        """If it is least squares on an observed response, whose error is then that noise alone."""
         return None
 
     def predict(self, fits: Fits, features: Features) -> Array:

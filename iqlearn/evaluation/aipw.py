@@ -1,26 +1,29 @@
 """The mean outcome under a policy d: augmented, weighted, or plugged in.
 
-Working backwards from φ = 0, each stage at which a patient was randomised sets
+Let Wₜ be one over the probability of the treatments received up to stage t and of staying observed,
+and Fₜ be 1 while those treatments follow d. With Q after the last stage zero, each patient scores
 
-    φ ← Q(d) + w·(reward + φ − Q(d)),    w = 1{A = d} / P(A, and still observed)
+    φ = Q₁(d) + Σₜ Wₜ·Dₜ,    Dₜ = Fₜ·(rewardₜ + Qₜ₊₁(d) − Qₜ(d))
 
 The mean of φ is the augmented estimate (Zhang, Tsiatis, Laber and Davidian, Biometrika 100, 2013).
-The product of the w gives the plain weighted one.
+A stage at which a patient was not randomised has Q = 0, and adds no factor to W or F.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from iqlearn.common import Array, NotEstimableError
+from iqlearn.common import Array, NotFollowedError
+from iqlearn.core.jackknife import with_left_out, worth_refitting
 from iqlearn.core.steps import Fits, of_arms
-from iqlearn.core.weighted import effective_size
+from iqlearn.core.support import PROBABILITY, Support
 from iqlearn.evaluation.influence import ValueEstimate
 from iqlearn.evaluation.policy import Policy
 from iqlearn.evaluation.q_functions import QFunction, take
 from iqlearn.evaluation.setting import Evaluation
+from iqlearn.evaluation.weighting import Weighting
 from iqlearn.trial.outcome import reward_values
 
 NO_FOLLOWER = "No patient followed this regime to the end, so its value is unknown."
@@ -29,19 +32,22 @@ NO_FOLLOWER = "No patient followed this regime to the end, so its value is unkno
 def estimate_mean(evaluation: Evaluation, policy: Policy) -> ValueEstimate:
     q_functions = policy.outcome_model.means() if policy.outcome_model else []
     rewards = [reward_values(reward) for reward in evaluation.rewards]
-    estimate, outcome = _estimate(evaluation, policy, q_functions, rewards), rewards[-1]
-    is_binary = np.isin(outcome, (0, 1)).all() and not any(evaluation.rewards[:-1])
-    return replace(estimate, events=np.equal(outcome, 1)) if is_binary else estimate
+    is_quick = all(each.is_batched for each in q_functions if each)
+    scoring = _Scoring(evaluation, policy, q_functions, rewards, evaluation.cohort.outcome.support)
+    return scoring.estimate(refits_q=is_quick and policy.in_sample is None)
 
 
 def estimate_probability(
     evaluation: Evaluation, policy: Policy, events: Array, cut: float, direction: int
 ) -> ValueEstimate:
-    """Of ``events``, which a model takes as outcomes above ``cut``; with direction −1, below."""
+    """Of ``events``, which a model takes as outcomes above ``cut``; with direction −1, below.
+
+    That model is slow to refit and is not fitted to the events, so the jackknife holds it fixed.
+    """
     model = policy.outcome_model
     q_functions = model.probabilities(cut, direction) if model else []
     rewards: list[Array | float] = [0.0] * (len(evaluation.rewards) - 1) + [events.astype(float)]
-    return replace(_estimate(evaluation, policy, q_functions, rewards), events=events)
+    return _Scoring(evaluation, policy, q_functions, rewards, PROBABILITY).estimate(refits_q=False)
 
 
 def estimate_cdf(evaluation: Evaluation, policy: Policy, y: float) -> ValueEstimate:
@@ -50,100 +56,144 @@ def estimate_cdf(evaluation: Evaluation, policy: Policy, y: float) -> ValueEstim
     return estimate_probability(evaluation, policy, outcome.values <= y, cut, direction=-1)
 
 
-def stage_weights(evaluation: Evaluation, policy: Policy) -> Array:
-    """(stages, n): w, or 1 where a patient was not randomised."""
-    follows = np.equal([course.arms for course in evaluation.courses], policy.arms)
-    return np.where(evaluation.is_at_risk, evaluation.weights * follows, 1)
+def following(evaluation: Evaluation, policy: Policy) -> Array:
+    """(n,): F at the last stage, averaged over the splits."""
+    return np.asarray(sum(evaluation.follows(arms)[-1] for arms in policy.arms) / len(policy.arms))
 
 
-def final_weights(evaluation: Evaluation, weights: Array) -> Array:
-    """The product of the stages' weights, for those who followed the policy to the end."""
-    final = weights.prod(axis=0) * evaluation.patients
-    if not final.any() and evaluation.method != "plugin":
-        raise NotEstimableError(NO_FOLLOWER)
-    return np.asarray(final)
+def final_weights(evaluation: Evaluation, policy: Policy) -> Array:
+    """(n,): W·F at the last stage."""
+    weights = evaluation.weighting(policy.is_unknown).fitted[-1, 0] * following(evaluation, policy)
+    if not weights.any() and evaluation.method != "plugin":
+        raise NotFollowedError(NO_FOLLOWER)
+    return np.asarray(weights)
 
 
-def augmented_scores(weights: Array, q_values: Array, rewards: Sequence[Array | float]) -> Array:
-    """(n,): φ, from each stage's w and Q(d). A stage whose w is 1 only adds its reward."""
-    phi = np.zeros(weights.shape[1])
-    for stage in reversed(range(len(rewards))):
-        phi = q_values[stage] + weights[stage] * (rewards[stage] + phi - q_values[stage])
-    return phi
+@dataclass(frozen=True)
+class _Scoring:
+    evaluation: Evaluation
+    policy: Policy
+    q_functions: Sequence[QFunction | None]
+    rewards: Sequence[Array | float]
+    support: Support
 
+    @property
+    def weighting(self) -> Weighting:
+        return self.evaluation.weighting(self.policy.is_unknown)
 
-def _estimate(
-    evaluation: Evaluation,
-    policy: Policy,
-    q_functions: Sequence[QFunction | None],
-    rewards: Sequence[Array | float],
-) -> ValueEstimate:
-    """Each fold is scored by a regime that the others chose, so the folds depend on one another.
+    @property
+    def total(self) -> Array:
+        return np.asarray(np.sum(np.broadcast_arrays(*self.rewards), axis=0))
 
-    That matters only as far as the regime changes with the folds left out, which the difference
-    from the in-sample influence values measures.
-    """
-    estimate = _score(evaluation, policy, q_functions, rewards)
-    if policy.in_sample is None:
-        return estimate
-    sampling = estimate.influence[0]
-    in_sample = _score(evaluation, policy.in_sample, q_functions, rewards).influence[0]
-    return replace(estimate, influence=np.stack([sampling, sampling - in_sample]))
+    @property
+    def _weighted_in_full(self) -> Array:
+        """What the final weights multiply: if augmented, only the rewards after the last choice."""
+        if self.evaluation.method == "ipw":
+            return self.total
+        is_at_risk = self.evaluation.is_at_risk
+        later_choices = np.cumsum(is_at_risk[::-1], axis=0)[::-1] - is_at_risk
+        return np.asarray(
+            sum(each * (later_choices[t] == 0) for t, each in enumerate(self.rewards))
+        )
 
+    def estimate(self, *, refits_q: bool) -> ValueEstimate:
+        evaluation, final = self.evaluation, final_weights(self.evaluation, self.policy)
+        sampling = evaluation.trial.base_weights * evaluation.patients
+        k = sampling * final / (sampling @ final if evaluation.method == "ipw" else sampling.sum())
+        if evaluation.method == "plugin":
+            found = self._plug_in(evaluation.residuals.project(k), sampling)
+        else:
+            found = self._weighted(k, sampling, refits_q)
+        noise = evaluation.residuals.pooled(self._weighted_in_full, self.support.spacing)
+        return found.described(final, noise, self.support)
 
-def _score(
-    evaluation: Evaluation,
-    policy: Policy,
-    q_functions: Sequence[QFunction | None],
-    rewards: Sequence[Array | float],
-) -> ValueEstimate:
-    patients, units = evaluation.patients, evaluation.units
-    sampling_weights = evaluation.trial.base_weights * patients
-    weights = stage_weights(evaluation, policy)
-    final = final_weights(evaluation, weights)
-    effective = effective_size(np.bincount(units.unit, sampling_weights * final))
-    if evaluation.method == "ipw":
-        total = np.sum(np.broadcast_arrays(*rewards), axis=0)
-        return replace(_weighted_mean(total, sampling_weights * final, effective), weights=final)
-
-    q_values = np.zeros(weights.shape)
-    for rows, fits in policy.folds:
-        for stage, q_function in enumerate(q_functions):
-            if q_function is not None:
-                q_values[stage, rows] = _q_of_arms(q_function, fits, policy.arms[stage], rows)[0]
-    q_values[~evaluation.is_at_risk] = 0
-    if evaluation.method == "plugin":
-        if not q_functions or q_functions[0] is None:
+    def _plug_in(self, k: Array, sampling: Array) -> ValueEstimate:
+        if not self.q_functions or (q_function := self.q_functions[0]) is None:
             raise ValueError("The plug-in value needs an outcome model.")
-        refit = partial(_plug_in, q_functions[0], policy.arms[0], patients)
-        value = float(np.average(q_values[0], weights=sampling_weights))
-        no_influence = np.zeros((2, len(patients)))
-        return ValueEstimate(value, no_influence, len(units) - 1, ((1, refit),), final)
+        refit = partial(_mean_q_value, q_function, self.policy.arms[0, 0], self.evaluation.patients)
+        value = refit(self.policy.scorers[0].fits).item()
+        return ValueEstimate(value, np.zeros(len(sampling)), k, refits=((1, refit),))
 
-    # In sample, p coefficients absorb about p/n of the residuals' variance. It is capped at a half.
-    coefficients = sum(features.size for features in evaluation.features if features)
-    absorbed = 0 if policy.in_sample else min(coefficients / patients.sum(), 0.5)
-    scores = augmented_scores(weights, q_values, rewards)
-    return replace(_weighted_mean(scores, sampling_weights, effective, absorbed), weights=final)
+    def _weighted(self, k: Array, sampling: Array, refits_q: bool) -> ValueEstimate:
+        policy, weighting, units = self.policy, self.weighting, self.evaluation.units
+        q_values = self._q_values(policy)
+        terms = sum(self._terms(policy, split, q_values) for split in range(len(policy.arms)))
+        terms = np.asarray(terms / len(policy.arms))
+        value, parts = self._linearised(terms, sampling)
+        errors = parts.sum(axis=0)
+        is_refitted = worth_refitting(k, units)
+        if not is_refitted.all():
+            errors = errors + weighting.estimation_effect(parts[1:])
+
+        def refit(fits: Fits) -> Array:
+            refitted = terms
+            if refits_q and self.evaluation.method == "aipw":
+                refitted = self._terms(policy, 0, self._q_values(policy, fits), is_stack=True)
+            return self._mean(
+                refitted, weighting.refitted(fits), fits.weights * self.evaluation.patients
+            )
+
+        errors = with_left_out(errors, value, refit, units, is_refitted)
+        if policy.in_sample is None:
+            return ValueEstimate(value, errors, k)
+        # The folds depend on one another as far as the regime changes with those left out.
+        in_sample = self._terms(policy.in_sample, 0, self._q_values(policy.in_sample))
+        usual = self._linearised(in_sample, sampling)[1].sum(axis=0)
+        first = range(len(policy.scorers[0].which))
+        splits = [self._linearised(self._terms(policy, each, q_values), sampling) for each in first]
+        changes = np.array([parts.sum(axis=0) - usual for _, parts in splits])
+        return ValueEstimate(value, errors, k, instability=changes / np.sqrt(len(first)))
+
+    def _q_values(self, policy: Policy, refits: Fits | None = None) -> dict[int, Array]:
+        """By stage: (J, B, n), for each of the first splits or else of the ``refits``."""
+        if self.evaluation.method == "ipw":
+            return {}
+        return {
+            stage: each.predictor(refits).q_values(each.training_terms)
+            if refits
+            else policy.q_values(each)
+            for stage, each in enumerate(self.q_functions)
+            if each
+        }
+
+    def _terms(
+        self, policy: Policy, split: int, q_values: dict[int, Array], *, is_stack: bool = False
+    ) -> Array:
+        """(stages + 1, B, n): Q₁, and then each Dₜ. For plain weighting, F and F·Y at the ends."""
+        arms, is_at_risk = policy.arms[split], self.evaluation.is_at_risk
+        follows = self.evaluation.follows(arms)
+        stack = max((each.shape[1] for each in q_values.values()), default=1) if is_stack else 1
+        q = np.zeros((len(arms) + 1, stack, arms.shape[1]))
+        if self.evaluation.method == "ipw":
+            q[0], q[-1] = follows[-1], follows[-1] * self.total
+            return q
+        for stage, values in q_values.items():
+            own = values if is_stack else values[:, [split % values.shape[1]]]
+            q[stage] = np.where(is_at_risk[stage], of_arms(own, arms[stage]), 0)
+        steps = [follows[t] * (self.rewards[t] + q[t + 1] - q[t]) for t in range(len(arms))]
+        return np.array([q[0], *steps])
+
+    def _mean(self, terms: Array, inverse: Array, sampling: Array) -> Array:
+        """(B,), for (stages, B, n) ``inverse`` probabilities W and (B, n) ``sampling`` weights."""
+        scores = np.sum(inverse * terms[1:], axis=0)
+        if self.evaluation.method == "ipw":
+            followers = np.sum(sampling * inverse[-1] * terms[0], axis=1)
+            return np.asarray(np.sum(sampling * scores, axis=1) / np.maximum(followers, 1e-300))
+        return np.asarray(np.sum(sampling * (terms[0] + scores), axis=1) / sampling.sum(axis=1))
+
+    def _linearised(self, terms: Array, sampling: Array) -> tuple[float, Array]:
+        """The estimate, and (stages + 1, n): each row's influence on it, by the term it is in."""
+        inverse = self.weighting.fitted
+        value = self._mean(terms, inverse, sampling[None]).item()
+        parts = np.concatenate([terms[:1] - value, inverse * terms[1:]])[:, 0]
+        if self.evaluation.method != "ipw":
+            return value, parts * sampling / sampling.sum()
+        followers = inverse[-1, 0] * terms[0, 0]
+        parts[0], parts[-1] = 0, parts[-1] - value * followers
+        return value, parts * sampling / max(sampling @ followers, 1e-300)
 
 
-def _weighted_mean(
-    values: Array, weights: Array, effective: float, absorbed: float = 0
-) -> ValueEstimate:
-    """Row i's influence is wᵢ(vᵢ − v̄)/Σw. It is inflated by √(ν/(ν − 1)) for ν effective units."""
-    mean = float(np.average(values, weights=weights))
-    df = max(effective - 1, 1)
-    inflation = np.sqrt((df + 1) / df / (1 - absorbed))
-    influence = weights * (values - mean) / weights.sum() * inflation
-    return ValueEstimate(mean, np.stack([influence, np.zeros_like(influence)]), df)
-
-
-def _q_of_arms(q_function: QFunction, fits: Fits, arms: Array, rows: Array) -> Array:
-    """(B, rows): each row's Q-value of its arm."""
-    q_values = q_function.predictor(fits).q_values(take(q_function.training_terms, rows))
-    return of_arms(q_values, arms[rows])
-
-
-def _plug_in(q_function: QFunction, arms: Array, patients: Array, weights: Array) -> Array:
-    q_values = _q_of_arms(q_function, Fits(weights), arms, patients)
-    return np.asarray(np.average(q_values, axis=1, weights=weights[:, patients]))
+def _mean_q_value(q_function: QFunction, arms: Array, patients: Array, fits: Fits) -> Array:
+    q_values = q_function.predictor(fits).q_values(take(q_function.training_terms, patients))
+    weights = fits.weights[:, patients]
+    return np.asarray(np.average(of_arms(q_values, arms[patients]), axis=1, weights=weights))

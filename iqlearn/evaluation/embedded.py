@@ -1,6 +1,7 @@
 """The fixed regimes that a SMART's design embeds, compared with one another."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import compress, product
 from typing import Any
@@ -8,10 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array, NotEstimableError, check_alpha, naming
-from iqlearn.core.estimates import Estimates
+from iqlearn.common import Array, NotEstimableError, NotFollowedError, check_alpha, naming
 from iqlearn.core.groups import patterns
 from iqlearn.core.simultaneous import PairwiseComparisons
+from iqlearn.evaluation.aipw import NO_FOLLOWER
 from iqlearn.evaluation.influence import ValueEstimate, joint_error
 from iqlearn.evaluation.policy import Policy
 from iqlearn.evaluation.setting import Evaluation
@@ -37,7 +38,11 @@ class EmbeddedRegimes:
         The same for each pair, first less second, with ``pvalue``. The intervals hold for all
         pairs at once, and the p-values are adjusted to match.
     best : list
-        The regimes that may be best: the set holds the best one with chance 1 − alpha.
+        The regimes that may be best: the set holds the best one with chance 1 − alpha. Each is
+        compared one-sidedly with its own rivals, which takes less evidence than ``differences``.
+    not_followed : list
+        The regimes that nobody, or nobody in some group, followed. Their rows of ``table`` are
+        missing, and nothing rules them out of ``best``.
 
     Notes
     -----
@@ -55,12 +60,15 @@ class EmbeddedRegimes:
     table: pd.DataFrame
     differences: pd.DataFrame
     best: list[Any]
+    not_followed: list[Any]
     _values: Mapping[Any, Value]
     _alpha: float
     _scale: str
     _notes: Sequence[str]
 
     def __getitem__(self, labels: Any) -> Value:
+        if labels in self.not_followed:
+            raise NotFollowedError(f"Regime {_name(labels)}: {NO_FOLLOWER}")
         return self._values[labels]
 
     def summary(self) -> Summary:
@@ -72,17 +80,31 @@ class EmbeddedRegimes:
         """
         level = f"{100 * (1 - self._alpha):g}%"
         marks = ["yes" if labels in self.best else "no" for labels in self.table.index]
-        sizes = [round(each.effective_n) for each in self._values.values()]
-        values = self.table.copy()
+        values, keys = self.table.copy(), self.table.index
+        sizes = [round(self._values[key].effective_n) if key in self._values else 0 for key in keys]
         values["effective n"], values["may be best"] = sizes, marks
+        below = [f"Each interval is {level}."]
+        if self.not_followed:
+            below.append(
+                f"Nobody followed {_names(self.not_followed)} to the end, or nobody in some group "
+                "did. The data give no value for that, and cannot rule it out."
+            )
         pairs = self.differences.rename(columns={"pvalue": "p-value"})
-        pairs.index = pd.MultiIndex.from_tuples(
-            [tuple(map(_name, pair)) for pair in pairs.index], names=pairs.index.names
-        )
-        adjusted = f"The {level} intervals hold for all pairs at once, and p-values are adjusted."
+        named = [[_name(pair[side]) for pair in pairs.index] for side in (0, 1)]
+        pairs.index = pd.MultiIndex.from_arrays(named, names=pairs.index.names)
+        notes = [f"The {level} intervals hold for all pairs at once, and p-values are adjusted."]
+        clear = {
+            key for pair in self.differences.index[pairs["p-value"] < self._alpha] for key in pair
+        }
+        if puzzling := [key for key in keys if key not in self.best and key not in clear]:
+            notes.append(
+                f"No interval for {_names(puzzling)} leaves out zero, yet it is ruled out as the "
+                "best. That is a one-sided question about one regime's rivals, so it takes less "
+                "evidence than two-sided intervals for every pair."
+            )
         sections = [
-            Section(self._scale, values, self._notes, [f"Each interval is {level}."]),
-            Section("Differences", pairs, below=[adjusted], formats={"p-value": "pvalue"}),
+            Section(self._scale, values, self._notes, below),
+            Section("Differences", pairs, below=notes, formats={"p-value": "pvalue"}),
         ]
         return Summary("Embedded regimes", sections)
 
@@ -124,26 +146,41 @@ def compare_embedded(
         column, future = trial.table.spelling(given), evaluation.future(names.index(name) + 1)
         if column in future:
             raise not_yet_known(column, future[column], name)
-    found: dict[Any, ValueEstimate] = {}
+    found: dict[Any, ValueEstimate | None] = {}
     for labels, arms in enumerate_regimes(evaluation, by, evaluation.patients):
         if len(found) == _MOST_REGIMES:
             raise NotEstimableError(
                 f"There are over {_MOST_REGIMES} embedded regimes. Use value() for some."
             )
         key = labels if len(labels) > 1 else labels[0]
-        with naming(f"Regime {_name(key)}"):
+        found[key] = None
+        with naming(f"Regime {_name(key)}"), suppress(NotFollowedError):
             found[key] = estimate_value(evaluation, as_policy(arms))
-    values = {key: as_value(evaluation, found[key], _name(key), seed) for key in found}
+    estimates = {key: estimate for key, estimate in found.items() if estimate}
+    if not estimates:
+        raise NotEstimableError("No embedded regime was followed by patients of every kind.")
+    values = {key: as_value(evaluation, estimates[key], _name(key), seed) for key in estimates}
     index = pd.Index(list(found), tupleize_cols=len(names) > 1).set_names(names)
-    rows = [(value.estimate, value.se, *value.conf_int(alpha)) for value in values.values()]
-    table = pd.DataFrame(rows, index, ["estimate", "se", "lower", "upper"])
-
+    is_valued = [key in values for key in found]
+    table = pd.DataFrame(np.nan, index, ["estimate", "se", "lower", "upper"])
+    table.loc[is_valued] = [(v.estimate, v.se, *v.conf_int(alpha)) for v in values.values()]
     rng = np.random.default_rng(seed)
-    error = joint_error(list(found.values()), evaluation.units, rng)
-    pairs = PairwiseComparisons(Estimates(index, table["estimate"].to_numpy(), error), rng)
-    best = list(compress(found, pairs.may_be_best(evaluation.direction, alpha)))
+    error = joint_error(list(estimates.values()), evaluation.units, rng)
+    pairs = PairwiseComparisons(index[is_valued], table.estimate[is_valued].to_numpy(), error, rng)
+    ruled_out = list(compress(values, ~pairs.may_be_best(evaluation.direction, alpha)))
+    differences, support = pairs.table(alpha), next(iter(estimates.values())).support
+    differences[["lower", "upper"]] = (support - support).clip(
+        differences[["lower", "upper"]].to_numpy()
+    )
     return EmbeddedRegimes(
-        table, pairs.table(alpha), best, values, alpha, evaluation.cohort.scale, evaluation.notes
+        table,
+        differences,
+        [key for key in found if key not in ruled_out],
+        [key for key in found if key not in values],
+        values,
+        alpha,
+        evaluation.cohort.scale,
+        evaluation.notes,
     )
 
 
@@ -178,6 +215,10 @@ def enumerate_regimes(
         onward = following & (~course.is_at_risk | (course.arms == arms))
         for labels, later_arms in enumerate_regimes(evaluation, by, onward, stage + 1):
             yield (label, *labels), [arms, *later_arms]
+
+
+def _names(regimes: Sequence[Any]) -> str:
+    return " or ".join(f"({_name(labels)})" for labels in regimes)
 
 
 def _name(labels: Any) -> str:

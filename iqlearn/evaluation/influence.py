@@ -1,77 +1,120 @@
-"""An estimate of a value, with its error as each row's influence on it."""
+"""An estimate of a value, with all that the small-sample rule needs to give its error."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from iqlearn.common import Array, steps_of
+from iqlearn.common import Array
 from iqlearn.core.bootstrap import Units
 from iqlearn.core.error_models import Covariance
+from iqlearn.core.jackknife import LEFT_OUT, MOST_REFITS, leave_out
+from iqlearn.core.small_samples import NoiseWeights, PooledNoise, SmallSampleError
+from iqlearn.core.steps import Fits
+from iqlearn.core.support import Support
 
-_REFITS = 400
+UNBOUNDED = Support(-np.inf, np.inf)
 
 
 @dataclass(frozen=True)
 class ValueEstimate:
-    """The rows of ``influence`` (2, n) are separate errors: sampling, and unstable folds.
+    """``errors`` holds each row's effect on the ``value``, and ``k`` its outcome's weight in it.
 
     Attributes
     ----------
     refits
-        Errors that have no influence values: a factor, and a function of a stack of row weights.
+        Errors that are found only when needed: a factor, and a function to jackknife.
+    instability
+        (splits, n): a separate error, as cross-fitting's folds depend on one another.
     weights
         Each row's inverse-probability weight. A difference has none.
-    events
-        For a probability, who had the event.
     limits
         For a quantile, maps a margin to limits among the observed outcomes.
     """
 
     value: float
-    influence: Array
-    df: float
-    refits: tuple[tuple[float, Callable[[Array], Array]], ...] = ()
+    errors: Array
+    k: Array
+    refits: tuple[tuple[float, Callable[[Fits], Array]], ...] = ()
+    instability: Array = field(default_factory=lambda: np.zeros((0, 1)))
+    noise: PooledNoise = field(default=PooledNoise(0, 3, 1))
+    support: Support = UNBOUNDED
     weights: Array | None = None
-    events: Array | None = None
     limits: Callable[[float], Array] | None = None
 
-    def transformed(self, value: float, slope: float) -> "ValueEstimate":
+    def described(self, weights: Array, noise: PooledNoise, support: Support) -> "ValueEstimate":
+        value = float(support.clip(self.value))
+        return replace(self, value=value, weights=weights, noise=noise, support=support)
+
+    def transformed(self, value: float, slope: float, support: Support) -> "ValueEstimate":
         """A smooth function of this estimate, with that value and slope."""
         refits = tuple((slope * factor, refit) for factor, refit in self.refits)
-        return ValueEstimate(value, slope * self.influence, self.df, refits, self.weights)
+        scaled = slope * self.errors, slope * self.k, refits, slope * self.instability
+        return ValueEstimate(float(support.clip(value)), *scaled, self.noise, support, self.weights)
 
     def __sub__(self, other: "ValueEstimate") -> "ValueEstimate":
-        refits = (*self.refits, *((-factor, refit) for factor, refit in other.refits))
-        influence = self.influence - other.influence
-        return ValueEstimate(self.value - other.value, influence, min(self.df, other.df), refits)
+        own, others = _instabilities([self, other])
+        return ValueEstimate(
+            self.value - other.value,
+            self.errors - other.errors,
+            self.k - other.k,
+            (*self.refits, *((-factor, refit) for factor, refit in other.refits)),
+            own - others,
+            _largest_noise([self, other]),
+            self.support - other.support,
+        )
 
 
 def joint_error(
     estimates: Sequence[ValueEstimate], units: Units, rng: np.random.Generator
-) -> Covariance:
-    """F·Fᵀ, where each estimate's row of F holds its influence values, summed within units."""
-    sources = [source for estimate in estimates for source in estimate.influence]
-    by_unit = np.array([np.bincount(units.unit, source, units.size + 1) for source in sources])
-    sampling, instability = by_unit[0::2], by_unit[1::2]
+) -> SmallSampleError:
+    """The jackknife's covariance is (G − 1)/G·Σ(e − ē)(e − ē)ᵀ, for the errors e of G units."""
+
+    def by_unit(values: Array) -> Array:
+        return np.bincount(units.unit, values, len(units) + 1)[:-1]
+
+    errors = np.array([by_unit(estimate.errors) for estimate in estimates])
     if any(estimate.refits for estimate in estimates):
-        draws = _refitted_errors(estimates, sampling, units, rng)
-        sampling = (draws - draws.mean(axis=1, keepdims=True)) / np.sqrt(_REFITS - 1)
-    factor = np.hstack([sampling, instability])
-    return Covariance.of(factor @ factor.T, min(estimate.df for estimate in estimates))
+        errors = _with_refits(estimates, errors, units, rng)
+    size = errors.shape[1]
+    factors = [(errors - errors.mean(axis=1, keepdims=True)) * np.sqrt((size - 1) / size)]
+    factors += [
+        np.array(list(map(by_unit, each))) for each in _instabilities(estimates).swapaxes(0, 1)
+    ]
+    covariance = np.sum([factor @ factor.T for factor in factors], axis=0)
+    k = np.column_stack([estimate.k[units.rows] for estimate in estimates])
+    weights = NoiseWeights.of(k, units.unit[units.rows] if len(units) < len(k) else None)
+    # Skewness largely cancels in a difference, and a quantile's limits have their own.
+    is_mean = [each.weights is not None and each.limits is None for each in estimates]
+    cubes, squares = (np.sum(factors[0] ** power, axis=1) for power in (3, 2))
+    skewness = is_mean * cubes / np.maximum(squares, 1e-200) ** 1.5
+    jackknife = Covariance.of(covariance, len(units) - 1)
+    return SmallSampleError(jackknife, weights, _largest_noise(estimates), skewness)
 
 
-def _refitted_errors(
-    estimates: Sequence[ValueEstimate], influence: Array, units: Units, rng: np.random.Generator
+def _with_refits(
+    estimates: Sequence[ValueEstimate], errors: Array, units: Units, rng: np.random.Generator
 ) -> Array:
-    """(estimates, refits), under Rubin's Bayesian bootstrap, whose weights keep every level."""
-    draws = []
-    block = max(1, 2**20 // len(units.unit))
-    for start in steps_of(range(0, _REFITS, block), "Refitting"):
-        counts = rng.exponential(size=(min(block, _REFITS - start), units.size + 1))
-        errors, weights = influence @ counts.T, units.weights(counts)
-        for row, estimate in zip(errors, estimates, strict=True):
-            for factor, refit in estimate.refits:
-                row += factor * refit(weights)
-        draws.append(errors)
-    return np.hstack(draws)
+    """(estimates, groups). Past a few hundred units, they are left out in random groups."""
+    group = rng.permutation(len(units)) % MOST_REFITS
+
+    def refitted(fits: Fits) -> Array:
+        zero = np.zeros(len(fits.weights))
+        sums = [sum((c * refit(fits) for c, refit in each.refits), zero) for each in estimates]
+        return np.column_stack(sums)
+
+    changes = -leave_out(refitted, units, group).T / (1 - LEFT_OUT)
+    return np.asarray(changes + [np.bincount(group, each) for each in errors])
+
+
+def _instabilities(estimates: Sequence[ValueEstimate]) -> Array:
+    """(estimates, splits, n), with zeros where one has fewer splits."""
+    splits = max(len(estimate.instability) for estimate in estimates)
+    padded = np.zeros((len(estimates), splits, len(estimates[0].k)))
+    for rows, estimate in zip(padded, estimates, strict=True):
+        rows[: len(estimate.instability)] = estimate.instability
+    return padded
+
+
+def _largest_noise(estimates: Sequence[ValueEstimate]) -> PooledNoise:
+    return max((estimate.noise for estimate in estimates), key=lambda noise: noise.variance)

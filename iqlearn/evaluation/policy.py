@@ -1,4 +1,4 @@
-"""A regime as an arm for each stage and row: fixed, or learned and then cross-fitted."""
+"""A regime as an arm for each stage and row, with the fits of its outcome model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,15 +6,10 @@ from typing import Protocol
 
 import numpy as np
 
-from iqlearn.common import Array, NotEstimableError, count
-from iqlearn.core.bootstrap import Units, refit_rescued
-from iqlearn.core.groups import patterns
-from iqlearn.core.steps import Fits, Step
-from iqlearn.evaluation.q_functions import QFunction
+from iqlearn.common import Array
+from iqlearn.core.steps import Fits
+from iqlearn.evaluation.q_functions import QFunction, take
 from iqlearn.evaluation.setting import Evaluation
-from iqlearn.trial.trial import Trial
-
-FOLDS = 5
 
 
 class OutcomeModel(Protocol):
@@ -26,34 +21,55 @@ class OutcomeModel(Protocol):
         """Of an outcome above y or, with ``direction`` −1, below it."""
 
 
-class Learned(Protocol):
-    """A regime that can be learned again from any row weights."""
+@dataclass(frozen=True)
+class Scorer:
+    """Some ``fits``, and for each split and each of the ``rows``, ``which`` of them scores it."""
 
-    @property
-    def steps(self) -> Sequence[Step]: ...
+    fits: Fits
+    rows: Array
+    which: Array
 
-    @property
-    def fits(self) -> Fits: ...
+    @classmethod
+    def of_all(cls, fits: Fits) -> "Scorer":
+        size = fits.weights.shape[1]
+        return cls(fits.branch(), np.ones(size, dtype=bool), np.zeros((1, size), dtype=int))
 
-    @property
-    def model(self) -> OutcomeModel: ...
-
-    def recommend(self, fits: Fits, rows: Array) -> Array:
-        """(stages, rows): the arms that one fit gives these training rows."""
+    def pick(self, values: Array) -> Array:
+        """From (..., B, rows) values under every fit, to (..., splits, rows)."""
+        return np.asarray(values[..., self.which, np.arange(self.which.shape[1])])
 
 
 @dataclass(frozen=True, eq=False)
 class Policy:
-    """Each of the ``folds`` is some rows, and the fits that score them.
+    """``arms`` is (splits, stages, n), with one split unless it is cross-fitted.
 
-    Without an ``outcome_model`` every Q-value is zero. A cross-fitted policy keeps its
-    ``in_sample`` form.
+    Attributes
+    ----------
+    scorers
+        They cover every row in the first splits. The later splits borrow their Q-values in turn.
+    is_unknown
+        (stages, n): where the arm depends on a covariate that is missing, and so is only a guess.
+    outcome_model
+        Without one, every Q-value is zero.
+    in_sample
+        For a cross-fitted policy, its form that is not.
     """
 
-    arms: Sequence[Array]
-    folds: Sequence[tuple[Array, Fits]]
+    arms: Array
+    scorers: Sequence[Scorer]
+    is_unknown: Array
     outcome_model: OutcomeModel | None = None
     in_sample: "Policy | None" = None
+
+    def q_values(self, q_function: QFunction) -> Array:
+        """(J, first splits, n)."""
+        terms = q_function.training_terms
+        arms = len(next(iter(terms.values())).coding)
+        values = np.zeros((arms, len(self.scorers[0].which), self.arms.shape[2]))
+        for scorer in self.scorers:
+            predicted = q_function.predictor(scorer.fits).q_values(take(terms, scorer.rows))
+            values[..., scorer.rows] = scorer.pick(predicted)
+        return values
 
 
 def complete_arms(evaluation: Evaluation, arms: Sequence[Array]) -> list[Array]:
@@ -69,63 +85,13 @@ def complete_arms(evaluation: Evaluation, arms: Sequence[Array]) -> list[Array]:
     return completed
 
 
-def fixed_policy(arms: Sequence[Array], fits: Fits, model: OutcomeModel | None = None) -> Policy:
-    """One that was not learned from these data. ``fits`` are under the trial's own weights."""
-    return Policy(arms, [(np.ones(len(arms[0]), dtype=bool), fits.branch())], model)
-
-
-def learned_policy(evaluation: Evaluation, regime: Learned, folds: int | None, seed: int) -> Policy:
-    """With ``folds``, each is scored by a regime and Q-functions learned without it."""
-    units, everyone = evaluation.units, np.ones(len(evaluation.patients), dtype=bool)
-
-    def policy(parts: Sequence[tuple[Array, Fits]], in_sample: Policy | None) -> Policy:
-        arms = np.full((len(evaluation.courses), len(everyone)), -1)
-        for rows, fits in parts:
-            arms[:, rows] = regime.recommend(fits, rows)
-        evaluation.check_positivity(list(arms))
-        return Policy(list(arms), parts, regime.model, in_sample)
-
-    in_sample = policy([(everyone, regime.fits.branch())], None)
-    if folds is None:
-        return in_sample
-    fold, parts = _assign_folds(evaluation.trial, units, folds, seed), []
-    for held_out in range(folds):
-        is_training = (fold != held_out) & (fold >= 0)
-        fits, _ = refit_rescued(regime.steps, units, is_training[None].astype(float))
-        parts.append((fold[units.unit] == held_out, fits))
-    return policy(parts, in_sample)
-
-
-def _assign_folds(trial: Trial, units: Units, folds: int, seed: int) -> Array:
-    """Each unit's fold, dealt in turn within each path of treatments.
-
-    scikit-learn's StratifiedGroupKFold would depend on the order of the rows, and on the labels.
-    """
-    _check_folds(trial, units, folds)
-    arms = [treatment.arms for treatment in trial.treatments]
-    # A cluster spans the later treatments, so only the first can stratify it.
-    strata = patterns(*(arms if trial.clusters is None else arms[:1]))
-    stratum = np.zeros(units.size + 1, dtype=int)
-    stratum[units.unit[units.rows]] = strata[units.rows]
-    shuffled = np.random.default_rng(seed).permutation(units.size)
-    # Strata are ranked by their first patient, so that their labels do not matter.
-    _, first, inverse = np.unique(stratum[shuffled], return_index=True, return_inverse=True)
-    fold = np.full(units.size + 1, -1)
-    fold[shuffled[np.argsort(first[inverse], kind="stable")]] = np.arange(units.size) % folds
-    return fold
-
-
-def _check_folds(trial: Trial, units: Units, folds: int) -> None:
-    if not isinstance(folds, int) or not 2 <= folds <= len(units):
-        raise NotEstimableError(
-            f"folds must be a whole number from 2 to {len(units):,}, not {folds!r}."
-        )
-    noun = "patient" if trial.clusters is None else "cluster"
-    for treatment in trial.treatments:
-        for arm, label in enumerate(treatment.labels):
-            size = len(np.unique(units.unit[units.in_play & (treatment.arms == arm)]))
-            if size < folds:
-                raise NotEstimableError(
-                    f"Only {count(size, noun)} had {treatment.name!r} = {label!r}: too few for "
-                    f"{folds} folds. Pass fewer folds=, or cross_fit=False, which is optimistic."
-                )
+def fixed_policy(
+    arms: Sequence[Array],
+    fits: Fits,
+    model: OutcomeModel | None = None,
+    is_unknown: Array | bool = False,
+) -> Policy:
+    """One that is not cross-fitted. ``fits`` are under the trial's own weights."""
+    stacked = np.array(arms)
+    is_unknown = np.broadcast_to(is_unknown, stacked.shape)
+    return Policy(stacked[None], [Scorer.of_all(fits)], is_unknown, model)

@@ -9,8 +9,10 @@ import numpy as np
 
 from iqlearn.common import Array
 from iqlearn.core.distributions import quadratic_form
+from iqlearn.core.error_models import StandardErrors
 from iqlearn.core.features import Features
-from iqlearn.core.sandwich import coefficient_covariance
+from iqlearn.core.sandwich import coefficient_covariance, small_sample_error
+from iqlearn.core.small_samples import SmallSampleError
 from iqlearn.core.steps import Fits, Predictor, RegressionStep, is_batched
 
 
@@ -47,8 +49,8 @@ class DeltaMethod(ABC):
     """The errors of some ``contrasts`` (quantities, J) of each patient's Q-values."""
 
     @abstractmethod
-    def variances(self, terms: Terms, contrasts: Array) -> Array:
-        """(k, quantities)."""
+    def errors(self, terms: Terms, contrasts: Array, df: float) -> StandardErrors:
+        """(k, quantities). ``df`` are the regressions' degrees of freedom."""
 
     def draw(
         self, terms: Terms, contrasts: Array, size: int, rng: np.random.Generator
@@ -69,6 +71,10 @@ class QFunction(ABC):
     def delta_method(self, fits: Fits, cov_type: str) -> DeltaMethod | None:
         """Without one, a Wald interval takes its standard error from resamples."""
         return None
+
+    def uncancelled_share(self, fits: Fits) -> float:
+        """How much of its non-regularity is left in the difference between two treatments."""
+        return 1.0
 
     @property
     def steps(self) -> Sequence[RegressionStep]:
@@ -97,10 +103,11 @@ class RegressionQFunction(QFunction):
         return _RegressionPredictor(self.step.predictor(fits))
 
     def delta_method(self, fits: Fits, cov_type: str) -> DeltaMethod | None:
-        covariance = coefficient_covariance(self.step, fits, cov_type)
+        small = small_sample_error(self.step, fits, cov_type)
+        covariance = small.jackknife if small else coefficient_covariance(self.step, fits, cov_type)
         if covariance is None or self.step.gradient(fits, self.step.sample.features[:1], 0) is None:
             return None
-        return _RegressionDelta(self.step, fits, covariance.base)
+        return _RegressionDelta(self.step, fits, covariance.base, small)
 
 
 @dataclass(frozen=True)
@@ -118,9 +125,15 @@ class _RegressionDelta(DeltaMethod):
     step: RegressionStep
     fits: Fits
     covariance: Array
+    small: SmallSampleError | None
 
-    def variances(self, terms: Terms, contrasts: Array) -> Array:
-        return quadratic_form(self._gradient(terms, contrasts), self.covariance)
+    def errors(self, terms: Terms, contrasts: Array, df: float) -> StandardErrors:
+        gradient = self._gradient(terms, contrasts)
+        if self.small is None:
+            return StandardErrors(np.sqrt(quadratic_form(gradient, self.covariance)), df)
+        each = self.small.of_gradients(gradient.reshape(-1, gradient.shape[2]))
+        shape = gradient.shape[:2]
+        return StandardErrors(each.errors.reshape(shape), each.df.reshape(shape))
 
     def draw(self, terms: Terms, contrasts: Array, size: int, rng: np.random.Generator) -> Array:
         errors = rng.multivariate_normal(np.zeros(len(self.covariance)), self.covariance, size)

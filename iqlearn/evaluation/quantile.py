@@ -14,21 +14,21 @@ from functools import partial
 
 import numpy as np
 
-from iqlearn.common import Array, NotEstimableError
+from iqlearn.common import Array, NotFollowedError
 from iqlearn.core.roots import solve_increasing
+from iqlearn.core.support import Support
 from iqlearn.core.weighted import effective_size, weighted_quantile
-from iqlearn.evaluation.aipw import NO_FOLLOWER, estimate_cdf, final_weights, stage_weights
+from iqlearn.evaluation.aipw import NO_FOLLOWER, estimate_cdf, final_weights
 from iqlearn.evaluation.influence import ValueEstimate
 from iqlearn.evaluation.policy import Policy
 from iqlearn.evaluation.setting import Evaluation
 
 
 def estimate_quantile(evaluation: Evaluation, policy: Policy, tau: float) -> ValueEstimate:
-    outcome = evaluation.trial.outcome.values
-    weights = final_weights(evaluation, stage_weights(evaluation, policy))
-    weights = weights * evaluation.trial.base_weights
+    outcome, support = evaluation.trial.outcome.values, evaluation.trial.outcome.support
+    weights = final_weights(evaluation, policy) * evaluation.trial.base_weights
     if not weights.any():
-        raise NotEstimableError(NO_FOLLOWER)
+        raise NotFollowedError(NO_FOLLOWER)
 
     def quantile(level: float) -> float:
         return float(weighted_quantile(outcome, weights, level))
@@ -49,10 +49,10 @@ def estimate_quantile(evaluation: Evaluation, policy: Policy, tau: float) -> Val
 
         start, end = quantile(low), quantile(high) + 1e-9 * np.ptp(outcome)
         root = solve_increasing(cdf, tau, np.array([start]), np.array([end])).item()
-        return at_guess.transformed(root, -sparsity)
+        return at_guess.transformed(root, -sparsity, support)
     level = tau - at_guess.value + np.average(outcome <= guess, weights=weights)
-    limits = partial(_observed_limits, outcome, weights, level, sparsity)
-    return replace(at_guess.transformed(quantile(level), -sparsity), limits=limits)
+    limits = partial(_observed_limits, outcome, weights, support, level, sparsity)
+    return replace(at_guess.transformed(quantile(level), -sparsity, support), limits=limits)
 
 
 def _first_guess(outcome: Array, weights: Array, tau: float) -> float:
@@ -64,8 +64,11 @@ def _first_guess(outcome: Array, weights: Array, tau: float) -> float:
 
 
 def _observed_limits(
-    outcome: Array, weights: Array, level: float, sparsity: float, margin: float
+    outcome: Array, weights: Array, support: Support, level: float, sparsity: float, margin: float
 ) -> Array:
-    """G⁻¹(level ± margin/s)."""
+    """G⁻¹(level ± margin/s). Past 0 or 1 the followers set no limit, so it is the trial's."""
     reach = margin / sparsity if sparsity else 0
-    return weighted_quantile(outcome, weights, np.array([level - reach, level + reach]))
+    low, high = weighted_quantile(outcome, weights, np.array([level - reach, level + reach]))
+    return np.array(
+        [low if level > reach else support.low, high if level + reach < 1 else support.high]
+    )

@@ -2,18 +2,24 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from iqlearn.common import Array, NotEstimableError, check_choice, count, quote
+from iqlearn.common import Array, NotFollowedError, check_choice, count, quote
 from iqlearn.core.bootstrap import Units
 from iqlearn.core.features import Features
+from iqlearn.core.least_squares import LeastSquares
 from iqlearn.core.steps import Fits
+from iqlearn.evaluation.residuals import Residuals
 from iqlearn.evaluation.targets import Target, Threshold, describe_scale
-from iqlearn.trial.assignment import describe_propensity, read_assignments
-from iqlearn.trial.censoring import trace_courses
+from iqlearn.evaluation.weighting import Weighting
+from iqlearn.trial.assignment import describe_propensities, read_assignments
+from iqlearn.trial.censoring import Course, trace_courses
 from iqlearn.trial.future import future_columns
+from iqlearn.trial.interim_gaps import filled_numbers
 from iqlearn.trial.outcome import Outcome, TotalOutcome
 from iqlearn.trial.patient_order import resampling_units
 from iqlearn.trial.stage_design import StageDesign
@@ -78,11 +84,11 @@ class Evaluation:
         self.trial, self.designs, self.rewards = trial, designs, rewards
         self.method, self.target = method, target
         self.features = [_shared_features(stage) for stage in designs]
-        fits = Fits(trial.base_weights[None])
-        self.assignments = read_assignments(trial, propensity, rewards, fits)
-        self.courses = trace_courses(trial, self.features, rewards, self.assignments)
-        # Folds keep these. Out of fold, a few losses can separate and give unbounded weights.
-        self.weights = np.vstack([course.weight.value(fits) for course in self.courses])
+        self._fits = Fits(trial.base_weights[None])
+        self._weightings: dict[bytes, Weighting] = {}
+        self.assignments = read_assignments(trial, propensity, designs, rewards, self._fits)
+        self.courses = self._trace(np.zeros((len(designs), len(trial.table)), dtype=bool))
+        self.received = np.array([course.arms for course in self.courses])
         self.is_at_risk = np.array([course.is_at_risk for course in self.courses])
         self.patients = self.courses[0].is_at_risk
         last_first = [design for stage in reversed(designs) for design in stage]
@@ -91,12 +97,49 @@ class Evaluation:
         self.cohort = Cohort(trial, self.units, self.patients, TotalOutcome.of(rewards), scale)
         self.notes = [f"Method: {METHODS[method]}"]
         if method != "plugin":
-            self.notes.append(f"Propensities: {describe_propensity(propensity)}")
+            self.notes.append(f"Propensities: {describe_propensities(trial, self.assignments)}")
 
     @property
     def direction(self) -> int:
         """+1 if larger values are better."""
         return 1 if isinstance(self.target, Threshold) else self.trial.direction
+
+    def weighting(self, is_unknown: Array) -> Weighting:
+        """For a policy whose arms are unknown in these (stages, n) cells."""
+        key = np.packbits(is_unknown).tobytes()
+        if key not in self._weightings:
+            courses = self._trace(is_unknown) if is_unknown.any() else self.courses
+            self._weightings[key] = Weighting(courses, self._fits)
+        return self._weightings[key]
+
+    def _trace(self, is_unknown: Array) -> list[Course]:
+        gaps = [
+            filled_numbers(each[0]) if each and each[0].sources else None for each in self.designs
+        ]
+        return trace_courses(
+            self.trial, self.features, self.rewards, self.assignments, is_unknown, gaps
+        )
+
+    @property
+    def inverse_probabilities(self) -> Array:
+        """(n,): of all the treatments received and of staying observed; zero for the lost."""
+        return np.asarray(self.weighting(np.zeros_like(self.is_at_risk)).fitted[-1, 0])
+
+    @cached_property
+    def residuals(self) -> Residuals:
+        finished = self.inverse_probabilities > 0
+        weights = self.trial.base_weights
+        if self.method == "ipw":
+            # Plain weighting explains none of the outcome, so all its spread is noise.
+            return Residuals([LeastSquares(np.ones((len(weights), 1)), finished, weights)], weights)
+        return Residuals.of(self.features, self.courses, finished, weights)
+
+    def follows(self, arms: Array) -> Array:
+        """(stages, n): whether each row's treatments agree with these, up to each stage."""
+        follows = (arms == self.received) | ~self.is_at_risk
+        for earlier, later in pairwise(follows):
+            later &= earlier
+        return np.asarray(follows)
 
     def future(self, stage: int) -> dict[Hashable, str]:
         """The columns that a rule may not read at a stage."""
@@ -123,7 +166,7 @@ class Evaluation:
             for cause, is_faulty in faults.items():
                 if is_faulty.any():
                     labels = quote(treatment.labels[arm] for arm in np.unique(wanted[is_faulty]))
-                    raise NotEstimableError(
+                    raise NotFollowedError(
                         f"The regime gives {count(is_faulty.sum(), 'patient')} a treatment "
                         f"{cause}: {treatment.name!r} = {labels}. No patient like them followed "
                         "it, so its value is unknown."

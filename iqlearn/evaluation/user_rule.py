@@ -9,6 +9,7 @@ import pandas as pd
 from iqlearn.common import Array, check_choice, quote
 from iqlearn.formula.column import as_recorded_series, is_nested
 from iqlearn.formula.labels import as_categorical, position, recode, tidy
+from iqlearn.trial.eligibility import Decision
 from iqlearn.trial.trial import Trial
 
 # The label of a stage at which nobody on the regime's path is randomised.
@@ -29,24 +30,44 @@ def by_stage(trial: Trial, regime: Any) -> list[Any]:
     return parts
 
 
-def read_rule(trial: Trial, regime: Any, future: Future) -> list[Array]:
-    """Arms from a label or a function of the data for each stage; −1 where it gives none."""
+def read_rule(
+    trial: Trial, regime: Any, future: Future, sources: Sequence[Mapping[Hashable, Array]]
+) -> tuple[list[Array], Array]:
+    """Each stage's arms, −1 where it gives none; and (stages, n), where those are only a guess.
+
+    They are if the rule changes when a stage's gaps are filled in from its ``sources``.
+    """
     frame, rule = trial.table.frame, []
+    is_unknown = np.zeros((len(sources), len(frame)), dtype=bool)
     for stage, given in enumerate(by_stage(trial, regime), start=1):
-        treatment = trial.treatment(stage)
-        labels = _call(given, frame, treatment.name, future(stage)) if callable(given) else given
-        if isinstance(labels, pd.Series):
-            labels = _aligned(labels, frame.index, treatment.name)
-        if np.ndim(labels) == 0:
-            labels = labels.item() if isinstance(labels, np.ndarray) else labels
-            is_label = not pd.isna(labels) and labels != NOBODY and treatment.labels
-            if is_label and position(labels, treatment.labels) < 0:
-                check_choice(f"The regime's {treatment.name}", labels, treatment.labels)
-            labels = [labels] * len(frame)
-        if np.shape(labels) != (len(frame),):
-            raise ValueError(f"The rule for {treatment.name!r} must give one label for each row.")
-        rule.append(recode(as_categorical(labels), treatment.labels))
-    return rule
+        treatment, gaps = trial.treatment(stage), sources[stage - 1]
+        rule.append(_read_stage(given, frame, treatment, future(stage)))
+        if gaps and callable(given):
+            completed = frame.copy()
+            for name, source in gaps.items():
+                completed[name] = frame[name].array.take(source)
+            guessed = _read_stage(given, completed, treatment, future(stage))
+            is_filled = np.any([each != np.arange(len(frame)) for each in gaps.values()], axis=0)
+            if (guessed != rule[-1])[is_filled].any():
+                rule[-1], is_unknown[stage - 1] = np.where(is_filled, guessed, rule[-1]), is_filled
+    return rule, is_unknown
+
+
+def _read_stage(
+    given: Any, frame: pd.DataFrame, treatment: Decision, future: Mapping[Hashable, str]
+) -> Array:
+    labels = _call(given, frame, treatment.name, future) if callable(given) else given
+    if isinstance(labels, pd.Series):
+        labels = _aligned(labels, frame.index, treatment.name)
+    if np.ndim(labels) == 0:
+        labels = labels.item() if isinstance(labels, np.ndarray) else labels
+        is_label = not pd.isna(labels) and labels != NOBODY and treatment.labels
+        if is_label and position(labels, treatment.labels) < 0:
+            check_choice(f"The regime's {treatment.name}", labels, treatment.labels)
+        return np.full(len(frame), recode(as_categorical([labels]), treatment.labels)[0])
+    if np.shape(labels) != (len(frame),):
+        raise ValueError(f"The rule for {treatment.name!r} must give one label for each row.")
+    return recode(as_categorical(labels), treatment.labels)
 
 
 def name_rule(parts: Sequence[Any]) -> str:

@@ -16,7 +16,6 @@ from iqlearn.reporting.summary import Section, Summary
 
 # A weight is extreme when it is this many times the mean among those who followed the regime.
 _EXTREME = 5
-_FEW_EVENTS = 10
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -87,22 +86,10 @@ class Value:
         lower, upper : float
         """
         lower, upper = map(float, self._estimates.conf_int(alpha).iloc[0])
-        estimate = self._estimate
-        if estimate.limits is not None:
-            # A quantile of tied outcomes jumps, which a symmetric interval cannot follow.
-            low, high = estimate.limits((upper - lower) / 2)
-            return float(min(lower, low)), float(max(upper, high))
-        if estimate.events is None or estimate.weights is None:
-            return lower, upper
-        events = estimate.events[estimate.weights > 0]
-        if len(events) and min(events.sum(), np.sum(~events)) < _FEW_EVENTS:
-            # So few events say little of their own variance, so Wilson's interval is a floor.
-            from statsmodels.stats.proportion import proportion_confint
-
-            successes = np.clip(self.estimate, 0, 1) * self.effective_n
-            low, high = proportion_confint(successes, self.effective_n, alpha, "wilson")
-            lower, upper = min(lower, low), max(upper, high)
-        return float(np.clip(lower, 0, 1)), float(np.clip(upper, 0, 1))
+        if self._estimate.limits is not None:
+            lower, upper = self._estimate.limits((upper - lower) / 2)
+        support = self._estimate.support
+        return float(support.clip(lower)), float(support.clip(upper))
 
     def summary(self, alpha: float = 0.05) -> Summary:
         """The estimate and its interval, with the effective sample size and extreme weights.
@@ -123,12 +110,13 @@ class Value:
         if is_difference:
             row["p-value"] = self.pvalue
         elif len(followed := self.weights[self.weights > 0]):
+            splits = ", in some split" if len(self._estimate.instability) else ""
             extreme = int((followed > _EXTREME * followed.mean()).sum())
             below.append(
                 f"{len(followed):,} of {count(len(self.weights), 'patient')} followed the "
-                f"regime to the end: an effective sample size of {self.effective_n:.1f}. The "
-                f"largest weight is {followed.max():.3g}, and {extreme:,} exceed {_EXTREME} times "
-                "their mean."
+                f"regime to the end{splits}: an effective sample size of {self.effective_n:.1f}. "
+                f"The largest weight is {followed.max():.3g}, and {extreme:,} exceed {_EXTREME} "
+                "times their mean."
             )
         table = pd.DataFrame(row, index=[self._name])
         section = Section(self._cohort.scale, table, self._notes, below, {"p-value": "pvalue"})

@@ -5,7 +5,7 @@
 With regret, the later stage's residual is added to that maximum.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,9 +14,11 @@ from iqlearn.common import Array, count, naming
 from iqlearn.core.features import Sample
 from iqlearn.core.glm import GLMStep
 from iqlearn.core.responses import Response
+from iqlearn.core.steps import Fits, RegressionStep
 from iqlearn.formula.terms import Variable
 from iqlearn.regimes.best import Best
-from iqlearn.trial.outcome import Outcome, reward_values
+from iqlearn.trial.interim_gaps import fill_gaps
+from iqlearn.trial.outcome import Outcome, reward_values, sole_support
 from iqlearn.trial.stage_design import StageDesign, design_regression, read_reward
 from iqlearn.trial.trial import Trial
 
@@ -31,11 +33,15 @@ class Imputation:
 
 @dataclass(frozen=True)
 class Plan:
-    """One stage's part in the backward pass. ``design`` is ``None`` if nobody was eligible."""
+    """One stage's part in the backward pass. ``design`` is ``None`` if nobody was eligible.
+
+    The rows that ``have_response`` have a reward and a value from the later stages.
+    """
 
     design: StageDesign | None
     reward: Outcome | None
     skipped: Array
+    have_response: Array
     imputations: Sequence[Imputation] = ()
 
 
@@ -52,11 +58,13 @@ def plan_stages(trial: Trial, formulas: Sequence[str]) -> list[Plan]:
         needs = {"nothing to carry back": np.logical_or.reduce([carries, *groups])}
         if reward:
             carries = carries & reward.present
-        plan = Plan(None, reward, history.skipped)
+        plan = Plan(None, reward, history.skipped, carries)
         if history.eligible.any():
             design = design_regression(
                 title, trial, number, text, needs, fills_reward=bool(groups), later_rewards=later
             )
+            if number > 1:
+                design = fill_gaps(design, _columns(trial, formulas[: number - 1]))
             plan = replace(plan, design=design, imputations=_imputations(design, carries, groups))
         plans.insert(0, plan)
         if reward:
@@ -65,6 +73,12 @@ def plan_stages(trial: Trial, formulas: Sequence[str]) -> list[Plan]:
         if plan.design:
             carries = carries | plan.design.sample.features.covered
     return plans
+
+
+def _columns(trial: Trial, formulas: Sequence[str]) -> Iterator[Hashable]:
+    for number, text in enumerate(formulas, start=1):
+        with naming(f"Stage-{number} model"):
+            yield from trial.parse(text).columns
 
 
 def backward_steps(
@@ -79,18 +93,47 @@ def backward_steps(
             steps.insert(0, None)
             later = carried
             continue
-        step = GLMStep(plan.design.sample, _imputed(carried, plan.imputations))
+        support = sole_support([each.reward for each in plans[stage:]])
+        step = GLMStep(plan.design.sample, _imputed(carried, plan.imputations), support=support)
         steps.insert(0, step)
         later = Response.of(Best(step, direction)) if arms is None else step.prediction(arms[stage])
+        earlier = [each.design.sample for each in plans[:stage] if each.design]
+        if earlier and step.sample.features.filled is not None:
+            later += filling_error(later - step.prediction(step.sample.arms), step, earlier[-1])
         if regret:
-            earlier = [each.design.sample for each in plans[:stage] if each.design]
-            later += carried_residual(step, earlier)
+            later += carried_residual(step, earlier, plan.have_response)
+        later += own_residual(step, plan.have_response)
         if plan.skipped.any():
             later += carried.times(plan.skipped)
     return steps
 
 
-def carried_residual(step: GLMStep, earlier: Sequence[Sample]) -> Response:
+def own_residual(step: GLMStep, have_response: Array) -> Response:
+    """For rows whose covariates were filled in: it undoes the error of their main effect."""
+    filled = step.sample.features.filled
+    if filled is None:
+        return Response()
+    return (step.response - step.prediction(step.sample.arms)).times(filled & have_response)
+
+
+def filling_error(response: Response, later: RegressionStep, earlier: Sample) -> Response:
+    """A resample keeps the values that were filled in, and so would miss the error of the match.
+
+    In a ``response`` made of the ``later`` contrast, they err about as the complete rows'
+    regression on the ``earlier`` terms does. So they get the regression of its residuals, which is
+    zero in the data and that error in a resample.
+    """
+    features = later.sample.features
+    if features.filled_contrast is None or not features.filled_contrast.any():
+        return Response()
+    complete = earlier.on(earlier.features, earlier.used & features.observed().covered)
+    weights = np.broadcast_to(earlier.solver.weights, (1, len(earlier.used)))
+    values = response.value(Fits(weights))[0]
+    error = GLMStep(complete, Response(values - complete.solver.project(values)))
+    return error.prediction(earlier.arms).times(features.filled_contrast)
+
+
+def carried_residual(step: GLMStep, earlier: Sequence[Sample], have_response: Array) -> Response:
     """The residual, which holds the effects of any ``earlier`` terms that the step omits.
 
     A patient who has a prediction but no response would dilute those effects with a zero, and so
@@ -98,6 +141,8 @@ def carried_residual(step: GLMStep, earlier: Sequence[Sample]) -> Response:
     """
     sample, features, residual = step.sample, step.sample.features, step.residual()
     lost = features.covered & ~sample.used
+    if features.filled is not None:
+        lost &= ~(features.filled & have_response)
     if not lost.any():
         return residual
     history = np.hstack([features.main, *(each.as_treated() for each in earlier)])

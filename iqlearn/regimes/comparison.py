@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array, Seed, check_alpha, fixed_seed
-from iqlearn.evaluation.policy import FOLDS, Policy, learned_policy
+from iqlearn.core.bootstrap import Units
+from iqlearn.evaluation.cross_fitting import FOLDS, assign_folds, cross_fitted_policy, fit_folds
 from iqlearn.evaluation.setting import rows_in_play
 from iqlearn.evaluation.valuation import as_value, estimate_value
 from iqlearn.evaluation.value import Value
@@ -120,8 +121,10 @@ def compare(
     losses, values = {}, {}
     for name, fit in named.items():
         evaluation = evaluation_of(fit, "aipw", propensity, units)
-        policy = learned_policy(evaluation, fit, folds, seed)
-        losses[name] = _held_out_losses(fit, policy)
+        policy = cross_fitted_policy(evaluation, fit, folds, None, seed)
+        losses[name] = _held_out_losses(
+            fit, units, next(assign_folds(fit.trial, units, folds, seed))
+        )
         values[name] = as_value(evaluation, estimate_value(evaluation, policy), str(name), seed)
     table = _loss_table(losses, first.trial.base_weights)
     table[["value", "lower", "upper"]] = [
@@ -147,11 +150,11 @@ def _is_comparable(one: FittedRegime, other: FittedRegime) -> bool:
     )
 
 
-def _held_out_losses(fit: FittedRegime, policy: Policy) -> dict[str, Array]:
+def _held_out_losses(fit: FittedRegime, units: Units, folds: Array) -> dict[str, Array]:
     """For each regression, each row's loss under the fit that left out its fold."""
     losses: dict[str, Array] = {}
-    for rows, fits in policy.folds:
-        found = {}
+    for scorer in fit_folds(fit.steps, units, folds[None]):
+        rows, fits, found = scorer.rows, scorer.fits, {}
         for component in fit.components:
             if component.has_coefficients:
                 step = component.step

@@ -89,9 +89,9 @@ class Component:
 
     @property
     def cov_type(self) -> str:
-        """That of its sandwich. A step with no classical covariance uses HC2 for it."""
+        """That of its sandwich. HC2 stands in for those that need a pooled noise."""
         given = self.options.cov_type
-        is_replaced = given == "nonrobust" and self.step.classical_covariance(self.fits) is None
+        is_replaced = given in ("max", "nonrobust") and self.step.pooled_noise(self.fits) is None
         return "HC2" if is_replaced else given
 
     @property

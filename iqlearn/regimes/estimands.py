@@ -7,9 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from iqlearn.common import Array
-from iqlearn.core.error_models import Covariance, ErrorModel, StandardErrors
-from iqlearn.core.sandwich import PIECE, coefficient_covariance
+from iqlearn.core.coreset import Coreset
+from iqlearn.core.distributions import probability_limits
+from iqlearn.core.error_models import ErrorModel, JointErrorModel, StandardErrors
+from iqlearn.core.sandwich import PIECE, coefficient_covariance, small_sample_error
 from iqlearn.core.steps import Fits, RegressionStep
+from iqlearn.core.support import Support
 from iqlearn.evaluation.q_functions import QFunction, Terms, take
 from iqlearn.regimes.nonregular import Nonregularity
 
@@ -37,6 +40,15 @@ class Estimand(ABC):
     @abstractmethod
     def linearised_error(self) -> ErrorModel | None:
         """By the sandwich and the delta method, if every step has its derivatives."""
+
+    @abstractmethod
+    def on(self, coreset: Coreset) -> "Estimand":
+        """The same estimand, of a large trial's few rows."""
+
+    def intervals(self, error: ErrorModel, alpha: float) -> tuple[Array, Array, Array]:
+        """The estimate, and its lower and upper limits."""
+        estimate = self.estimate()
+        return estimate, *error.limits(estimate, alpha)
 
     def split(self, patients: int) -> Iterator["Estimand"]:
         """The same estimand, in pieces for at most so many patients."""
@@ -70,19 +82,31 @@ class Coefficients(Estimand):
     def evaluate(self, fits: Fits) -> Array:
         return np.asarray(fits[self.step].coef[:, self.step.sample.solver.kept])
 
-    def linearised_error(self) -> Covariance | None:
-        covariance = coefficient_covariance(self.step, self.fits, self.cov_type)
-        kept = self.step.sample.solver.kept
-        return covariance and replace(covariance, gradient=covariance.gradient[kept])
+    def on(self, coreset: Coreset) -> "Coefficients":
+        return replace(self, fits=coreset.fits, step=coreset.restrict(self.step))
+
+    def linearised_error(self) -> JointErrorModel | None:
+        arguments, kept = (self.step, self.fits, self.cov_type), self.step.sample.solver.kept
+        error = small_sample_error(*arguments) or coefficient_covariance(*arguments)
+        return error and error.combined(np.eye(len(kept))[kept])
 
 
 @dataclass(frozen=True)
 class QContrasts(Estimand):
-    """For each patient, the combinations ``contrasts`` (quantities, J) of the Q-values."""
+    """For each patient, the combinations ``contrasts`` (quantities, J) of the Q-values.
+
+    Those have ``bounds`` if they are a model's probabilities, or means of an outcome of two values.
+    """
 
     q_function: QFunction
     terms: Terms
     contrasts: Array
+    bounds: Support | None = None
+    is_probability: bool = False
+
+    @property
+    def is_effect(self) -> bool:
+        return bool((self.contrasts < 0).any())
 
     @property
     def steps(self) -> Sequence[RegressionStep]:
@@ -94,14 +118,41 @@ class QContrasts(Estimand):
 
     def evaluate(self, fits: Fits) -> Array:
         values = self.q_function.predictor(fits).q_values(self.terms)
-        return np.moveaxis(np.tensordot(self.contrasts, values, axes=1), 0, -1)
+        combined = self.contrasts @ values.reshape(len(values), -1)
+        return combined.reshape(len(combined), *values.shape[1:]).transpose(1, 2, 0)
+
+    def on(self, coreset: Coreset) -> "QContrasts":
+        return replace(self, fits=coreset.fits, q_function=coreset.restrict(self.q_function))
+
+    def no_effect_share(self, fits: Fits) -> float:
+        share = super().no_effect_share(fits)
+        return (
+            share * self.q_function.uncancelled_share(fits) if share and self.is_effect else share
+        )
+
+    def intervals(self, error: ErrorModel, alpha: float) -> tuple[Array, Array, Array]:
+        estimate, lower, upper = super().intervals(error, alpha)
+        if self.is_probability and np.allclose(estimate - lower, upper - estimate):
+            size = self.steps[0].sample.used.sum()
+            lower, upper = probability_limits(
+                estimate, upper - estimate, size, alpha, self.is_effect
+            )
+        return self.confined(estimate, lower, upper)
+
+    def confined(self, estimate: Array, lower: Array, upper: Array) -> tuple[Array, Array, Array]:
+        if self.bounds is None:
+            return estimate, lower, upper
+        bounds = self.bounds - self.bounds if self.is_effect else self.bounds
+        return bounds.confine(estimate, lower, upper)
 
     def linearised_error(self) -> StandardErrors | None:
         delta = self.q_function.delta_method(self.fits, self.cov_type)
         if delta is None:
             return None
-        variances = [delta.variances(piece.terms, self.contrasts) for piece in self.split(PIECE)]
-        return StandardErrors(np.sqrt(np.vstack(variances)), self.degrees_of_freedom)
+        df = self.degrees_of_freedom
+        pieces = [delta.errors(piece.terms, self.contrasts, df) for piece in self.split(PIECE)]
+        freedom = np.vstack([each.df for each in pieces]) if np.ndim(pieces[0].df) else df
+        return StandardErrors(np.vstack([each.errors for each in pieces]), freedom)
 
     def split(self, patients: int) -> Iterator["QContrasts"]:
         for start in range(0, max(self.shape[0], 1), patients):

@@ -101,10 +101,20 @@ class FittedRegime:
     def rewards(self) -> list[Outcome | None]:
         return [stage.reward for stage in self.stages]
 
+    @property
+    def is_guessed(self) -> Array:
+        """(stages, n): where its choice depends on a covariate that was filled in."""
+        is_guessed = np.zeros((len(self.stages), len(self.trial.table)), dtype=bool)
+        for row, stage in zip(is_guessed, self.stages, strict=True):
+            for features in (design.sample.features for design in stage.designs):
+                if features.filled is not None:
+                    row[:] = features.filled if stage.probability else features.filled_contrast
+        return is_guessed
+
     def recommend(self, fits: Fits, rows: Array) -> Array:
-        """(stages, rows): the arms that one fit gives these training rows, or −1."""
-        arms = np.full((len(self.stages), rows.sum()), -1)
-        for row, stage in zip(arms, self.stages, strict=True):
+        """(stages, B, rows): the arms that each fit gives these training rows, or −1."""
+        arms = np.full((len(self.stages), len(fits.weights), rows.sum()), -1)
+        for of_stage, stage in zip(arms, self.stages, strict=True):
             if stage.components:
-                row[:] = stage.recommended_under(fits, rows)[0]
+                of_stage[:] = stage.recommended_under(fits, rows)
         return arms

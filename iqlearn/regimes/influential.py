@@ -39,7 +39,8 @@ def count_flips(stage: Stage, left_out: Array) -> Array:
     has_choice = np.flatnonzero(recommended >= 0)
     judged = has_choice[:: 1 + (len(has_choice) - 1) // _MOST_JUDGED]
     flips = []
-    for some in np.array_split(left_out, 1 + len(left_out) * len(units.unit) // 2**18):
+    at_once = max(1, 2**18 // len(units.unit))
+    for some in np.split(left_out, range(at_once, len(left_out), at_once)):
         counts = np.ones((len(some), len(units) + 1))
         counts[:, -1] = counts[np.arange(len(some)), units.unit[some]] = 0
         fits, _ = refit_rescued(stage.q_function.steps, units, counts)

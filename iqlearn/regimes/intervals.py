@@ -10,6 +10,7 @@ import numpy as np
 
 from iqlearn.common import Array, Seed, check_alpha, check_choice, check_reps, fixed_seed
 from iqlearn.core.bootstrap import Units, refit_rescued, resample
+from iqlearn.core.coreset import Coreset, draw_coreset
 from iqlearn.core.error_models import Resamples
 from iqlearn.core.simultaneous import simultaneous_band
 from iqlearn.regimes.aci import AdaptiveBounds, BoundedResamples
@@ -73,6 +74,7 @@ class Resampling:
     m: int
     rng: Seed
     reasons: dict[str, float] = field(default_factory=dict)
+    coreset: Coreset | None = None
 
     @classmethod
     def plan(cls, estimand: Estimand, units: Units, options: IntervalOptions) -> "Resampling":
@@ -82,32 +84,43 @@ class Resampling:
             xi = options.xi
             xi = _tune_xi(estimand, units, options.alpha, seed) if xi == "auto" else xi
             m, reasons = _resample_size(estimand, units, share, xi), {**reasons, "xi": xi}
-        return cls(options.method, options.reps, units, m, seed, reasons)
+        coreset = None
+        if options.method != "aci":
+            rng = np.random.default_rng(seed).spawn(2)[1]
+            coreset = draw_coreset(estimand.steps, estimand.fits, units, rng)
+        return cls(options.method, options.reps, units, m, seed, reasons, coreset)
 
     def run(self, estimand: Estimand) -> tuple[Resamples, dict[str, Any]]:
         """The estimand's errors θ* − θ̂, and the details that users see."""
+        n, df, sample = len(self.units), estimand.degrees_of_freedom, estimand.steps[0].sample
+        estimand = estimand.on(self.coreset) if self.coreset else estimand
         draws = resample(
             estimand.steps,
             estimand.fits,
             AdaptiveBounds(estimand) if self.method == "aci" else estimand.evaluate,
-            self.units,
+            self.coreset.units if self.coreset else self.units,
             m=self.m,
             reps=self.reps,
             rng=np.random.default_rng(self.rng),
             width=math.prod(estimand.shape),
         )
-        errors, n, df = draws.values, len(self.units), estimand.degrees_of_freedom
+        errors = draws.values
         errors -= estimand.estimate()
         details = {"method": self.method, "reps": self.reps, "n": n, "m": self.m}
         details |= {**self.reasons, "singular": draws.singular}
+        if self.coreset:
+            details["refitted"] = len(self.coreset.units)
         if self.method == "aci":
             plain, lower, upper = np.moveaxis(errors, 1, 0)
             return BoundedResamples(plain, "basic", df, lower=lower, upper=upper), details
         interval: Any = self.method
         if self.method == "m_out_of_n":
             interval = "basic" if estimand.nonregularity.maxima else "symmetric"
-        is_clustered = estimand.steps[0].sample.clusters is not None
-        return Resamples(errors, interval, df, self.m / n, is_clustered), details
+        error = Resamples(errors, interval, df, self.m / n, sample.clusters is not None)
+        if self.method == "m_out_of_n" and error.is_clustered:
+            # A treatment's estimate rests on the clusters that had it, which may be few.
+            error = replace(error, interval="t", t_df=max(sample.fewest_clusters - 1, 1))
+        return error, details
 
 
 def confidence_intervals(
@@ -115,13 +128,12 @@ def confidence_intervals(
 ) -> Intervals:
     """``units`` is a function, as only resampling needs the patients sorted."""
     if options.method == "wald" and (linearised := estimand.linearised_error()):
-        estimate = estimand.estimate()
-        return Intervals(estimate, *linearised.limits(estimate, options.alpha), {"method": "wald"})
+        return Intervals(*estimand.intervals(linearised, options.alpha), {"method": "wald"})
     resampling, pieces = Resampling.plan(estimand, units(), options), []
     per_patient = options.reps * estimand.shape[-1] * (3 if options.method == "aci" else 1)
     for piece in estimand.split(max(1, _DRAW_CELLS // per_patient)):
-        (error, details), estimate = resampling.run(piece), piece.estimate()
-        pieces.append((estimate, *error.limits(estimate, options.alpha)))
+        error, details = resampling.run(piece)
+        pieces.append(piece.intervals(error, options.alpha))
     estimate, lower, upper = np.concatenate(pieces, axis=1)
     return Intervals(estimate, lower, upper, details)
 
@@ -138,8 +150,10 @@ def bands(
     if errors is None:
         resampled, _ = Resampling.plan(estimand, units(), options).run(estimand)
         errors = resampled.errors
-    lower, upper = (error or resampled).limits(estimand.estimate(), options.alpha)
-    simultaneous = simultaneous_band(lower, upper, errors, options.alpha)
+    estimate, lower, upper = estimand.intervals(error or resampled, options.alpha)
+    simultaneous = estimand.confined(
+        estimate, *simultaneous_band(lower, upper, errors, options.alpha)
+    )[1:]
     return {"simultaneous": simultaneous, "pointwise": (lower, upper)}
 
 

@@ -53,7 +53,7 @@ class LastStageResults(RegressionResults):
         Figure
         """
         table, treatment = self._component.design.history.table, self._component.design.treatment
-        features = self._component.design.sample.features
+        features = self._component.design.sample.features.observed()
         rows = features.covered & table.complete([x] if by is None else [x, by])
         contrasts = self._contrasts[:, rows]
         groups = {"": rows[rows]} if by is None else groups_for(table, by, rows)
@@ -76,13 +76,13 @@ class LastStageResults(RegressionResults):
     @property
     def _contrasts(self) -> Array:
         """(J − 1, n), missing unless both treatments are open to the patient."""
-        features = self._component.design.sample.features
+        features = self._component.design.sample.features.observed()
         is_open = features.options.T
         contrasts = features.contrasts(self._component.coef)[:, 0]
         return np.where(is_open[:1] & is_open[1:], contrasts, np.nan)
 
     def _by_patient(self, values: Array, columns: list[Any]) -> pd.DataFrame:
-        covered = self._component.design.sample.features.covered
+        covered = self._component.design.sample.features.observed().covered
         index = self._component.design.trial.table.frame.index
         return pd.DataFrame(np.where(covered[:, None], values, np.nan), index, columns)
 

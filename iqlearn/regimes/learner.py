@@ -22,7 +22,7 @@ class Learner(TrialOptions, ABC, Generic[Formulas]):
     data: pd.DataFrame = field(repr=False)
     _: KW_ONLY
     pseudo_outcome: str = "auto"
-    cov_type: str = "HC2"
+    cov_type: str = "max"
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -51,11 +51,10 @@ class Nonregularity:
     def resample_size(self, sample: Sample, n: int, share: float, xi: float) -> int:
         """m = ⌈n^((1 + ξ(1 − share)) / (1 + ξ))⌉, from n patients or clusters.
 
-        Some of n is first given up, which widens intervals in small trials much as degrees of
-        freedom do: one for each contrast term or, of clusters, two and one for each of the
-        ``sample``'s terms.
+        One patient is first given up for each contrast term, which widens intervals in small trials
+        much as degrees of freedom do. Clusters have t quantiles instead.
         """
-        given_up = self.contrast_terms if sample.clusters is None else 2 + sample.solver.rank
+        given_up = self.contrast_terms if sample.clusters is None else 0
         exponent = (1 + xi * (1 - share)) / (1 + xi)
         return math.ceil(math.pow(max(n - given_up, n / 2), exponent) - 1e-9)
 

@@ -24,6 +24,7 @@ from iqlearn.regimes.omission import Omission, find_omission
 from iqlearn.regimes.regime_results import RegimeResults
 from iqlearn.regimes.regression_results import RegressionResults
 from iqlearn.regimes.stage import Stage
+from iqlearn.trial.outcome import binary_bounds
 from iqlearn.trial.trial import Trial, read_trial, treatment_names
 
 
@@ -152,7 +153,9 @@ def _stages(
         kinks, method = Nonregularity.of_maxima(maxima), "m_out_of_n" if step.inputs else "wald"
         component = Component(Q, plan.design, step, fits, options, component, kinks, method)
         q_function = RegressionQFunction(step)
-        stages.insert(0, Stage(trial, number, plan.reward, fits, [component], q_function, kinks))
+        stage = Stage(trial, number, plan.reward, fits, [component], q_function, kinks)
+        bounds = binary_bounds([each.reward for each in model.plans[number - 1 :]])
+        stages.insert(0, replace(stage, bounds=bounds))
         maxima = [*maxima, Best(step, trial.direction)]
     return tuple(stages)
 

@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeVar
 import pandas as pd
 
 from iqlearn.common import Seed, check_alpha, check_choice, fixed_seed
+from iqlearn.evaluation.cross_fitting import FOLDS
 from iqlearn.evaluation.embedded import EmbeddedRegimes
-from iqlearn.evaluation.policy import FOLDS
 from iqlearn.evaluation.value import Value
 from iqlearn.regimes import q_intervals, summaries
 from iqlearn.regimes.fitted import FittedRegime
@@ -18,7 +18,7 @@ from iqlearn.regimes.influential import influence_table
 from iqlearn.regimes.intervals import DEFAULT_METHODS, XI
 from iqlearn.regimes.learner import refit
 from iqlearn.regimes.model_checks import check_table
-from iqlearn.regimes.regime_values import embedded_values, evaluation_of, regime_value
+from iqlearn.regimes.regime_values import CrossFitting, embedded_values, evaluation_of, regime_value
 from iqlearn.regimes.regression_results import RegressionResults
 from iqlearn.regimes.regression_tables import regression_section, summary_options
 from iqlearn.regimes.report import build_report
@@ -192,6 +192,7 @@ class RegimeResults:
         propensity: Any = None,
         cross_fit: bool = True,
         folds: int = FOLDS,
+        splits: int | None = None,
         rng: Seed = 0,
     ) -> Value:
         """The mean outcome if every patient followed a regime; with a target, that target.
@@ -204,15 +205,20 @@ class RegimeResults:
             learned regime.
         method : {"aipw", "ipw", "plugin"}
             The augmented estimate is consistent if either the propensities or the Q-functions are
-            right. ``"ipw"`` needs the first, and ``"plugin"`` the second.
+            right. ``"ipw"`` needs the first, and ``"plugin"`` the second. A learned regime has
+            no cross-fitted plug-in value.
         propensity : number or mapping, optional
             For each treatment: its labels' probabilities, a formula, or a column that holds the
             probability of the treatment received. A number means equal allocation. By default,
-            the observed share of each treatment, within earlier treatments, among the eligible.
+            the observed share of each treatment, within earlier treatments, among the eligible; or
+            if the models' terms predict the treatment, a logistic model on them.
         cross_fit : bool
             For the learned regime: score each fold by a regime learned without it. Judging a
             regime on its own training rows is optimistic.
         folds : int
+        splits : int, optional
+            How many splits into folds are averaged. By default, enough for the seed to move the
+            value by under a fifth of its standard error; but three with scikit-learn regressors.
         rng : int or Generator
             For the folds, and the plug-in's refits.
 
@@ -226,7 +232,8 @@ class RegimeResults:
         regimes for sequential treatment decisions. *Biometrika* 100.
         """
         evaluation = evaluation_of(self._fit, method, propensity)
-        return regime_value(self._fit, evaluation, fixed_seed(rng), regime, cross_fit, folds)
+        options = CrossFitting(cross_fit, folds, splits)
+        return regime_value(self._fit, evaluation, regime, options, fixed_seed(rng))
 
     def embedded_regimes(
         self,

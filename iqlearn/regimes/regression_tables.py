@@ -72,7 +72,8 @@ def _coefficients(component: Component, options: IntervalOptions) -> tuple[pd.Da
         table = table.drop(columns="t").rename(columns=COEFFICIENT_HEADINGS | {"pvalue": "p-value"})
         return table, f"{subject} {_describe_resamples(component, estimates.error, details)}"
     cov_type = component.cov_type
-    kind = "are classical" if cov_type == "nonrobust" else f"are robust ({cov_type})"
+    kinds = {"nonrobust": "are classical", "max": "are robust (HC3), with a pooled floor"}
+    kind = kinds.get(cov_type, f"are robust ({cov_type})")
     if component.step.inputs:
         kind = "carry the uncertainty of the later stages"
     if component.design.sample.clusters is not None:
@@ -84,11 +85,16 @@ def _coefficients(component: Component, options: IntervalOptions) -> tuple[pd.Da
 def _describe_resamples(component: Component, error: Resamples, details: Mapping[str, Any]) -> str:
     has_maxima = component.nonregularity.maxima
     pretest = "their own contrast" if has_maxima else "their contrast's mean and spread"
+    limit = f"so no p-value falls below {error.least_pvalue:.1g}"
+    if error.interval == "t":
+        limit = f"by cluster, with t on {count(error.t_df, 'degree')} of freedom"
     text = (
         f"are from {details['reps']:,} resamples of m = {details['m']:,} out of {details['n']:,}, "
-        f"refitting every stage, so no p-value falls below {error.least_pvalue:.1g}. Patients with "
-        f"no clear later effect, by {pretest}: {details['no_effect_share']:.0%}."
+        f"refitting every stage, {limit}. Patients with no clear later effect, by {pretest}: "
+        f"{details['no_effect_share']:.0%}."
     )
+    if "refitted" in details:
+        text += f" A weighted {details['refitted']:,} of them stand for all in the refits."
     if singular := details["singular"]:
         text += f" {count(singular, 'resample')} lost a level, which then kept its estimate."
     if singular > _MANY_SINGULAR * details["reps"]:

@@ -12,7 +12,7 @@ from iqlearn.regimes.covariates import describe
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.intervals import IntervalOptions
 from iqlearn.regimes.model_checks import check_table
-from iqlearn.regimes.regime_values import embedded_values, evaluation_of, regime_value
+from iqlearn.regimes.regime_values import CrossFitting, embedded_values, evaluation_of, regime_value
 from iqlearn.regimes.regression_tables import regression_section
 from iqlearn.regimes.rule_plot import plot_rule
 from iqlearn.regimes.small_groups import LEAST_PATIENTS, has_small_level, small_group_names
@@ -38,7 +38,7 @@ def build_report(fit: FittedRegime, title: str, propensity: Any, alpha: float, r
     page.text("A strategy's value is the result to expect if every patient followed it.")
     try:
         evaluation = evaluation_of(fit, "aipw", propensity)
-        learned = regime_value(fit, evaluation, fixed_seed(rng))
+        learned = regime_value(fit, evaluation, None, CrossFitting(), fixed_seed(rng))
         embedded = embedded_values(fit, evaluation, {}, alpha, fixed_seed(rng))
     except NotEstimableError as error:
         if propensity is not None:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from iqlearn.common import Array, naming
 from iqlearn.core.least_squares import RowSpace
+from iqlearn.core.support import Support
 from iqlearn.evaluation.q_functions import Key, Q, QPredictor, Terms, open_to, take
 from iqlearn.formula.encoder import Encoder
 from iqlearn.formula.labels import match_levels
@@ -104,6 +105,7 @@ class Rule:
     """With a target, ``probability`` is reported in place of the ``mean``, which breaks its ties.
 
     A stage at which nobody was eligible has neither. ``direction`` is +1 if more is better.
+    Q-values are reported within any ``bounds``, but compared as they are.
     """
 
     reader: Reader
@@ -111,6 +113,7 @@ class Rule:
     probability: QPredictor | None
     direction: int
     outcome_range: float
+    bounds: Support | None
 
     @property
     def labels(self) -> "pd.Index[Any]":
@@ -123,7 +126,9 @@ class Rule:
         return _TIE if self.probability else _TIE * self.outcome_range
 
     def predict(self, patients: Patients) -> pd.DataFrame:
-        return pd.DataFrame(self.q_values(patients), patients.index, self.labels)
+        values = self.q_values(patients)
+        values = self.bounds.clip(values) if self.bounds else values
+        return pd.DataFrame(values, patients.index, self.labels)
 
     def recommend(self, patients: Patients) -> "pd.Series[Any]":
         return pd.Series(self.labels).reindex(self.best(patients)).set_axis(patients.index)

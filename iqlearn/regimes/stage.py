@@ -11,6 +11,7 @@ import pandas as pd
 from iqlearn.common import Array, Seed
 from iqlearn.core.bootstrap import Units
 from iqlearn.core.steps import Fits
+from iqlearn.core.support import PROBABILITY, Support
 from iqlearn.evaluation.q_functions import QFunction, take
 from iqlearn.regimes.component import Component
 from iqlearn.regimes.estimands import QContrasts
@@ -28,7 +29,8 @@ class Stage:
     """A Q-function for the ``mean``, with the ``components`` that are its regressions.
 
     A stage at which nobody was eligible has neither. With a threshold or quantile target it also
-    has one for the ``probability``, which may depend on ``other_components`` too.
+    has one for the ``probability``, which may depend on ``other_components`` too. The
+    means have ``bounds`` if the outcome takes only two values.
     """
 
     trial: Trial
@@ -41,6 +43,7 @@ class Stage:
     probability: QFunction | None = None
     needs_first_treatment: bool = False
     other_components: Sequence[Component] = ()
+    bounds: Support | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # The rule knows a Categorical's unused levels, which may name rows that were filtered out.
@@ -81,7 +84,8 @@ class Stage:
     @cached_property
     def rule(self) -> Rule:
         outcome_range = float(np.ptp(self.trial.outcome.observed))
-        unfitted = Rule(self._reader(), None, None, self.trial.direction, outcome_range)
+        bounds = PROBABILITY if self.probability else self.bounds
+        unfitted = Rule(self._reader(), None, None, self.trial.direction, outcome_range, bounds)
         return self._refitted(unfitted, self.fits)
 
     def patients(self, new: pd.DataFrame | None) -> Patients:
@@ -89,7 +93,8 @@ class Stage:
         if new is not None:
             return self.rule.reader.read(new)
         terms = self.q_function.training_terms if self.components else {}
-        return Patients.of(self.trial.table.frame.index, terms)
+        observed = {key: features.observed() for key, features in terms.items()}
+        return Patients.of(self.trial.table.frame.index, observed)
 
     def recommended(self) -> Array:
         """The arm of each training row, or −1."""
@@ -108,7 +113,10 @@ class Stage:
 
     def estimand(self, patients: Patients, contrasts: Array) -> QContrasts:
         cov_type, kinks = self.first_component.options.cov_type, self.nonregularity
-        return QContrasts(self.fits, cov_type, kinks, self.q_function, patients.terms, contrasts)
+        estimand = QContrasts(
+            self.fits, cov_type, kinks, self.q_function, patients.terms, contrasts
+        )
+        return replace(estimand, bounds=self.rule.bounds, is_probability=bool(self.probability))
 
     def intervals(
         self, patients: Patients, contrasts: Array, options: IntervalOptions
@@ -116,9 +124,6 @@ class Stage:
         estimand = self.estimand(patients, contrasts)
         found = confidence_intervals(estimand, lambda: self.units, options)
         estimate, lower, upper = (patients.spread(values, contrasts) for values in found.arrays)
-        if self.probability:
-            least = np.where((contrasts < 0).any(axis=1), -1, 0)
-            lower, upper = np.clip(lower, least, 1), np.clip(upper, least, 1)
         return Intervals(estimate, lower, upper, found.details)
 
     def no_model(self) -> ValueError:

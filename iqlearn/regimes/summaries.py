@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from iqlearn.common import count, quote
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.regression_tables import residual_panels
 from iqlearn.reporting import diagnostics
@@ -18,6 +19,12 @@ def regime_summary(
     fit: FittedRegime, regressions: Sequence[Section], checks: pd.DataFrame, *, resampled: bool
 ) -> Summary:
     about = [*describe_regime(fit), *fit.notes]
+    for design in (designs[0] for designs in fit.designs if designs):
+        if (filled := design.sample.features.filled) is not None:
+            about.append(
+                f"Stage {design.stage}: {count(filled.sum(), 'patient')} who lack "
+                f"{quote(design.sources)} stay in the earlier stages, with a match's values"
+            )
     shares: Formats = {"share recommended": "percent"}
     treatments = Section("Treatments", _treatment_table(fit), about, formats=shares)
     is_partial = fit.model.has_own_checks and not resampled

@@ -12,6 +12,8 @@ from iqlearn.core.least_squares import is_exact_fit
 from iqlearn.reporting import canvas
 from iqlearn.reporting.canvas import GUIDE, Axes, Figure, colour, finish, literal
 
+_MARGINS = {"left": 0.08, "right": 0.985, "bottom": 0.19, "top": 0.81, "wspace": 0.36}
+
 
 @dataclass(frozen=True)
 class Residuals:
@@ -30,14 +32,16 @@ class Residuals:
 
 def plot_residuals(regressions: Sequence[Residuals]) -> Figure:
     """Four panels a regression: a square for one, a row each for several."""
-    is_single = len(regressions) == 1
-    figure = (
-        canvas.new_figure(8, 6.4) if is_single else canvas.new_figure(13, 3.1 * len(regressions))
-    )
+    if len(regressions) == 1:
+        figure, shape, margins = canvas.new_figure(8, 6.4), (2, 2), {}
+    else:
+        # Laying out so many panels automatically would take longer than drawing them.
+        figure, shape, margins = canvas.new_figure(13, 3.1 * len(regressions)), (1, 4), _MARGINS
+        figure.set_layout_engine(None)
     rows = figure.subfigures(len(regressions), 1, squeeze=False).ravel()
     for row, regression in zip(rows, regressions, strict=True):
         row.suptitle(literal(regression.title), fontweight="bold")
-        _four_panels(row.subplots(*((2, 2) if is_single else (1, 4))).ravel(), regression)
+        _four_panels(row.subplots(*shape, gridspec_kw=margins).ravel(), regression)
     return figure
 
 
@@ -60,6 +64,7 @@ def _four_panels(axes: Sequence[Axes], regression: Residuals) -> None:
     for ax, values in ((axes[0], resid), (axes[2], np.sqrt(np.abs(standardized)))):
         canvas.scatter(ax, fitted, values)
         canvas.smooth(ax, fitted, values)
+        ax.locator_params(axis="x", nbins=4)
     qq_panel(
         axes[1], standardized, _log_square_quantile if regression.is_log_square else special.ndtri
     )

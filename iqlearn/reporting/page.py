@@ -46,7 +46,7 @@ class Page:
         import matplotlib.pyplot as plt
 
         image = io.BytesIO()
-        figure.savefig(image, format="png", dpi=150)
+        figure.savefig(image, format="png", dpi=150, pil_kwargs={"compress_level": 3})
         plt.close(figure)
         source = "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
         self._parts.append(

@@ -5,13 +5,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from iqlearn.common import Array, NotEstimableError
+from iqlearn.common import SUGGESTIVE, Array, NotEstimableError
+from iqlearn.core.association import association_pvalue
 from iqlearn.core.features import Features
+from iqlearn.core.groups import crossed
 from iqlearn.core.least_squares import LeastSquares
 from iqlearn.core.probabilities import InverseProbability, LogitStep, SharesStep
 from iqlearn.core.row_weights import KnownWeight, RowWeight, WeightProduct
-from iqlearn.trial.assignment import Assignment
 from iqlearn.trial.outcome import Outcome
+from iqlearn.trial.propensity_models import Assignment
 from iqlearn.trial.trial import Trial
 
 
@@ -20,11 +22,14 @@ class Course:
     """One stage as the weights see it. Rows ``is_at_risk`` if eligible, with the stage's terms.
 
     ``weight`` is 1 / P(the treatment received, and staying observed), or zero for those then lost.
+    ``entry`` comes before the stage's Q-value: it is zero for those whose missing covariates are
+    needed after all, and 1 / P(having them) for the others.
     """
 
     arms: Array
     is_at_risk: Array
     weight: RowWeight
+    entry: RowWeight
 
 
 def trace_courses(
@@ -32,41 +37,76 @@ def trace_courses(
     features: Sequence[Features | None],
     rewards: Sequence[Outcome | None],
     assignments: Sequence[Assignment],
+    is_unknown: Array,
+    gap_values: Sequence[Array | None],
 ) -> list[Course]:
-    """From the last stage back, since staying observed means reaching the next stage or the end."""
-    size = len(trial.table)
-    courses: list[Course] = []
-    has_future = np.ones(size, dtype=bool)
-    for stage in range(len(features), 0, -1):
-        terms, reward, arms = features[stage - 1], rewards[stage - 1], trial.treatment(stage).arms
-        stays = has_future & reward.present if reward else has_future
-        course = Course(arms, np.zeros(size, dtype=bool), KnownWeight(np.zeros(size)))
-        if terms is not None:
-            # Without a first treatment a patient never entered; without a later one, they left.
-            at_risk = terms.covered & (trial.base_weights > 0) & ((arms >= 0) | (stage > 1))
-            treated = at_risk & (arms >= 0)
-            assignment = assignments[stage - 1]
-            received = assignment.propensities[np.flatnonzero(treated), arms[treated]]
-            if unknown := np.count_nonzero(np.isnan(received)):
-                name = trial.treatment(stage).name
-                raise NotEstimableError(
-                    f"The propensity of {name!r} is missing for {unknown:,} patients."
-                )
-            factors = _censoring_weights(trial, features[: stage - 1], terms, at_risk, stays)
-            observed = KnownWeight(treated & stays)
-            course = Course(arms, at_risk, WeightProduct([observed, *factors, assignment.weight]))
-        courses.insert(0, course)
-        has_future = course.is_at_risk | (trial.histories[stage - 1].skipped & stays)
+    """A policy's arms are ``is_unknown`` in some (stages, n) cells.
+
+    ``gap_values`` are each stage's columns that were filled in.
+    """
+    weights, courses = trial.base_weights, []
+    # Those who were lost for a gap are in no later stage's models, or they would be weighted twice.
+    is_retained = np.ones(len(weights), dtype=bool)
+    for stage, (at_risk, stays) in enumerate(_risk_sets(trial, features, rewards), start=1):
+        terms, arms = features[stage - 1], trial.treatment(stage).arms
+        if terms is None:
+            courses.append(Course(arms, at_risk, WeightProduct([]), WeightProduct([])))
+            continue
+        assignment, entered = assignments[stage - 1], at_risk & is_retained
+        complete = entered & terms.observed().covered
+        has_propensity = (arms < 0) | ~np.isnan(assignment.propensities[np.arange(len(arms)), arms])
+        if unknown := np.count_nonzero(complete & ~has_propensity):
+            name = trial.treatment(stage).name
+            raise NotEstimableError(
+                f"The propensity of {name!r} is missing for {unknown:,} patients."
+            )
+        known = entered & has_propensity & ~is_unknown[stage - 1]
+        if _loss_depends_on(gap_values[stage - 1], (arms >= 0) & stays, complete, weights):
+            known = complete
+        treated = known & (arms >= 0)
+        factors: list[RowWeight] = [KnownWeight(treated & stays), assignment.weight]
+        entry: list[RowWeight] = []
+        if not (treated & stays)[entered].all():
+            before, after = _loss_designs(trial, features[: stage - 1], terms)
+            entry = [KnownWeight(known), _inverse_staying(before, entered, known, weights)]
+            factors.append(_inverse_staying(before[1:], known, treated, weights))
+            factors += _after_treatment(trial, stage, after, treated, stays)
+        courses.append(Course(arms, at_risk, WeightProduct(factors), WeightProduct(entry)))
+        is_retained &= known | ~at_risk
     return courses
 
 
-def _censoring_weights(
-    trial: Trial, earlier: Sequence[Features | None], terms: Features, at_risk: Array, stays: Array
-) -> list[RowWeight]:
-    """One factor for leaving before the stage's treatment, and one for each group left after it."""
-    stage = len(earlier) + 1
-    arms, weights = trial.treatment(stage).arms, trial.base_weights
-    treated = at_risk & (arms >= 0)
+def _risk_sets(
+    trial: Trial, features: Sequence[Features | None], rewards: Sequence[Outcome | None]
+) -> list[tuple[Array, Array]]:
+    """Who is at risk at each stage, and who stays: has its reward, and reaches what follows."""
+    found: list[tuple[Array, Array]] = []
+    has_future = np.ones(len(trial.table), dtype=bool)
+    for stage in range(len(features), 0, -1):
+        terms, reward, arms = features[stage - 1], rewards[stage - 1], trial.treatment(stage).arms
+        stays = has_future & reward.present if reward else has_future
+        at_risk = np.zeros(len(arms), dtype=bool)
+        if terms is not None:
+            # Without a first treatment a patient never entered; without a later one, they left.
+            at_risk = terms.covered & (trial.base_weights > 0) & ((arms >= 0) | (stage > 1))
+        found.insert(0, (at_risk, stays))
+        has_future = at_risk | (trial.histories[stage - 1].skipped & stays)
+    return found
+
+
+def _loss_depends_on(values: Array | None, stays: Array, complete: Array, weights: Array) -> bool:
+    """If so, a patient who lacks those values has no known probability of staying."""
+    if values is None:
+        return False
+    stayed, none = 1.0 * stays[complete, None], np.empty((complete.sum(), 0))
+    return association_pvalue(stayed, values[complete], none, weights[complete]) < SUGGESTIVE
+
+
+def _loss_designs(
+    trial: Trial, earlier: Sequence[Features | None], terms: Features
+) -> tuple[list[list[Array]], list[list[Array]]]:
+    """For leaving before the stage's treatment, and after it; the richest first."""
+    arms = trial.treatments[len(earlier)].arms
     # Dropout may depend on any model's terms, so those of the earlier stages come too.
     past = [
         features.matrix(treatment.arms)
@@ -74,14 +114,19 @@ def _censoring_weights(
         if features is not None
     ]
     covariates = np.hstack([np.ones((len(arms), 1)), terms.main, terms.contrast])
-    factors = [_inverse_staying([[covariates, *past], [covariates]], at_risk, treated, weights)]
-    if stays[treated].all():
-        return factors
-
     within_arms = replace(terms, main=covariates, contrast=covariates).matrix(arms)
     arms_alone = replace(terms, main=covariates[:, :1], contrast=covariates[:, :1]).matrix(arms)
     own = terms.matrix(arms)
-    designs = [[within_arms, *past], [own, *past], [own], [arms_alone]]
+    after = [[within_arms, *past], [own, *past], [own], [arms_alone]]
+    by_last_arm = crossed(covariates, trial.treatments[max(len(earlier) - 1, 0)].arms)
+    return [[by_last_arm, *past], [covariates, *past], [covariates]], after
+
+
+def _after_treatment(
+    trial: Trial, stage: int, designs: Sequence[Sequence[Array]], treated: Array, stays: Array
+) -> list[RowWeight]:
+    """One factor for each group that some left after the stage's treatment."""
+    factors, weights = [], trial.base_weights
     # Subgroups come first. Once a group's survivors stand for it, it is whole in the wider groups.
     is_represented = stays
     for group in (*trial.later_groups(stage), treated):
@@ -109,5 +154,5 @@ def _inverse_staying(
         terms = np.column_stack([np.ones(len(among)), *blocks])
         solver = LeastSquares(terms, among, weights)
         if fewer >= 2 * solver.rank:
-            return InverseProbability(LogitStep(is_category, 1.0, terms, solver))
-    return InverseProbability(SharesStep(is_category, 1.0, np.zeros(len(among), dtype=int)))
+            return InverseProbability(LogitStep(is_category, terms, solver))
+    return InverseProbability(SharesStep(is_category, np.zeros(len(among), dtype=int)))

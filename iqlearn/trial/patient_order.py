@@ -11,6 +11,7 @@ from iqlearn.common import Array
 from iqlearn.core.bootstrap import Units
 from iqlearn.formula.column import Column
 from iqlearn.trial.stage_design import StageDesign
+from iqlearn.trial.trial import Trial
 
 
 def resampling_units(designs: Sequence[StageDesign], in_play: Array | None = None) -> Units:
@@ -24,14 +25,23 @@ def resampling_units(designs: Sequence[StageDesign], in_play: Array | None = Non
         for name in design.formula.columns
         if name not in trial.options.treatments
     }
-    # The outcome's size comes first and the treatments last, so that signs and labels matter least.
-    keys = [np.abs(trial.outcome.values), *map(_sortable, covariates.values())]
+    return trial.units(by_values(list(covariates.values()), trial, np.flatnonzero(in_play)))
+
+
+def by_values(covariates: Sequence[Column], trial: Trial, rows: Array) -> Array:
+    """The outcome's size comes first and the treatments last, so signs and labels matter least."""
+    keys = [np.abs(trial.outcome.values), *map(_sortable, covariates)]
     keys += [treatment.arms for treatment in trial.treatments]
     keys += [trial.outcome.values, trial.base_weights]
     if trial.clusters is not None:
         keys.append(trial.clusters)
-    rows = np.flatnonzero(in_play)
-    return trial.units(rows[np.lexsort([key[rows] for key in reversed(keys)])])
+    # Sorting by every key is slow, and only the ties of the first need it.
+    rows = rows[np.argsort(keys[0][rows])]
+    equals_next = np.diff(keys[0][rows]) == 0
+    is_tied = np.append(equals_next, False) | np.append(False, equals_next)
+    tied = np.sort(rows[is_tied])
+    rows[is_tied] = tied[np.lexsort([key[tied] for key in reversed(keys)])]
+    return rows
 
 
 def _sortable(column: Column) -> Array:

@@ -1,7 +1,7 @@
 """One regression of a trial: its formula checked, its rows settled and its design built."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -22,7 +22,8 @@ class StageDesign:
     """The design of one regression.
 
     ``left_out`` counts the rows that it does not use, by the first reason that applies.
-    ``reward`` is the left side of the formula.
+    ``reward`` is the left side of the formula. For each column whose gaps were filled in,
+    ``sources`` holds the row that each row takes it from.
     """
 
     title: str
@@ -34,6 +35,7 @@ class StageDesign:
     names: tuple[str, ...]
     sample: Sample
     left_out: Mapping[str, int]
+    sources: Mapping[Hashable, Array] = field(default_factory=dict)
 
     @property
     def treatment(self) -> Treatment:

@@ -26,6 +26,7 @@ from iqlearn.regimes.iq.variance import Quantity, VarianceStep
 from iqlearn.regimes.learner import Learner
 from iqlearn.regimes.nonregular import NearTie
 from iqlearn.regimes.stage import Stage
+from iqlearn.trial.outcome import binary_bounds
 
 METHOD = "IQ-learning"
 
@@ -91,6 +92,8 @@ def assemble(
         kinks = replace(kinks, pretests=[NearTie(Best(stage2.step, trial.direction), IQ_CUTOFF)])
     first = Stage(trial, 1, main.design.reward, fits, parts.components, q_function, kinks)
     second = Stage(trial, 2, trial.outcome, fits, [stage2], RegressionQFunction(stage2.step))
+    first = replace(first, bounds=binary_bounds([first.reward, trial.outcome]))
+    second = replace(second, bounds=binary_bounds([trial.outcome]))
     model = InteractiveModel(stage2, main, q_function, fits, target, parts.main_variance)
     fit = FittedRegime(METHOD, learner, trial, (first, second), model, target)
     fit = replace(fit, notes=[_describe_density(density, q_function.density, fits)])

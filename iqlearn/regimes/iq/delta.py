@@ -16,6 +16,7 @@ from scipy import sparse, special
 from iqlearn.common import Array
 from iqlearn.core.distributions import normal_pdf
 from iqlearn.core.equations import Derivative
+from iqlearn.core.error_models import StandardErrors
 from iqlearn.core.sandwich import Sandwich
 from iqlearn.core.steps import Fits, RegressionStep
 from iqlearn.evaluation.q_functions import DeltaMethod, Key, Terms
@@ -50,7 +51,7 @@ class InteractiveDelta(DeltaMethod):
         if empirical is not None:
             self._empirical = _EmpiricalError(empirical, fits, sandwich, errors, whitener)
 
-    def variances(self, terms: Terms, contrasts: Array) -> Array:
+    def errors(self, terms: Terms, contrasts: Array, df: float) -> StandardErrors:
         predictor, empirical = self._predictor, self._empirical
         (contrast,) = predictor.contrasts.values()
         mean, scale = (values[:, 0] for values in contrast.predict(terms))
@@ -92,7 +93,7 @@ class InteractiveDelta(DeltaMethod):
         variances = np.einsum("ckp,ckp->kc", combined, combined)
         if empirical is not None:
             variances += empirical.unexplained(cells, by_density, contrasts)
-        return np.asarray(np.maximum(variances, 0))
+        return StandardErrors(np.sqrt(np.maximum(variances, 0)), df)
 
 
 def _factorise(meat: Array) -> tuple[Array, Array]:

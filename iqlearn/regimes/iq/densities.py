@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import sparse, special
+from scipy import special
 
 from iqlearn.common import Array
 from iqlearn.core.distributions import normal_pdf
@@ -85,8 +85,8 @@ def mean_of_largest(mean: Array, scale: Array, resid: Array, weights: Array) -> 
     return np.asarray(totals / np.where(mass > 0, mass, np.nan))
 
 
-def compressor(resid: Array) -> "sparse.csr_array[np.float64] | None":
-    """Groups many residual vectors (J, n) into about a thousand compact cells; few need none.
+def cell_numbers(resid: Array, rows: Array) -> Array | None:
+    """(n,): about a thousand compact cells for the residual vectors (J, rows); few need none.
 
     Each cell is halved at the mean of its widest coordinate, so row order plays no part.
     """
@@ -99,7 +99,9 @@ def compressor(resid: Array) -> "sparse.csr_array[np.float64] | None":
         centred = np.array([each - (np.bincount(cell, each) / members)[cell] for each in resid])
         widest = np.argmax([np.bincount(cell, each**2) for each in centred], axis=0)
         cell = 2 * cell + (centred[widest[cell], np.arange(size)] > 1e-9)
-    return membership(np.unique(cell, return_inverse=True)[1])
+    numbers = np.zeros(len(rows), dtype=int)
+    numbers[rows] = cell
+    return numbers
 
 
 @dataclass(frozen=True)
@@ -109,10 +111,11 @@ class Points:
     values: Array
     weights: Array
 
-    def compressed(self, cells: "sparse.csr_array[np.float64] | None") -> "Points":
-        """One point for each of a ``compressor``'s cells, at its weighted mean."""
-        if cells is None:
+    def compressed(self, numbers: Array | None, rows: Array) -> "Points":
+        """One point for each cell of ``cell_numbers``, at its weighted mean."""
+        if numbers is None:
             return self
+        cells = membership(np.unique(numbers[rows], return_inverse=True)[1])
         mass = (cells @ self.weights.T).T
         sums = np.stack([(cells @ (self.weights * values).T).T for values in self.values])
         return Points(sums / np.where(mass > 0, mass, 1), mass)

@@ -1,6 +1,7 @@
 """Tests of IQ-learning's variance and density models."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
@@ -35,14 +36,7 @@ def variance_checks(component: Component, density: object, seed: int) -> Iterato
     added = LeastSquares(np.hstack(terms), sample.used).basis[:, own.shape[1] :]
     arms = [sample.used & (sample.arms == arm) for arm in np.unique(sample.arms[sample.used])]
 
-    def moments(fits: Fits) -> list[Array]:
-        e, weights = _evened(step, fits), fits.weights * sample.used
-        centred_size = np.abs(e) - _mean(np.abs(e), weights)[:, None]
-        spread = (weights * centred_size) @ added / weights.sum(axis=1, keepdims=True)
-        first, *others = (_shape(e[:, rows], weights[:, rows]) for rows in arms)
-        between = np.hstack([np.empty((len(e), 0)), *(shape - first for shape in others)])
-        return [spread, _shape(e, weights), between]
-
+    moments = _ResidualMoments(step, added, arms)
     tests = resampled_moment_tests(moments, step, component.fits, component.units, seed)
     spread, shape, between = tests
     option = "main_variance" if component.key == MAIN_VARIANCE else "contrast_variance"
@@ -51,6 +45,23 @@ def variance_checks(component: Component, density: object, seed: int) -> Iterato
     yield Check("normality", shape, 'Use density="empirical".' if density == "normal" else _ALLOWED)
     advice = f'Add the treatment to {option}, or use density="empirical".'
     yield Check("arms differ", between, _ALLOWED if density in ("empirical", "kernel") else advice)
+
+
+@dataclass(frozen=True)
+class _ResidualMoments:
+    """Of spread against the ``added`` terms, of shape, and of the shape's change between arms."""
+
+    step: VarianceStep
+    added: Array
+    arms: list[Array]
+
+    def __call__(self, fits: Fits) -> list[Array]:
+        e, weights = _evened(self.step, fits), fits.weights * self.step.used
+        centred_size = np.abs(e) - _mean(np.abs(e), weights)[:, None]
+        spread = (weights * centred_size) @ self.added / weights.sum(axis=1, keepdims=True)
+        first, *others = (_shape(e[:, rows], weights[:, rows]) for rows in self.arms)
+        between = np.hstack([np.empty((len(e), 0)), *(shape - first for shape in others)])
+        return [spread, _shape(e, weights), between]
 
 
 def _shape(e: Array, weights: Array) -> Array:

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from iqlearn.common import Array
 from iqlearn.core.sandwich import Sandwich, stack_equations
 from iqlearn.core.steps import Fits, RegressionStep
-from iqlearn.evaluation.q_functions import DeltaMethod, Key, QFunction
+from iqlearn.evaluation.q_functions import DeltaMethod, Key, QFunction, open_to
 from iqlearn.regimes.iq import densities
 from iqlearn.regimes.iq.delta import InteractiveDelta
 from iqlearn.regimes.iq.densities import Points
@@ -26,24 +25,25 @@ DENSITIES = ("empirical", "normal", "kernel")
 class ResidualPool:
     """The second ``arms`` that follow one first arm, and the ``rows`` that had that first arm.
 
-    Their residuals stand for the distribution of e. ``cells`` compresses them, when they are many
-    and no sorted sum serves.
+    Their residuals stand for the distribution of e. Each row's number in ``cells`` compresses
+    them, when they are many and no sorted sum serves.
     """
 
     arms: tuple[int, ...]
     rows: Array
-    cells: Any = None
+    size: int
+    cells: Array | None = None
 
     @classmethod
     def of(
         cls, contrasts: Mapping[int, Quantity], first: int, fits: Fits, *, is_smoothed: bool
     ) -> "ResidualPool":
         step = next(iter(contrasts.values())).variance
-        rows = np.flatnonzero(step.has_residual & (step.sample.arms == first))
+        rows = step.has_residual & (step.sample.arms == first)
         if len(contrasts) == 1 and not is_smoothed:
-            return cls(tuple(contrasts), rows)
+            return cls(tuple(contrasts), rows, rows.sum())
         resid = np.array([contrast.standardized(fits, rows)[0] for contrast in contrasts.values()])
-        return cls(tuple(contrasts), rows, densities.compressor(resid))
+        return cls(tuple(contrasts), rows, rows.sum(), densities.cell_numbers(resid, rows))
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,18 @@ class InteractiveQFunction(QFunction):
         empirical = self.contrasts[1].variance if is_empirical else None
         return InteractiveDelta(self.regressions, self.predictor(fits), fits, sandwich, empirical)
 
+    def uncancelled_share(self, fits: Fits) -> float:
+        """The kink is in the gains, so an effect keeps only what differs between first arms."""
+        predictor, terms = self.predictor(fits), self.training_terms
+        gains = np.zeros((len(self.main.sample.features.coding), *fits.weights.shape))
+        for first, gain in predictor.gains(terms).items():
+            gains[first] = gain
+        if predictor.mixture:
+            gains *= predictor.mixture.probability(terms, gains.shape)
+        gains, weights = gains[:, 0], fits.weights[0] * open_to(terms).any(axis=1)
+        largest = weights @ gains.max(axis=0)
+        return float(1 - weights @ gains.min(axis=0) / largest) if largest > 0 else 1.0
+
     def log_pdf(self, fits: Fits, first: int, points: Array) -> Array:
         """Of one fit's standardised contrast. The empirical density is smoothed by the kernel."""
         if not isinstance(self.density, str):
@@ -124,14 +136,14 @@ class InteractiveQFunction(QFunction):
         if self.density == "kernel":
             return self._kernel(fits, pool).points().unlinked()
         if self.density == "empirical":
-            return self._residuals(fits, pool).compressed(pool.cells).unlinked()
+            return self._residuals(fits, pool).compressed(pool.cells, pool.rows).unlinked()
         return self._residuals(fits, pool).normal_like() if len(pool.arms) > 1 else None
 
     def _residuals(self, fits: Fits, pool: ResidualPool) -> Points:
         resid = [self.contrasts[arm].standardized(fits, pool.rows) for arm in pool.arms]
         values = resid[0][None] if len(resid) == 1 else np.array(resid)
-        return Points(values, fits.weights.take(pool.rows, axis=1))
+        return Points(values, fits.weights.compress(pool.rows, axis=1))
 
     def _kernel(self, fits: Fits, pool: ResidualPool) -> densities.Kernel:
-        points = self._residuals(fits, pool).compressed(pool.cells)
-        return densities.Kernel.of(points, len(pool.rows))
+        points = self._residuals(fits, pool).compressed(pool.cells, pool.rows)
+        return densities.Kernel.of(points, pool.size)

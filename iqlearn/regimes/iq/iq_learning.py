@@ -73,8 +73,10 @@ class IQLearning(Learner[str]):
         Whether each regression uses every row that can inform it, or any gap is an error.
     functions : mapping, optional
         Extra names for formulas. Nothing is taken from the caller's variables.
-    cov_type : {"HC2", "HC3", "HC1", "HC0", "nonrobust"}
-        As in statsmodels. Where a response is estimated or binary, ``"nonrobust"`` means HC2.
+    cov_type : {"max", "HC2", "HC3", "HC1", "HC0", "nonrobust"}
+        The default is HC3 with a floor from the pooled variance, and degrees of freedom from the
+        design. The others are as in statsmodels. For an estimated response or a logistic model,
+        ``"max"`` and ``"nonrobust"`` mean HC2.
     n_jobs : int, optional
         Workers for the refits that scikit-learn regressors and scipy families need in intervals.
     rng : int or Generator
@@ -183,10 +185,12 @@ def _fit_options(learner: IQLearning) -> FitOptions:
 def _fit_regressions(learner: IQLearning, trial: Trial) -> Regressions:
     terms, _ = split_model(learner.main, None)
     stage2 = regressions.fit_outcome(trial, learner.formula, _fit_options(learner))
+    contrast_mean = split_model(learner.contrast_mean, terms)
+    stage2 = regressions.with_gaps_filled(stage2, terms, contrast_mean[0])
     main = regressions.fit_main(stage2, learner.main)
     if main.omission and learner.target is None:
         warn(main.omission.note)
-    means = regressions.fit_contrast_means(stage2, split_model(learner.contrast_mean, terms))
+    means = regressions.fit_contrast_means(stage2, contrast_mean)
     variances = [regressions.fit_variance(mean, learner.contrast_variance) for mean in means]
     parts = Regressions(main, variances)
     if learner.eligibility_model and regressions.needs_eligibility_model(trial):

@@ -14,7 +14,7 @@ from iqlearn.core.responses import Response
 from iqlearn.core.steps import Fits, is_batched
 from iqlearn.evaluation.q_functions import Q, QFunction, RegressionQFunction
 from iqlearn.evaluation.targets import Quantile, Target
-from iqlearn.regimes.backward import carried_residual
+from iqlearn.regimes.backward import carried_residual, own_residual
 from iqlearn.regimes.component import Component
 from iqlearn.regimes.fitted import Check, LearnedModel
 from iqlearn.regimes.iq import outcome_distribution as outcomes
@@ -101,7 +101,7 @@ class InteractiveModel(LearnedModel):
         if self.target is not None and q_function.density not in ("empirical", "normal"):
             raise ValueError("With a target, density is 'empirical' or 'normal'.")
         fits = self.fits.branch(self.main_variance.fits)
-        first: Distribution = outcomes.PairedDistribution(
+        first: Distribution = outcomes.PairedDistribution.of(
             self.noise, spread, q_function, fits, arms
         )
         if mixture := q_function.mixture:
@@ -137,12 +137,18 @@ class _Following:
     def _contrast_variance(self) -> VarianceStep:
         return next(iter(self.model.q_function.contrasts.values())).variance
 
+    @property
+    def _own_residual(self) -> Response:
+        stage2 = self.model.stage2
+        return own_residual(cast(GLMStep, stage2.step), stage2.design.trial.outcome.present)
+
     @cached_property
     def _q_function(self) -> InteractiveQFunction:
         stage2, main = cast(GLMStep, self.model.stage2.step), self.model.main.design
         response = stage2.prediction(self.arms) + Response(reward_values(main.reward))
+        response += self._own_residual
         if self.model.carries_residuals:
-            response += carried_residual(stage2, [main.sample])
+            response += carried_residual(stage2, [main.sample], main.trial.outcome.present)
         step = GLMStep(_joined(main.sample, self._contrast_variance.mean.sample), response)
         return replace(self.model.q_function, main=step, contrasts={}, pools={})
 
@@ -150,7 +156,8 @@ class _Following:
     def _distributions(self) -> list[Distribution]:
         mean, of_main = self._q_function.main, self.model.main_variance.step
         terms = _joined(of_main.sample, self._contrast_variance.sample).features
-        spread = VarianceStep(mean.sample.on(terms, mean.sample.used & terms.covered), mean)
+        sample = mean.sample.on(terms, mean.sample.used & terms.covered)
+        spread = VarianceStep(sample, mean, left_out=self._own_residual)
         return self.model.distributions(self._q_function, spread, self.arms)
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from iqlearn.common import Seed, fixed_seed
-from iqlearn.evaluation.policy import FOLDS
+from iqlearn.evaluation.cross_fitting import FOLDS
 from iqlearn.evaluation.q_functions import Key
 from iqlearn.evaluation.valuation import distribution_table
 from iqlearn.regimes.component import Component
@@ -21,7 +21,7 @@ from iqlearn.regimes.iq.scipy_density import density_name
 from iqlearn.regimes.iq.stepwise import MeanResults, PerTreatment, Stage2Results, VarianceResults
 from iqlearn.regimes.last_stage import view_of_stage
 from iqlearn.regimes.regime_results import RegimeResults
-from iqlearn.regimes.regime_values import evaluation_of, policy_of
+from iqlearn.regimes.regime_values import CrossFitting, evaluation_of, policy_of
 from iqlearn.regimes.regression_results import RegressionResults
 from iqlearn.reporting import diagnostics, trial_plots
 from iqlearn.reporting.canvas import Axes, Figure
@@ -164,6 +164,7 @@ class IQLearningResults(RegimeResults):
         propensity: Any = None,
         cross_fit: bool = True,
         folds: int = FOLDS,
+        splits: int | None = None,
         alpha: float = 0.05,
         rng: Seed = 0,
     ) -> pd.DataFrame:
@@ -171,7 +172,7 @@ class IQLearningResults(RegimeResults):
 
         Parameters
         ----------
-        regime, method, propensity, cross_fit, folds, rng
+        regime, method, propensity, cross_fit, folds, splits, rng
             As in :meth:`RegimeResults.value`.
         at : array, optional
             By default, 31 values from the 1st to the 99th percentile.
@@ -187,7 +188,9 @@ class IQLearningResults(RegimeResults):
         if method == "plugin" or model.main.design.reward:
             model.check_distribution_is_modelled()
         evaluation = evaluation_of(self._fit, method, propensity)
-        policy = policy_of(self._fit, evaluation, regime, cross_fit, folds, seed)
+        policy = policy_of(
+            self._fit, evaluation, regime, CrossFitting(cross_fit, folds, splits), seed
+        )
         return distribution_table(evaluation, policy, at, alpha, seed)
 
     def plot_distribution(

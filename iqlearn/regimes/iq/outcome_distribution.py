@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from iqlearn.core.steps import Fit, Fits, RegressionStep, Step
 from iqlearn.core.weighted import weighted_quantile
 from iqlearn.evaluation.q_functions import Key, QFunction, open_to
 from iqlearn.regimes.iq import cdfs
-from iqlearn.regimes.iq.densities import Points, compressor
+from iqlearn.regimes.iq.densities import Points, cell_numbers
 from iqlearn.regimes.iq.interactive import InteractiveQFunction
 from iqlearn.regimes.iq.mixture import Mixture
 from iqlearn.regimes.iq.noise import NoiseModel
@@ -65,74 +65,85 @@ class _PathRows:
 
     path: cdfs.Path
     rows: Array
-    cells: Any
+    cells: Array | None
 
 
+@dataclass(frozen=True)
 class PairedDistribution:
-    """Among the eligible, when the second treatments are the best or else the given ``arms``.
+    """Among the eligible, when the second treatments are the best or else given."""
 
-    ``spread`` is the variance of m or, under given arms, of the whole stage-2 Q-value.
-    """
+    noise: NoiseModel
+    q_function: InteractiveQFunction
+    regressions: Mapping[Key, RegressionStep]
+    quantities: Mapping[Key, Quantity]
+    is_normal: bool
+    paths: Sequence[_PathRows] = ()
 
-    def __init__(
-        self,
+    @classmethod
+    def of(
+        cls,
         noise: NoiseModel,
         spread: VarianceStep,
         q_function: InteractiveQFunction,
         fits: Fits,
-        arms: Array | None = None,
-    ) -> None:
-        self._noise, self._q = noise, q_function
-        self._is_normal = arms is None and q_function.density == "normal"
-        self.regressions = {**replace(q_function, mixture=None).regressions, MAIN_VARIANCE: spread}
-        self._quantities = {MAIN: Quantity(spread, MAIN, MAIN_VARIANCE)}
-        self._quantities |= {each.mean_key: each for each in q_function.contrasts.values()}
-        self._quantities |= _log_noise_variances(noise, spread)
+        arms: Array | None,
+    ) -> "PairedDistribution":
+        """``spread`` is the variance of m or, under given ``arms``, of the stage-2 Q-value."""
+        regressions = {**replace(q_function, mixture=None).regressions, MAIN_VARIANCE: spread}
+        quantities = {MAIN: Quantity(spread, MAIN, MAIN_VARIANCE)}
+        quantities |= {each.mean_key: each for each in q_function.contrasts.values()}
+        quantities |= _log_noise_variances(noise, spread)
+        is_normal = arms is None and q_function.density == "normal"
+        found = cls(noise, q_function, regressions, quantities, is_normal)
         features = noise.step.sample.features
         is_open = features.options if arms is None else arms[:, None] == range(len(features.coding))
         first_arms = range(len(spread.sample.features.coding))
-        self._paths = [path for arm in first_arms for path in self._paths_after(arm, is_open, fits)]
+        paths = [path for arm in first_arms for path in found.paths_after(arm, is_open, fits)]
+        return replace(found, paths=paths)
 
     def predictor(self, fits: Fits) -> cdfs.Cdf:
-        paths = [each.path for each in self._paths]
+        paths = [each.path for each in self.paths]
         keys = dict.fromkeys(key for path in paths for key in path.quantities)
-        quantities = {key: self._quantities[key].predictor(fits) for key in keys}
-        points, noise = [self._points(each, fits) for each in self._paths], self._noise.fitted(fits)
-        return cdfs.PairedCdf(quantities, paths, points, noise, self._q.direction)
+        quantities = {key: self.quantities[key].predictor(fits) for key in keys}
+        points, noise = [self._points(each, fits) for each in self.paths], self.noise.fitted(fits)
+        return cdfs.PairedCdf(quantities, paths, points, noise, self.q_function.direction)
 
-    def _paths_after(self, first: int, is_open: Array, fits: Fits) -> Iterator[_PathRows]:
-        spread, pool = self._quantities[MAIN].variance, self._q.pools.get(first)
-        variances = [self._q.contrasts[arm].variance for arm in pool.arms] if pool else []
+    def paths_after(self, first: int, is_open: Array, fits: Fits) -> Iterator[_PathRows]:
+        spread, pool = self.quantities[MAIN].variance, self.q_function.pools.get(first)
+        variances = [self.q_function.contrasts[arm].variance for arm in pool.arms] if pool else []
         has_residuals = np.logical_and.reduce([step.has_residual for step in (spread, *variances)])
-        members = np.flatnonzero(has_residuals & (spread.sample.arms == first))
+        members = has_residuals & (spread.sample.arms == first)
         # An infeasible treatment has a contrast of 0, which wins only if its noise can favour it.
-        is_pooled = self._noise.form.favours_no_arm
-        group = np.zeros(len(members)) if is_pooled else patterns(is_open[members])
-        for rows in (members[group == each] for each in np.unique(group)):
+        is_pooled = self.noise.form.favours_no_arm
+        group = np.zeros(len(members)) if is_pooled else patterns(is_open)
+        for rows in (members & (group == each) for each in np.unique(group[members])):
             arms = np.flatnonzero(is_open[rows].any(axis=0)).tolist()
             has_choice = pool is not None and len(arms) > 1
             path = cdfs.Path(first, [self._option(arm, has_choice) for arm in arms])
-            yield _PathRows(path, rows, compressor(self._residuals(path, rows, fits).values[:, 0]))
+            resid = self._residuals(path, rows, fits).values[:, 0]
+            yield _PathRows(path, rows, cell_numbers(resid, rows))
 
     def _option(self, arm: int, has_choice: bool) -> cdfs.Option:
-        log_variance = _noise_key(arm) if self._noise.log_variance else None
+        log_variance = _noise_key(arm) if self.noise.log_variance else None
         option = cdfs.Option(arm, log_variance=log_variance)
         if not has_choice:
             return option
-        if len(self._q.contrasts) == 1:
-            return replace(option, contrast=self._q.contrasts[1].mean_key, sign=1 if arm else -1)
-        return replace(option, contrast=self._q.contrasts[arm].mean_key)
+        if len(self.q_function.contrasts) == 1:
+            return replace(
+                option, contrast=self.q_function.contrasts[1].mean_key, sign=1 if arm else -1
+            )
+        return replace(option, contrast=self.q_function.contrasts[arm].mean_key)
 
     def _residuals(self, path: cdfs.Path, rows: Array, fits: Fits) -> Points:
-        resid = [self._quantities[key].standardized(fits, rows) for key in path.quantities]
+        resid = [self.quantities[key].standardized(fits, rows) for key in path.quantities]
         return Points(np.array(resid), fits.weights[:, rows])
 
     def _points(self, own: _PathRows, fits: Fits) -> Points:
         residuals = self._residuals(own.path, own.rows, fits)
-        is_whole_arm = sum(each.path.first == own.path.first for each in self._paths) == 1
-        if self._is_normal and is_whole_arm:
+        is_whole_arm = sum(each.path.first == own.path.first for each in self.paths) == 1
+        if self.is_normal and is_whole_arm:
             return residuals.normal_like()
-        return residuals.compressed(own.cells).unlinked()
+        return residuals.compressed(own.cells, own.rows).unlinked()
 
 
 def _noise_key(arm: int) -> Key:

@@ -1,11 +1,12 @@
 """Each of IQ-learning's regressions, fitted from the one that supplies its response."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
 
-from iqlearn.common import OVERWHELMING, Array
+from iqlearn.common import OVERWHELMING, Array, naming
 from iqlearn.core.families import BINOMIAL
 from iqlearn.core.glm import GLMStep
 from iqlearn.core.groups import patterns
@@ -13,7 +14,7 @@ from iqlearn.core.responses import Response
 from iqlearn.core.sklearn_steps import Regressor, RegressorStep, seeded_clone, takes_weights
 from iqlearn.core.steps import Fits, RegressionStep
 from iqlearn.evaluation.q_functions import Key, Q
-from iqlearn.regimes.backward import carried_residual
+from iqlearn.regimes.backward import carried_residual, filling_error, own_residual
 from iqlearn.regimes.component import Component, FitOptions
 from iqlearn.regimes.iq import roles
 from iqlearn.regimes.iq.decomposition import NoSpread, contrast, main_effect
@@ -21,7 +22,8 @@ from iqlearn.regimes.iq.model_options import Model, split_model
 from iqlearn.regimes.iq.variance import RegressorVarianceStep, VarianceStep, exact_arms
 from iqlearn.regimes.nonregular import Nonregularity
 from iqlearn.regimes.omission import find_omission
-from iqlearn.trial.outcome import reward_values
+from iqlearn.trial.interim_gaps import fill_gaps
+from iqlearn.trial.outcome import reward_values, sole_support
 from iqlearn.trial.patient_order import resampling_units
 from iqlearn.trial.stage_design import StageDesign, design_regression
 from iqlearn.trial.trial import Trial
@@ -34,8 +36,22 @@ def fit_outcome(trial: Trial, formula: str, options: FitOptions) -> Component:
     if not trial.histories[1].eligible.any():
         raise ValueError("Nobody was eligible at stage 2. IQLearning then fits stage 1 alone.")
     design = design_regression("Stage-2 model", trial, 2, formula)
-    step = GLMStep(design.sample, Response(trial.outcome.values))
+    step = GLMStep(design.sample, Response(trial.outcome.values), support=trial.outcome.support)
     return Component(Q, design, step, Fits(trial.base_weights[None]), options)
+
+
+def with_gaps_filled(stage2: Component, *formulas: str) -> Component:
+    """The same fit, able to predict for patients who lack a covariate. Stage-1 terms help that."""
+    features = stage2.design.sample.features
+    if not (stage2.design.history.can_choose & ~features.observed().covered).any():
+        return stage2
+    with naming("Stage-1 model"):
+        columns = [name for text in formulas for name in stage2.design.trial.parse(text).columns]
+    design = fill_gaps(stage2.design, columns)
+    if design is stage2.design:
+        return stage2
+    step = replace(stage2.step, sample=design.sample)
+    return replace(stage2, design=design, step=step, fits=Fits(stage2.fits.weights))
 
 
 def fit_main(stage2: Component, model: Model) -> Component:
@@ -45,11 +61,13 @@ def fit_main(stage2: Component, model: Model) -> Component:
     group = history.needs if history.skipped.any() else None
     design = _design("Main-effect model", stage2, formula, group, _predicted(stage2), is_q=True)
     response = main_effect(stage2.step) + Response(reward_values(design.reward))
+    step2, have_outcome = cast(GLMStep, stage2.step), design.trial.outcome.present
+    response += own_residual(step2, have_outcome)
     omission = None
     if pseudo_outcome == "auto":
         omission = find_omission(stage2.design, stage2.step, stage2.fits, design)
     if omission or pseudo_outcome == "regret":
-        response += carried_residual(cast(GLMStep, stage2.step), [design.sample])
+        response += carried_residual(step2, [design.sample], have_outcome)
     step = _mean_step(design, response, regressor, stage2.options)
     return _after(
         stage2, roles.MAIN, design, step, regressor=regressor, group=group, omission=omission
@@ -70,7 +88,9 @@ def fit_contrast_means(stage2: Component, model: Model) -> list[Component]:
         if history.is_restricted:
             group = {**history.needs, "no such choice in their arm": offered[first, arm]}
         design = _design(title, stage2, formula, group, _predicted(stage2))
-        step = _mean_step(design, contrast(stage2.step, arm), regressor, stage2.options)
+        response = contrast(stage2.step, arm)
+        response += filling_error(response, stage2.step, design.sample)
+        step = _mean_step(design, response, regressor, stage2.options)
         key = Key(roles.CONTRAST_MEAN, arm)
         components.append(_after(stage2, key, design, step, regressor=regressor, group=group))
     return components
@@ -87,10 +107,16 @@ def fit_variance(mean: Component, model: Model = "~ 1") -> Component:
     design = _design(title, mean, formula, group, {"no residual": mean.step.sample.used})
     if () not in design.formula.terms:
         raise ValueError(f"{title}: {formula!r} needs an intercept, which sets the scale.")
-    step = VarianceStep(design.sample, mean.step, exact_arms=exact)
+    # The main effect's spread leaves out the noise that own residuals bring.
+    noise = Response()
+    if arm is None and mean.source:
+        noise = own_residual(cast(GLMStep, mean.source.step), trial.outcome.present)
+    step = VarianceStep(design.sample, mean.step, exact_arms=exact, left_out=noise)
     if regressor is not None:
         prepared = _prepare_regressor(regressor, design, mean.options)
-        step = RegressorVarianceStep(design.sample, mean.step, prepared, exact_arms=exact)
+        step = RegressorVarianceStep(
+            design.sample, mean.step, prepared, exact_arms=exact, left_out=noise
+        )
     # The variance of a main effect has no kink.
     pretests = []
     if mean.source and arm is not None and len(trial.treatment(2).labels) == 2:
@@ -117,7 +143,8 @@ def fit_ineligible(stage2: Component, formula: str) -> Component:
     group = {"eligible or unknown": stage2.design.history.skipped}
     needs = {f"{outcome.variable.label} missing": outcome.present}
     design = _design("Model for the ineligible", stage2, formula, group, needs, is_q=True)
-    step = GLMStep(design.sample, Response(outcome.values + reward_values(design.reward)))
+    response = Response(outcome.values + reward_values(design.reward))
+    step = GLMStep(design.sample, response, support=sole_support([design.reward, outcome]))
     return Component(roles.INELIGIBLE, design, step, Fits(stage2.fits.weights), stage2.options)
 
 

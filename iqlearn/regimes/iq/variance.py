@@ -16,6 +16,7 @@ from iqlearn.common import Array
 from iqlearn.core.equations import Derivative, Equations, Scores, summed_derivatives
 from iqlearn.core.features import Features
 from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.responses import Response
 from iqlearn.core.sklearn_steps import Regressor
 from iqlearn.core.steps import Fit, Fits, LinearPredictor, Predictor, RegressionStep, Step
 from iqlearn.core.weighted import row_dot, weighted_sd
@@ -55,10 +56,12 @@ class VarianceStep(RegressionStep):
     """The first column of the design must be the intercept, which takes the shift.
 
     In ``exact_arms`` the mean's terms leave no spread: σ is 0 there, and their rows are not used.
+    The part of the mean's response that is ``left_out`` counts for nothing in the spread.
     """
 
     mean: RegressionStep
     exact_arms: tuple[int, ...] = field(default=(), kw_only=True)
+    left_out: Response = field(default=Response(), kw_only=True)
 
     @property
     def inputs(self) -> Sequence[Step]:
@@ -75,6 +78,8 @@ class VarianceStep(RegressionStep):
         weights, response, used = fits.weights, fits[self.mean].response, self.sample.used
         resid = self.mean.fitted(fits)
         np.subtract(response, resid, out=resid)
+        if self.left_out.parts:
+            resid -= self.left_out.value(fits)
         resid[:, ~used] = 0
         square, total = np.square(resid), np.maximum(weights @ used.astype(float), 1)
         sd = np.sqrt(row_dot(weights, square) / total)
@@ -120,6 +125,7 @@ class VarianceStep(RegressionStep):
         of_resid = self.mean.residual_derivatives(fits)
         if of_resid is None:
             return None
+        of_resid += self.left_out.times(-1.0).derivatives(fits) or []
         has_spread = self.sample.used & ~self.result(fits).is_exact[0]
         precision = np.exp(-self.fitted(fits)[0] / 2) * has_spread
         return [derivative.times(precision) for derivative in of_resid]
@@ -210,7 +216,7 @@ class Quantity:
     has_offset: bool = True
 
     def standardized(self, fits: Fits, rows: Array) -> Array:
-        return self.variance.result(fits).standardized.take(rows, axis=1)
+        return self.variance.result(fits).standardized.compress(rows, axis=1)
 
     def predictor(self, fits: Fits) -> LocationScale:
         mean, scale = self.variance.mean.predictor(fits), self.variance.scale(fits)

@@ -1,0 +1,158 @@
+"""A learned regime as a policy: each patient is scored by a regime that was learned without them.
+
+One split into folds leaves the value to depend on the seed, so several are averaged.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array, NotEstimableError, count, progress_bar
+from iqlearn.core.bootstrap import Units, refit_rescued
+from iqlearn.core.groups import patterns
+from iqlearn.core.steps import Fits, Step, is_batched
+from iqlearn.evaluation.policy import OutcomeModel, Policy, Scorer, fixed_policy
+from iqlearn.evaluation.setting import Evaluation
+from iqlearn.trial.trial import Trial
+
+FOLDS = 5
+MOST_SPLITS = 1_000
+# A split's seed adds a variance of about ``_instability`` times the squared standard error. This
+# many splits for each unit of it bring the seed's SD to about a tenth of the standard error.
+_SPLITS_A_UNIT = 100
+# A small trial refits this many splits at once, as far as this many row weights allow.
+_SPLITS_AT_ONCE, _CELLS = 10, 2**16
+_SLOW_SPLITS = 3
+
+
+class Learned(Protocol):
+    """A regime that can be learned again from any row weights."""
+
+    @property
+    def steps(self) -> Sequence[Step]: ...
+
+    @property
+    def fits(self) -> Fits: ...
+
+    @property
+    def model(self) -> OutcomeModel: ...
+
+    @property
+    def is_guessed(self) -> Array:
+        """(stages, n): where its choice depends on a covariate that was filled in."""
+
+    def recommend(self, fits: Fits, rows: Array) -> Array:
+        """(stages, B, rows): the arms that each fit gives these training rows."""
+
+
+def in_sample_policy(evaluation: Evaluation, regime: Learned) -> Policy:
+    arms = list(regime.recommend(regime.fits, np.ones(len(evaluation.patients), dtype=bool))[:, 0])
+    evaluation.check_positivity(arms)
+    return fixed_policy(arms, regime.fits, regime.model, regime.is_guessed)
+
+
+def cross_fitted_policy(
+    evaluation: Evaluation, regime: Learned, folds: int, splits: int | None, seed: int
+) -> Policy:
+    """Without a number of ``splits``, there are more the more the folds change the regime."""
+    if splits is not None and (splits is True or splits not in range(1, MOST_SPLITS + 1)):
+        raise ValueError(
+            f"splits must be a whole number from 1 to {MOST_SPLITS:,}, not {splits!r}."
+        )
+    splits = splits and int(splits)
+    in_sample, size = in_sample_policy(evaluation, regime), len(evaluation.patients)
+    at_once = int(np.clip(_CELLS // (folds * size), 1, _SPLITS_AT_ONCE))
+    if not is_batched(regime.steps):
+        at_once, splits = 1, splits or _SLOW_SPLITS
+    assignments = assign_folds(evaluation.trial, evaluation.units, folds, seed)
+
+    def learn(number: int) -> tuple[list[Scorer], Array]:
+        drawn = np.array([next(assignments) for _ in range(number)])
+        scorers = list(fit_folds(regime.steps, evaluation.units, drawn))
+        arms = np.full((len(evaluation.courses), number, size), -1, dtype=np.int16)
+        for scorer in scorers:
+            arms[..., scorer.rows] = scorer.pick(regime.recommend(scorer.fits, scorer.rows))
+        return scorers, arms.transpose(1, 0, 2)
+
+    scorers, first = learn(min(at_once, splits or at_once))
+    arms, instability = list(first), _instability(evaluation, in_sample)
+    changes = list(map(instability, arms))
+    with progress_bar(1, "Cross-fitting") as bar:
+        while len(arms) < (needed := splits or math.ceil(_SPLITS_A_UNIT * np.mean(changes))):
+            bar.total = needed
+            bar.update(len(arms) - bar.n)
+            arms += list(learn(min(at_once, needed - len(arms)))[1])
+            changes += map(instability, arms[len(changes) :])
+    for each in arms:
+        evaluation.check_positivity(list(each))
+    return Policy(np.array(arms), scorers, in_sample.is_unknown, regime.model, in_sample)
+
+
+def _instability(evaluation: Evaluation, in_sample: Policy) -> Callable[[Array], float]:
+    """Of a split's arms: Σ(w − w₀)² / Σ(w² + w₀²), for their final weights w and w₀ in sample."""
+    squares = (evaluation.trial.base_weights * evaluation.inverse_probabilities) ** 2
+    usual = evaluation.follows(in_sample.arms[0])[-1]
+
+    def instability(arms: Array) -> float:
+        follows = evaluation.follows(arms)[-1]
+        return float(
+            (follows != usual) @ squares / max(follows @ squares + usual @ squares, 1e-300)
+        )
+
+    return instability
+
+
+def fit_folds(steps: Sequence[Step], units: Units, assignments: Array) -> Iterator[Scorer]:
+    """For (splits, units + 1) folds. One split is fitted a fold at a time, to save memory."""
+    folds = np.arange(assignments.max() + 1)
+    by_row = assignments[:, units.unit]
+    is_training = (assignments[:, None] != folds[:, None]) & (assignments[:, None] >= 0)
+    if len(assignments) > 1:
+        fits, _ = refit_rescued(steps, units, 1.0 * np.concatenate(is_training))
+        which = by_row + len(folds) * np.arange(len(assignments))[:, None]
+        yield Scorer(fits, units.in_play, which[:, units.in_play])
+        return
+    for fold in folds:
+        fits, _ = refit_rescued(steps, units, 1.0 * is_training[:, fold])
+        rows = by_row[0] == fold
+        yield Scorer(fits, rows, np.zeros((1, rows.sum()), dtype=int))
+
+
+def assign_folds(trial: Trial, units: Units, folds: int, seed: int) -> Iterator[Array]:
+    """Split after split: each unit's fold, dealt in turn within each path of treatments.
+
+    scikit-learn's StratifiedGroupKFold would depend on the order of the rows, and on the labels.
+    """
+    _check_folds(trial, units, folds)
+    arms = [treatment.arms for treatment in trial.treatments]
+    # A cluster spans the later treatments, so only the first can stratify it.
+    strata = patterns(*(arms if trial.clusters is None else arms[:1]))
+    stratum = np.zeros(units.size + 1, dtype=np.min_scalar_type(strata.max()))
+    stratum[units.unit[units.rows]] = strata[units.rows]
+    rng = np.random.default_rng(seed)
+    while True:
+        shuffled = rng.permutation(units.size)
+        # Strata are ranked by their first patient, so that their labels do not matter.
+        ranks = pd.factorize(stratum[shuffled])[0].astype(stratum.dtype)
+        fold = np.full(units.size + 1, -1)
+        fold[shuffled[np.argsort(ranks, kind="stable")]] = np.arange(units.size) % folds
+        yield fold
+
+
+def _check_folds(trial: Trial, units: Units, folds: int) -> None:
+    if not isinstance(folds, int) or not 2 <= folds <= len(units):
+        raise NotEstimableError(
+            f"folds must be a whole number from 2 to {len(units):,}, not {folds!r}."
+        )
+    noun = "patient" if trial.clusters is None else "cluster"
+    for treatment in trial.treatments:
+        for arm, label in enumerate(treatment.labels):
+            size = len(np.unique(units.unit[units.in_play & (treatment.arms == arm)]))
+            if size < folds:
+                raise NotEstimableError(
+                    f"Only {count(size, noun)} had {treatment.name!r} = {label!r}: too few for "
+                    f"{folds} folds. Pass fewer folds=, or cross_fit=False, which is optimistic."
+                )

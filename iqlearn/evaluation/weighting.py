@@ -1,0 +1,68 @@
+"""A trial's inverse-probability weights, and what their estimation does to a weighted mean."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+
+from iqlearn.common import Array
+from iqlearn.core.equations import Derivative
+from iqlearn.core.jackknife import LEFT_OUT
+from iqlearn.core.row_weights import RowWeight
+from iqlearn.core.steps import Fits, Step
+from iqlearn.trial.censoring import Course
+
+
+@dataclass(frozen=True)
+class Weighting:
+    """Stage t's weight is its own, for those at risk there, times that of entering the next.
+
+    ``fits`` are to the whole trial. Folds keep those: out of fold, a few losses can separate a
+    dropout model and give unbounded weights.
+    """
+
+    courses: Sequence[Course]
+    fits: Fits
+
+    @cached_property
+    def fitted(self) -> Array:
+        """(stages, 1, n): Wₜ, the product of the weights so far; zero for those never entered."""
+        return self._products(self.fits)
+
+    def refitted(self, fits: Fits) -> Array:
+        """(stages, B, n), under a jackknife. A row that is left out keeps its own."""
+        is_left_out = fits.weights <= 2 * LEFT_OUT * self.fits.weights
+        return np.where(is_left_out, self.fitted, self._products(fits))
+
+    def estimation_effect(self, parts: Array) -> Array:
+        """(n,): each row's influence through the fitted probabilities, on a sum of ``parts``.
+
+        Those are (stages, n), and the part of stage t is proportional to Wₜ. So with scores ψ and
+        information I, it is ψᵢᵀ·I⁻¹·Σ(∂log weight)·(the parts from that weight's stage on).
+        """
+        onwards = np.cumsum(parts[::-1], axis=0)[::-1]
+        influence = np.zeros(parts.shape[1])
+        for stage, weight, rows in self._factors():
+            affected = onwards[stage] * rows
+            for derivative in cast(list[Derivative], weight.log_derivatives(self.fits)):
+                equations = cast(Step, derivative.step).equations(self.fits)
+                assert equations is not None
+                slope = (affected * derivative.factor) @ derivative.matrix
+                (scores,), direction = equations.scores, np.linalg.solve(-equations.jacobian, slope)
+                influence += scores.weights * (scores.instruments @ direction)
+        return influence
+
+    def _factors(self) -> Iterator[tuple[int, RowWeight, Array]]:
+        """Each weight, with the first stage and the rows that it applies to."""
+        for stage, course in enumerate(self.courses):
+            yield stage, course.weight, course.is_at_risk
+            if stage:
+                yield stage - 1, course.entry, course.is_at_risk
+
+    def _products(self, fits: Fits) -> Array:
+        products = np.ones((len(self.courses), *fits.weights.shape)) * self.courses[0].is_at_risk
+        for stage, weight, rows in self._factors():
+            products[stage:] *= np.where(rows, weight.value(fits), 1)
+        return products

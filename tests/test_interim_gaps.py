@@ -1,0 +1,160 @@
+"""Patients who lack a later stage's covariate, against the trial in which none did."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import TREATMENTS, assert_close, learn_iq, learn_q, lettered_trial
+from scipy.special import expit
+
+import iqlearn as iq
+
+NEW = pd.DataFrame({"x": [-1.0, 1.0]})
+STAGE2 = "y ~ A1 * x + s + A2 * lab"
+
+
+def trial(size, kind="number", is_confounded=False):
+    """The whole data, and those in which ``lab`` is missing according to s and A1."""
+    rng, data = np.random.default_rng(1), lettered_trial(size)
+    lab = data.s + data.x / 2 + rng.normal(size=size)
+    lab = 2.0 * (lab > 0) - 1 if kind == "label" else lab
+    if is_confounded:
+        data["A2"] = np.where(rng.random(size) < expit(lab / 2), "b", "a")
+    data["y"] = data.x + data.s + lab * np.where(data.A2 == "b", 2, 0) + data.e
+    data["lab"] = np.where(lab > 0, "high", "low") if kind == "label" else lab
+    is_lost = rng.random(size) < expit(1.2 * data.s + (data.A1 == "a") - 1.5)
+    return data, data.assign(lab=data.lab.mask(is_lost))
+
+
+@pytest.mark.parametrize("learn", [learn_q, learn_iq])
+@pytest.mark.parametrize(
+    ("kind", "is_confounded"), [("number", False), ("label", False), ("number", True)]
+)
+def test_stage_1_and_values_are_those_of_the_whole_trial(learn, kind, is_confounded):
+    whole, gaps = (learn(data, second=STAGE2) for data in trial(30_000, kind, is_confounded))
+    assert_close(gaps.predict(NEW), whole.predict(NEW), 0.06)
+
+    def rule(d):
+        return np.where(d.lab == "high" if kind == "label" else d.lab > 0, "b", "a")
+
+    for regime in (("a", "b"), ("a", rule)):
+        for method in ("aipw", "ipw", "plugin"):
+            expected = whole.value(regime).estimate
+            assert_close(gaps.value(regime, method=method).estimate, expected, 0.12)
+    assert_close(gaps.value().estimate, whole.value().estimate, 0.08)
+
+
+def test_leaving_those_patients_out_would_be_wrong():
+    whole, gaps = trial(30_000)
+    errors = learn_q(gaps.dropna(), second=STAGE2).predict(NEW) - learn_q(
+        whole, second=STAGE2
+    ).predict(NEW)
+    assert (errors.abs() > 0.3).all(axis=None)
+
+
+def test_a_threshold_is_not_blurred_by_the_residuals_that_they_carry_back():
+    whole, gaps = (learn_iq(d, second=STAGE2, target=iq.Threshold(3)) for d in trial(10_000))
+    assert_close(gaps.main_variance.params, whole.main_variance.params, 0.05)
+    assert_close(gaps.predict(NEW), whole.predict(NEW), 0.015)
+
+
+@pytest.mark.parametrize("learn", [learn_q, learn_iq])
+def test_they_count_at_stage_1_and_get_no_advice_at_stage_2(learn):
+    data = trial(300)[1]
+    fit, lacking = learn(data, second=STAGE2), data.lab.isna()
+    assert fit.recommend(stage=2).isna().equals(lacking)
+    assert fit.stage(2).contrast.isna().equals(lacking)
+    assert fit.stage(2).nobs == 300 - lacking.sum()
+    assert (fit.main if learn is learn_iq else fit.stage(1)).nobs == 300
+    follows = (data.A1 == "a") & (data.A2 == "b")
+    assert (fit.value(("a", "b")).weights > 0).equals(follows)
+    assert f"{lacking.sum()} patients who lack 'lab'" in fit.summary(method="wald").as_text()
+
+
+def test_a_covariate_that_does_not_tailor_needs_no_match():
+    """Their pseudo-outcome is then the outcome plus the regret."""
+    data = trial(300)[1].assign(A2=lambda d: np.where(d.A2 == "b", 1, -1))
+    fit = learn_q(data, second="y ~ A1 * x + lab + A2 * s")
+    params, results = fit.stage(2).params, fit.stage(1)
+    contrast = params["A2"] + params["A2:s"] * data.s
+    expected = data.y + contrast.abs() - data.A2 * contrast
+    lacking = data.lab.isna()
+    assert_close((results.fittedvalues + results.resid)[lacking], expected[lacking])
+
+
+@pytest.mark.parametrize("kind", ["number", "label"])
+def test_matches_ignore_row_order_and_labels_and_the_way_of_fitting(kind):
+    data = trial(400, kind)[1].assign(s=lambda d: d.s.round(), x=lambda d: d.x.round())
+    expected = learn_iq(data, second=STAGE2).predict(NEW)
+    other = data.sample(frac=1, random_state=0).assign(A2=lambda d: d.A2.map({"a": "z", "b": "y"}))
+    assert_close(learn_iq(other, second=STAGE2).predict(NEW), expected)
+    stage2 = iq.fit_stage2(STAGE2, data, treatments=TREATMENTS)
+    stepwise = iq.combine(stage2.fit_main("~ A1 * x"), stage2.fit_contrast_mean("~ A1 * x"))
+    assert_close(stepwise.predict(NEW), expected)
+
+
+def test_the_trend_is_followed_where_no_patient_is_complete():
+    """One donor at the edge would otherwise stand for a sixth of the trial."""
+    data = lettered_trial(20_000).assign(s=lambda d: d.s + d.x / 2)
+    data["y"] = data.x + data.s * (data.A2 == "b") + data.e
+    contrast = learn_iq(data.assign(s=data.s.mask(data.x > 1))).contrast_mean
+    errors = contrast.params - pd.Series({"x": 0.25}).reindex(contrast.params.index, fill_value=0)
+    assert (errors.abs() < 3 * contrast.bse).all()
+
+
+def harder(kind, size=30_000):
+    """The whole data, and those in which 30% lack s."""
+    rng, data = np.random.default_rng(2), lettered_trial(size).assign(w=1.0)
+    if kind == "the spread depends on x":
+        data["s"] *= np.where(data.x > 0, 3, 0.5)
+    data["y"] = data.x + 2 * data.s * (data.A2 == "b") + data.e
+    is_lost = rng.random(size) < expit(data.x - 1)
+    if kind == "dropout depends on s":
+        data["y"] = data.y.mask(rng.random(size) < expit(data.s - 1))
+    if kind == "the weights depend on s":
+        data["w"] = np.where(data.s > 0, 3, 1)
+    gaps = data.assign(s=data.s.mask(is_lost))
+    if kind == "most of them drop out":
+        gaps["y"] = gaps.y.mask(is_lost & (rng.random(size) < 0.7))
+    return data, gaps
+
+
+@pytest.mark.parametrize("learn", [learn_q, learn_iq])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "the spread depends on x",
+        "dropout depends on s",
+        "the weights depend on s",
+        "most of them drop out",
+    ],
+)
+def test_gaps_beside_other_troubles(learn, kind):
+    whole, gaps = (learn(data, weights="w") for data in harder(kind))
+    assert_close(gaps.predict(NEW), whole.predict(NEW), 0.08)
+    for regime in (("a", "b"), ("a", lambda d: np.where(d.s > 0, "b", "a"))):
+        for method in ("aipw", "ipw"):
+            value = gaps.value(regime, method=method)
+            assert abs(value.estimate - whole.value(regime, method=method).estimate) < 3 * value.se
+
+
+def test_a_gap_that_two_stages_need_is_weighted_for_once():
+    rng = np.random.default_rng(0)
+    data = lettered_trial(30_000).assign(v=rng.normal(size=30_000), A3=rng.integers(2, size=30_000))
+    data["y"] = 2 * data.x + data.s * (data.A2 == "b") + data.v * data.A3 + data.e
+    data["s"] = data.s.mask(rng.random(30_000) < expit(data.x - 1))
+    data["v"] = data.v.mask(rng.random(30_000) < 0.2)
+    formulas = ["~ x + A1", "~ x + A1 + A2 * s", "y ~ x + A1 + A2 * s + A3 * v"]
+    fit = iq.QLearning(formulas, data, treatments=("A1", "A2", "A3")).fit()
+    regime = "a", lambda d: np.where(d.s > 0, "b", "a"), lambda d: 1 * (d.v > 0)
+    for method in ("aipw", "ipw"):
+        value = fit.value(regime, method=method)
+        assert abs(value.estimate - 2 / np.sqrt(2 * np.pi)) < 3 * value.se < 0.3
+
+
+@pytest.mark.parametrize(
+    "term", ["bs(lab, df=4)", "np.log(lab + 20)", "cut(lab, c(-99, 0, 1, 99))"]
+)
+def test_gaps_may_be_inside_a_transformation(term):
+    whole, gaps = (learn_q(data, second=f"y ~ A1 * x + s + A2 * {term}") for data in trial(20_000))
+    assert gaps.stage(1).nobs == 20_000
+    assert_close(gaps.predict(NEW), whole.predict(NEW), 0.1)
