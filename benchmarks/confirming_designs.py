@@ -1,4 +1,4 @@
-"""More small and awkward trials, which played no part in choosing the rules. Truths are exact."""
+"""More small and awkward trials, to confirm rules that were settled on others. Truths are exact."""
 
 import designs
 import numpy as np
