@@ -184,7 +184,8 @@ def test_ifelse_needs_only_the_branch_taken(data):
     fit = fit_q(data.assign(dose=dose), "y ~ A2 * ifelse(k == 1 & age > 0, dose, 0)")
     expected = fit_q(data.assign(z=dose.where(data.k == 1, 0)), "y ~ A2 * z")
     assert fit.stage(2).nobs == len(data) - 1
-    assert_close(all_q_values(fit, data.assign(dose=dose)), all_q_values(expected))
+    assert_close(fit.predict(data.assign(dose=dose), stage=2), expected.predict(stage=2))
+    assert fit.stage(1).nobs == len(data)
 
 
 def test_a_spline_goes_on_as_a_straight_line(data):

@@ -158,3 +158,10 @@ def test_gaps_may_be_inside_a_transformation(term):
     whole, gaps = (learn_q(data, second=f"y ~ A1 * x + s + A2 * {term}") for data in trial(20_000))
     assert gaps.stage(1).nobs == 20_000
     assert_close(gaps.predict(NEW), whole.predict(NEW), 0.1)
+
+
+def test_a_donor_has_the_value_even_if_others_are_complete_without_it():
+    whole, gaps = (d.assign(lab=d.lab.where(d.x > 0)) for d in trial(30_000))
+    second = "y ~ A1 * x + s + A2 * ifelse(x > 0, lab, 0)"
+    expected = learn_q(whole, second=second).predict(NEW)
+    assert_close(learn_q(gaps, second=second).predict(NEW), expected, 0.06)

@@ -74,8 +74,12 @@ def _sources(
         # A pool of donors needs two rows a term, or else a wider one serves.
         least = 2 * (3 + sum(values.shape[1] - 1 for values in known))
         known.append(trial.base_weights[:, None])
-        pools = [complete[path[complete] == path[takers[0]]] for path in paths]
-        givers = next((pool for pool in pools if len(pool) >= least), complete)
+        # Under ifelse, a row can be complete without the column.
+        holders = complete[np.all([columns[name].present[complete] for name in missing], axis=0)]
+        if not len(holders):
+            continue
+        pools = [holders[path[holders] == path[takers[0]]] for path in paths]
+        givers = next((pool for pool in pools if len(pool) >= least), holders)
         if givers is pools[0]:
             known.append(trial.outcome.values[:, None])
         rows, size = np.concatenate([givers, takers]), len(givers)
@@ -89,7 +93,7 @@ def _sources(
                 values = columns[name].values
                 trend = _predicted(values[givers], terms)
                 moved = values[givers[donors]] + trend[size:] - trend[donors]
-                sources[name][takers] = complete[_nearest(values[complete], moved)]
+                sources[name][takers] = holders[_nearest(values[holders], moved)]
     return sources
 
 
