@@ -89,7 +89,7 @@ def test_the_residuals_in_a_rule_do_not_tell_their_rows():
 
 def test_embedded_regimes_need_no_learner():
     data = Responders().sample(300, 0)
-    trial = read_trial(Table(data), "y ~ 1", TrialOptions(**OPTIONS))
+    trial = read_trial(Table(data), ["y ~ 1"], TrialOptions(**OPTIONS))
     designs = [[design_regression("", trial, stage, f"~ A{stage}")] for stage in (1, 2)]
     evaluation = Evaluation(trial, designs, [None, trial.outcome], "ipw", 0.5)
     fits = Fits(trial.base_weights[None])

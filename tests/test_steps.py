@@ -14,8 +14,10 @@ from sklearn.linear_model import Ridge
 import iqlearn as iq
 from iqlearn.core.families import BINOMIAL
 from iqlearn.core.glm import GLMStep
+from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.regression_steps import LinearPredictor, RegressionStep
 from iqlearn.core.responses import Response
-from iqlearn.core.steps import Fit, Fits, LinearPredictor, RegressionStep, Step
+from iqlearn.core.steps import Fit, Fits, Step
 from iqlearn.evaluation.q_functions import RegressionQFunction
 from iqlearn.regimes.best import Best
 from iqlearn.regimes.estimands import Coefficients
@@ -91,9 +93,10 @@ def weighted(fit, stage, propensity=None):
     # With the arms alone, the weights' own error is a large part of the whole.
     ones = np.ones((len(outcome.values), 1))
     terms = replace(sample.features, main=ones, contrast=ones)
-    step = GLMStep(
-        sample.on(terms, sample.used & outcome.present), Response(outcome.values), weight=weight
-    )
+    weights = (record.fits.weights * weight.value(record.fits))[0]
+    solver = LeastSquares(terms.matrix(sample.arms), sample.used & outcome.present, weights)
+    sample = replace(sample, features=terms, solver=solver, weight=weight)
+    step = GLMStep(sample, Response(outcome.values))
     return fit, Coefficients(record.fits, "HC0", record.stage(stage).nonregularity, step)
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array, progress_bar
-from iqlearn.core.steps import Fits, Noise, RegressionStep, Step, is_batched, topological_order
+from iqlearn.core.regression_steps import RegressionStep
+from iqlearn.core.steps import Fits, Noise, Step, is_batched, topological_order
 
 # A block of weights is quickest while it fits in the processor's cache, but it takes a few dozen
 # resamples to pay for the Gram products. The last bound keeps memory from growing with n × reps.

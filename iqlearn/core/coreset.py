@@ -22,8 +22,10 @@ from iqlearn.common import Array
 from iqlearn.core.bootstrap import Units
 from iqlearn.core.distributions import whitener
 from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.regression_steps import RegressionStep
+from iqlearn.core.row_weights import RowWeight
 from iqlearn.core.sandwich import Sandwich, stack_equations
-from iqlearn.core.steps import Fits, RegressionStep, Step
+from iqlearn.core.steps import Fits, Step
 
 T = TypeVar("T")
 
@@ -56,6 +58,8 @@ class Coreset:
             return copies.setdefault(id(value), value.of_rows(self.rows))
         if not is_dataclass(value) and not isinstance(value, Step):
             return value
+        if isinstance(value, RowWeight) and (own := value.on_coreset(self.rows, self.fits)):
+            return copies.setdefault(id(value), own)
         if id(value) not in copies:
             copies[id(value)] = copy.copy(value)
             fields = {name: self._copy(each, copies) for name, each in vars(value).items()}

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 import numpy as np
-from scipy import special
 
 from iqlearn.common import Array
 from iqlearn.core.least_squares import LeastSquares
@@ -13,67 +13,205 @@ from iqlearn.core.least_squares import LeastSquares
 # all of one kind it stops the log odds near ±18, in place of infinity.
 RIDGE = 1e-9
 _LARGEST_STEP = 10
+# Newton's method moves separated rows by about one unit a step, so quicker fits are not separated.
+_ORDINARY_STEPS = 8
+_TINY = 1e-15
+
+
+class Solution(NamedTuple):
+    """Coefficients (B, p), and which of the B fits are singular, or took Firth's correction."""
+
+    coef: Array
+    singular: Array
+    is_corrected: Array
 
 
 class Family(ABC):
+    # What the linear predictor η measures.
+    scale: ClassVar[str]
+
     @abstractmethod
     def mean(self, linear: Array) -> Array:
-        """μ, from the linear predictor η."""
+        """μ, from η."""
+
+    @abstractmethod
+    def link(self, mean: Array) -> Array:
+        """η, from μ. It is finite at the ends of the range."""
 
     @abstractmethod
     def slope(self, mean: Array) -> Array | float:
-        """dμ/dη."""
+        """dμ/dη, which is also the variance function."""
 
     @abstractmethod
     def solve(
         self, solver: LeastSquares, weights: Array, response: Array, offset: Array | None
-    ) -> tuple[Array, Array]:
-        """Coefficients (B, p) that solve Σw·x·(y − μ) = 0, and which of the B fits are singular."""
+    ) -> Solution:
+        """The roots of Σw·x·(y − μ) = 0, for (B, n) weights."""
 
 
 @dataclass(frozen=True)
 class Gaussian(Family):
+    scale = "outcome"
+
     def mean(self, linear: Array) -> Array:
         return linear
+
+    def link(self, mean: Array) -> Array:
+        return mean
 
     def slope(self, mean: Array) -> float:
         return 1.0
 
     def solve(
         self, solver: LeastSquares, weights: Array, response: Array, offset: Array | None
-    ) -> tuple[Array, Array]:
-        return solver.solve(weights, response if offset is None else response - offset)
+    ) -> Solution:
+        coef, singular = solver.solve(weights, response if offset is None else response - offset)
+        return Solution(coef, singular, np.zeros_like(singular))
 
 
 @dataclass(frozen=True)
-class Binomial(Family):
+class _Curved(Family):
+    """A fit whose likelihood has no maximum takes Firth's correction (Biometrika 80, 1993).
+
+    That adds half an event, and for a binomial half a non-event, times each row's leverage h. The
+    rule is applied to each resample and fold, as to the data.
+    """
+
+    corrects_separation: bool = True
+
+    @abstractmethod
+    def start(self, weights: Array, response: Array) -> tuple[Array, Array | float]:
+        """A first guess at each row's η, and the η that the ridge draws towards."""
+
+    @abstractmethod
+    def pseudo_trials(self, leverage: Array) -> Array | float:
+        """What Firth's correction adds to the weight of μ."""
+
+    def solve(
+        self, solver: LeastSquares, weights: Array, response: Array, offset: Array | None
+    ) -> Solution:
+        guess, centre = self.start(weights * solver.used, response)
+        first, singular, _ = GAUSSIAN.solve(solver, weights / weights.mean(), guess, offset)
+        first[singular] = 0
+        newton = _Newton(self, solver, weights, response, offset, centre)
+        # Convergence is quadratic, so a step this small leaves an error of about its square.
+        coef, steps = newton.run(first, ~singular, tolerance=1e-5)
+        is_separated = (steps > _ORDINARY_STEPS) & self.corrects_separation
+        if is_separated.any():
+            is_separated[is_separated] = newton.rests_on_ridge(coef, np.flatnonzero(is_separated))
+        if is_separated.any():
+            # With the correction it is linear, and only the fit to the data needs every digit.
+            tolerance = 1e-10 if len(weights) == 1 else 1e-5
+            corrected, _ = newton.run(first, is_separated, tolerance, is_corrected=True)
+            coef[is_separated] = corrected[is_separated]
+        return Solution(coef, singular, is_separated)
+
+
+@dataclass(frozen=True)
+class Binomial(_Curved):
+    scale = "log odds"
+
     def mean(self, linear: Array) -> Array:
-        return np.asarray(special.expit(linear))
+        # scipy's expit takes three times as long.
+        return np.asarray(1 / (1 + np.exp(np.minimum(-linear, 300))))
+
+    def link(self, mean: Array) -> Array:
+        return np.asarray(np.log(np.maximum(mean, _TINY) / np.maximum(1 - mean, _TINY)))
 
     def slope(self, mean: Array) -> Array:
         return np.asarray(mean * (1 - mean))
 
-    def solve(
-        self, solver: LeastSquares, weights: Array, response: Array, offset: Array | None
+    def start(self, weights: Array, response: Array) -> tuple[Array, float]:
+        """Newton's first step away from log odds of zero."""
+        return 4 * response - 2.0, 0.0
+
+    def pseudo_trials(self, leverage: Array) -> Array:
+        return leverage
+
+
+@dataclass(frozen=True)
+class Poisson(_Curved):
+    scale = "log rate"
+
+    def mean(self, linear: Array) -> Array:
+        return np.asarray(np.exp(np.minimum(linear, 300)))
+
+    def link(self, mean: Array) -> Array:
+        return np.asarray(np.log(np.maximum(mean, _TINY**2)))
+
+    def slope(self, mean: Array) -> Array:
+        return mean
+
+    def start(self, weights: Array, response: Array) -> tuple[Array, Array]:
+        """Both follow the mean rate, so that the unit of exposure does not matter."""
+        events = np.maximum(np.sum(weights * response, axis=1, keepdims=True), 1e-6)
+        rate = events / np.maximum(weights.sum(axis=1, keepdims=True), _TINY)
+        return np.log((np.maximum(response, 0) + rate) / 2), np.log(rate)
+
+    def pseudo_trials(self, leverage: Array) -> float:
+        return 0.0
+
+
+class _Newton:
+    """Newton's method for a stack of fits, each of which stops when it has converged."""
+
+    def __init__(
+        self,
+        family: _Curved,
+        solver: LeastSquares,
+        weights: Array,
+        response: Array,
+        offset: Array | None,
+        centre: Array | float,
+    ) -> None:
+        self._family, self._solver, self._weights = family, solver, weights
+        self._events, self._offset = weights * response, offset
+        self._centre = np.broadcast_to(centre, (len(weights), 1))
+        self._ridge = RIDGE * family.mean(self._centre)
+        # No row's η is further from zero than this, times the length of θ in the basis.
+        self._reach = np.sqrt(np.einsum("np,np->n", solver.basis, solver.basis).max())
+
+    def run(
+        self, first: Array, which: Array, tolerance: float, *, is_corrected: bool = False
     ) -> tuple[Array, Array]:
-        """Newton's method, from its first step away from log odds of zero."""
-        coef, singular = GAUSSIAN.solve(solver, weights, 4 * response - 2.0, offset)
-        coef[singular] = 0
-        active = np.flatnonzero(~singular)
-        for _ in range(100):
-            if not len(active):
-                break
-            linear, counts = solver.fitted(coef[active]), weights[active]
-            probability = self.mean(linear if offset is None else linear + offset)
-            events = response if len(response) == 1 else response[active]
-            scores = (counts * (events - probability - RIDGE * linear)) @ solver.basis
-            curvature = counts * (self.slope(probability) + RIDGE)
-            step = solver.solve_sums(curvature, scores[:, None])[0][:, 0]
-            change = np.abs(solver.fitted(step)).max(axis=1)
-            coef[active] += step * damping(change, np.abs(linear).max(axis=1))[:, None]
-            # Convergence is quadratic, so a step this small leaves an error of about its square.
-            active = active[change > 1e-5]
-        return coef, singular
+        """The coefficients, and the number of steps that each fit took."""
+        coef, steps, active = first.copy(), np.zeros(len(first), dtype=int), np.flatnonzero(which)
+        while len(active) and steps.max() < 200:
+            some = active if len(active) < len(coef) else slice(None)
+            step = self._step(coef[some], some, is_corrected)
+            change = self._largest(step)
+            coef[some] += step * damping(change, self._largest(coef[some]))[:, None]
+            steps[some] += 1
+            active = active[change > tolerance]
+        return coef, steps
+
+    def rests_on_ridge(self, coef: Array, some: Array) -> Array:
+        """Whether some direction has hardly any information but the ridge's."""
+        weights, (_, mean) = self._weights[some], self._predict(coef[some])
+        information = self._solver.gram(weights * self._family.slope(mean))
+        of_ridge = self._solver.gram(weights * self._ridge[some])
+        return np.asarray(np.linalg.eigvalsh(information - 1_000 * of_ridge)[:, 0] < 0)
+
+    def _step(self, coef: Array, some: Array | slice, is_corrected: bool) -> Array:
+        weights, events, ridge = self._weights[some], self._events[some], self._ridge[some]
+        linear, mean = self._predict(coef)
+        variance = self._family.slope(mean)
+        if is_corrected:
+            leverage = self._solver.leverages(weights * variance)
+            weights, events = weights + self._family.pseudo_trials(leverage), events + leverage / 2
+        scores = events - weights * (mean + ridge * (linear - self._centre[some]))
+        sums = (scores @ self._solver.basis)[:, None]
+        # Dividing by the size of the information keeps the solver's jitter free of units.
+        size = ridge / RIDGE * weights.mean(axis=1, keepdims=True)
+        step, _ = self._solver.solve_sums(weights * (variance + ridge) / size, sums)
+        return np.asarray(step[:, 0] / size)
+
+    def _predict(self, coef: Array) -> tuple[Array, Array]:
+        linear = self._solver.fitted(coef)
+        return linear, self._family.mean(linear if self._offset is None else linear + self._offset)
+
+    def _largest(self, coef: Array) -> Array:
+        return np.asarray(self._reach * np.linalg.norm(coef @ self._solver.to_basis.T, axis=1))
 
 
 def damping(change: Array, log_odds: Array) -> Array:
@@ -82,4 +220,5 @@ def damping(change: Array, log_odds: Array) -> Array:
     return np.asarray(allowed / np.maximum(change, allowed))
 
 
-GAUSSIAN, BINOMIAL = Gaussian(), Binomial()
+GAUSSIAN, BINOMIAL, POISSON = Gaussian(), Binomial(), Poisson()
+FAMILIES = {"gaussian": GAUSSIAN, "binomial": BINOMIAL, "poisson": POISSON}

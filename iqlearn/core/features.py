@@ -7,6 +7,8 @@ import numpy as np
 from iqlearn.common import Array
 from iqlearn.core.groups import is_constant_within
 from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.row_weights import RowWeight
+from iqlearn.core.steps import Fits
 
 
 @dataclass(frozen=True)
@@ -109,13 +111,19 @@ class Features:
 class Sample:
     """The training rows of one regression: their terms, their treatments and which are used.
 
-    ``clusters`` numbers each row's cluster, if rows are not independent.
+    ``clusters`` numbers each row's cluster, if rows are not independent. Every fit multiplies its
+    row weights by any ``weight``, whose value in the data is part of the solver's weights.
     """
 
     features: Features
     arms: Array
     solver: LeastSquares
     clusters: Array | None = None
+    weight: RowWeight | None = None
+
+    def weights(self, fits: Fits) -> Array:
+        """(B, n)."""
+        return fits.weights * self.weight.value(fits) if self.weight else fits.weights
 
     @property
     def used(self) -> Array:
@@ -152,4 +160,4 @@ class Sample:
     def on(self, features: Features, used: Array) -> "Sample":
         """The same patients, with other terms or rows."""
         solver = self.solver.with_design(features.matrix(self.arms), used)
-        return Sample(features, self.arms, solver, self.clusters)
+        return replace(self, features=features, solver=solver)

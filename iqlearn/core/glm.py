@@ -1,8 +1,9 @@
-"""A generalised linear model as a step. With row weights w and its own weights ω, it solves
+"""A generalised linear model as a step. With row weights w and its sample's weights ω, it solves
 
-    Σᵢ wᵢ·ωᵢ·xᵢ·(yᵢ − μ(offsetᵢ + xᵢᵀβ)) = 0
+    Σᵢ wᵢ·ωᵢ·eᵢ·xᵢ·(yᵢ − μ(offsetᵢ + xᵢᵀβ)) = 0
 
-where y and ω may both come from the fits of other steps.
+where y and ω may both come from the fits of other steps. With an exposure e, y is a rate: this is
+the equation of the count e·y with the offset log e.
 """
 
 from collections.abc import Sequence
@@ -12,17 +13,24 @@ import numpy as np
 
 from iqlearn.common import Array
 from iqlearn.core.equations import Derivative, Equations, Scores, summed_derivatives
-from iqlearn.core.families import GAUSSIAN, RIDGE, Family
+from iqlearn.core.families import BINOMIAL, GAUSSIAN, RIDGE, Family
 from iqlearn.core.features import Features
 from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.regression_steps import LinearPredictor, RegressionStep
 from iqlearn.core.responses import Linear, Response
-from iqlearn.core.row_weights import RowWeight
 from iqlearn.core.small_samples import PooledNoise
-from iqlearn.core.steps import Fit, Fits, LinearPredictor, RegressionStep, Step
+from iqlearn.core.steps import Fit, Fits, Step
 from iqlearn.core.support import Support
 
 # From this leverage up, a row is in a cell of one or two.
 _FRAGILE_LEVERAGE = 0.499
+
+
+@dataclass(frozen=True)
+class GLMFit(Fit):
+    """``is_corrected`` marks the fits that were separated, and so took Firth's correction."""
+
+    is_corrected: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,22 +39,28 @@ class GLMStep(RegressionStep):
 
     response: Response
     family: Family = GAUSSIAN
-    weight: RowWeight | None = None
     support: Support | None = None
+    exposure: Array | float = 1.0
+
+    @property
+    def link(self) -> Family:
+        return self.family
 
     @property
     def inputs(self) -> Sequence[Step]:
-        return [*self.response.inputs, *(self.weight.inputs if self.weight else ())]
+        weight = self.sample.weight
+        return [*self.response.inputs, *(weight.inputs if weight else ())]
 
-    def fit(self, fits: Fits) -> Fit:
-        response = self.response.value(fits)
+    def fit(self, fits: Fits) -> GLMFit:
+        response, weights = self.response.value(fits), self.sample.weights(fits)
         if self in fits.noise:
             rows, noise = fits.noise[self]
-            response = np.broadcast_to(response, fits.weights.shape).copy()
+            response = np.broadcast_to(response, weights.shape).copy()
             response[:, rows] += noise
-        weights = fits.weights * self.weight.value(fits) if self.weight else fits.weights
+        if np.ndim(self.exposure):
+            weights = weights * self.exposure
         solver, offset = self.sample.solver, self.sample.features.offset
-        return Fit(response, *self.family.solve(solver, weights, response, offset))
+        return GLMFit(response, *self.family.solve(solver, weights, response, offset))
 
     def predictor(self, fits: Fits) -> LinearPredictor:
         return LinearPredictor(fits[self].coef, self.family)
@@ -59,9 +73,10 @@ class GLMStep(RegressionStep):
         return np.asarray(mean * self.sample.used)
 
     def prediction(self, arms: Array) -> Response:
-        """Its prediction for every row, under the treatments ``arms``."""
+        """Under the treatments ``arms``; zero for a row that lacks a term."""
         features = self.sample.features
-        return Response.of(Linear(self, features.matrix(arms), None, features.offset, self.family))
+        part = Linear(self, features.matrix(arms), None, features.offset, self.family)
+        return Response.of(part).times(1.0 if self.family == GAUSSIAN else features.covered)
 
     def residual(self) -> Response:
         """Zero outside the rows in use."""
@@ -74,6 +89,9 @@ class GLMStep(RegressionStep):
         prediction = Linear(self, matrix, None, features.offset, self.family).value(fits)[0]
         return np.asarray((matrix.T * self.family.slope(prediction)).T)
 
+    def link_gradient(self, fits: Fits, features: Features, arms: Array | int) -> Array:
+        return features.matrix(arms)
+
     def residual_derivatives(self, fits: Fits) -> list[Derivative] | None:
         of_response, solver = self.response.derivatives(fits), self.sample.solver
         if of_response is None:
@@ -81,32 +99,65 @@ class GLMStep(RegressionStep):
         slope = self.family.slope(self.fitted(fits)[0])
         return [*of_response, Derivative(self, solver.basis, np.eye(solver.rank), -slope)]
 
+    def working_regression(self, fits: Fits) -> tuple[LeastSquares, Array]:
+        """Weights w·ω·e·μ′ and residuals (y − μ)/μ′, whose leverages are the model's."""
+        solver, resid = self.sample.solver, self.residuals(fits)
+        if self.family == GAUSSIAN:
+            return solver, resid
+        variance = self._variance(fits)
+        weights = solver.weights * self.exposure * variance
+        return LeastSquares(solver.basis, solver.used, weights), resid / variance
+
     def equations(self, fits: Fits) -> Equations | None:
-        """ψ = w·ω·z·r, for z a basis of the terms that is orthonormal under w·ω."""
-        of_response = self.response.derivatives(fits)
-        of_log_weight = self.weight.log_derivatives(fits) if self.weight else []
+        """ψ = w·ω·e·z·r, for z the basis of the working regression."""
+        weight, of_response = self.sample.weight, self.response.derivatives(fits)
+        of_log_weight = weight.log_derivatives(fits) if weight else []
         if of_response is None or of_log_weight is None:
             return None
-        solver, resid = self.sample.solver, self.residuals(fits)
-        if self.weight:
-            weights = solver.weights * self.weight.value(fits)[0]
-            solver = LeastSquares(solver.basis, solver.used & (weights > 0), weights)
-        if self.family == GAUSSIAN and not self.weight:
-            information = np.eye(solver.rank)
-        else:
-            curvature = self.family.slope(self.fitted(fits)[0])
-            curvature = curvature if self.family == GAUSSIAN else curvature + RIDGE
-            information = (solver.basis.T * (solver.weights * curvature)) @ self.sample.solver.basis
-        # ∂ψ = w·ω·z·(∂y + r·∂log ω)
-        changes = [*of_response, *(derivative.times(resid) for derivative in of_log_weight)]
-        inputs = summed_derivatives(solver.basis, (each.times(solver.weights) for each in changes))
-        scores = Scores(solver.basis, resid, solver.weights, solver)
+        working, working_resid = self.working_regression(fits)
+        information = np.eye(working.rank) if self.family == GAUSSIAN else working.to_basis
+        # ∂ψ = w·ω·e·z·(∂y + r·∂log ω)
+        changes = [*of_response, *(each.times(self.residuals(fits)) for each in of_log_weight)]
+        weights = self.sample.solver.weights * self.exposure
+        inputs = summed_derivatives(working.basis, (each.times(weights) for each in changes))
+        scores = Scores(working.basis, working_resid, working.weights, working)
         return Equations([scores], -information, inputs)
 
     def pooled_noise(self, fits: Fits) -> PooledNoise | None:
-        if self.inputs or self.weight or self.family != GAUSSIAN:
+        """With a link, that of the Pearson residuals: its variance is the dispersion.
+
+        Separated rows show no noise at all, so outcomes in steps of one get at least the family's
+        own dispersion and kurtosis. No outcome within 0 and 1 can have more than the binomial's.
+        """
+        if self.inputs:
             return None
-        return self._noise_in(self.used, fits)
+        if self.family == GAUSSIAN:
+            return self._noise_in(self.used, fits)
+        if self.support is None:
+            return None
+        (working, _), rows = self.working_regression(fits), self.used
+        weights = np.broadcast_to(self.sample.solver.weights, len(rows))[rows]
+        pearson = self.pearson_residuals(fits)[rows]
+        noise = PooledNoise.of(pearson, weights, working.leverage[rows], 0.0)
+        step = self.support.spacing * np.mean(np.broadcast_to(self.exposure, len(rows))[rows])
+        dispersion = np.clip(noise.variance, step, 1 if self.family == BINOMIAL else np.inf)
+        kurtosis = step * np.mean(1 / (self.exposure * self._variance(fits))[rows])
+        return PooledNoise(float(dispersion), max(noise.kurtosis, kurtosis), noise.df)
+
+    def noise_weights(self, fits: Fits) -> Array:
+        if self.family == GAUSSIAN:
+            return super().noise_weights(fits)
+        working, _ = self.working_regression(fits)
+        factor = self.sample.solver.weights * np.sqrt(self.exposure * self._variance(fits))
+        return np.asarray((working.basis @ working.to_coef.T) * factor[:, None])
+
+    def pearson_residuals(self, fits: Fits) -> Array:
+        return np.asarray(self.residuals(fits) * np.sqrt(self.exposure / self._variance(fits)))
+
+    def _variance(self, fits: Fits) -> Array:
+        """(n,): μ′, with the ridge that keeps it positive."""
+        mean = self.fitted(fits)[0]
+        return np.asarray(self.family.slope(mean) + RIDGE * np.abs(mean).mean())
 
     def absorbed_noise(self, fits: Fits) -> Array | None:
         """Resampling cannot show the noise of a cell of one or two, nor of one with no events.
@@ -132,4 +183,4 @@ class GLMStep(RegressionStep):
     def _noise_in(self, rows: Array, fits: Fits) -> PooledNoise:
         resid, leverage = self.residuals(fits)[rows], self.sample.solver.leverage[rows]
         spacing = self.support.spacing if self.support else 0.0
-        return PooledNoise.of(resid, fits.weights[0, rows], leverage, spacing)
+        return PooledNoise.of(resid, self.sample.weights(fits)[0, rows], leverage, spacing)

@@ -128,14 +128,20 @@ class LeastSquares:
         sides = np.empty((stack, size, responses + 1))
         sides[..., :-1] = sums.transpose(0, 2, 1)
         sides[..., -1] = np.cos(np.arange(1, size + 1))
-        gram = self._gram(weights)
+        gram = self.gram(weights)
         gram += _JITTER * np.eye(size)
         solution = np.linalg.solve(gram, sides)
         singular = np.abs(solution[..., -1]) @ np.ones(size) > _SINGULAR
         coef = solution[..., :-1].transpose(0, 2, 1).reshape(-1, size) @ self.to_coef.T
         return coef.reshape(stack, responses, -1), singular
 
-    def _gram(self, weights: Array) -> Array:
+    def leverages(self, weights: Array) -> Array:
+        """(B, n): w·zᵀ(ZᵀWZ)⁻¹z."""
+        inverse = np.linalg.inv(self.gram(weights) + _JITTER * np.eye(self.rank))
+        return np.asarray(weights * np.einsum("bpn,np->bn", inverse @ self.basis.T, self.basis))
+
+    def gram(self, weights: Array) -> Array:
+        """(B, r, r): ZᵀWZ."""
         rows, size = self.basis.shape
         if len(weights) == 1 and (weights == 1).all():
             return np.asarray(self.basis.T @ self.basis)[None]

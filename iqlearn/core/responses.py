@@ -9,7 +9,8 @@ import numpy as np
 from iqlearn.common import Array
 from iqlearn.core.equations import Derivative
 from iqlearn.core.families import GAUSSIAN, Family
-from iqlearn.core.steps import Fits, RegressionStep, Step
+from iqlearn.core.regression_steps import RegressionStep
+from iqlearn.core.steps import Fits, Step
 
 
 @dataclass(frozen=True, eq=False)

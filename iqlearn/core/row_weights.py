@@ -24,6 +24,10 @@ class RowWeight(ABC):
         """Of one fit's log weights. Without them, whatever uses the weights is resampled."""
         return None
 
+    def on_coreset(self, rows: Array, fits: Fits) -> "RowWeight | None":
+        """For some ``rows`` that stand for all under ``fits``, if taking its rows is not enough."""
+        return None
+
 
 @dataclass(frozen=True, eq=False)
 class KnownWeight(RowWeight):

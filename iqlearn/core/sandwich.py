@@ -15,10 +15,12 @@ import numpy as np
 from iqlearn.common import Array
 from iqlearn.core.equations import Equations, Scores
 from iqlearn.core.error_models import Covariance
+from iqlearn.core.families import GAUSSIAN
 from iqlearn.core.groups import membership
 from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.regression_steps import RegressionStep
 from iqlearn.core.small_samples import NoiseWeights, SmallSampleError
-from iqlearn.core.steps import Fits, RegressionStep, Step, topological_order
+from iqlearn.core.steps import Fits, Step, topological_order
 
 COV_TYPES = ("max", "HC2", "HC3", "HC1", "HC0", "nonrobust")
 # Rows are taken in pieces that stay in the processor's cache.
@@ -75,7 +77,8 @@ def coefficient_covariance(step: RegressionStep, fits: Fits, cov_type: str) -> C
     """``None`` if they must be resampled. Where ``cov_type`` cannot apply, it is HC2."""
     sample, rank = step.sample, step.sample.solver.rank
     if cov_type == "nonrobust" and step.pooled_noise(fits):
-        in_basis = step.pooled_sd(fits) ** 2 * np.eye(rank)
+        k = step.noise_weights(fits)
+        in_basis = k.T @ k * (step.pooled_sd(fits) ** 2 if step.link == GAUSSIAN else 1)
     elif stacked := stack_equations([step], fits):
         in_basis = Sandwich(stacked, sample.clusters, cov_type).covariance(step)[:rank, :rank]
     else:
@@ -85,14 +88,12 @@ def coefficient_covariance(step: RegressionStep, fits: Fits, cov_type: str) -> C
 
 
 def small_sample_error(step: RegressionStep, fits: Fits, cov_type: str) -> SmallSampleError | None:
-    """The default, for least squares on an observed response. Its jackknife is HC3."""
+    """The default, for the regression of an observed response. Its jackknife is HC3."""
     noise = step.pooled_noise(fits) if cov_type == "max" else None
     jackknife = noise and coefficient_covariance(step, fits, "HC3")
     if not noise or not jackknife:
         return None
-    solver = step.sample.solver
-    k = solver.basis if np.ndim(solver.weights) == 0 else (solver.basis.T * solver.weights).T
-    weights = NoiseWeights.of(k, step.sample.clusters).bounded()
+    weights = NoiseWeights.of(step.noise_weights(fits), step.sample.clusters).bounded()
     return SmallSampleError(jackknife, weights, noise)
 
 

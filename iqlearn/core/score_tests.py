@@ -13,8 +13,9 @@ from iqlearn.core.distributions import chi_square, hotelling, quadratic_form
 from iqlearn.core.equations import Equations, Scores, summed_derivatives
 from iqlearn.core.groups import cluster_sums
 from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.regression_steps import RegressionStep
 from iqlearn.core.sandwich import Sandwich, stack_equations
-from iqlearn.core.steps import Fits, RegressionStep
+from iqlearn.core.steps import Fits
 
 _REPS = 400
 

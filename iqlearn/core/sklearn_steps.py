@@ -9,8 +9,9 @@ import numpy as np
 
 from iqlearn.common import Array
 from iqlearn.core.features import Features, Sample
+from iqlearn.core.regression_steps import RegressionStep
 from iqlearn.core.responses import Response
-from iqlearn.core.steps import Fit, Fits, RegressionStep, Step
+from iqlearn.core.steps import Fit, Fits, Step
 
 
 def seeded_clone(model: Any, seed: int = 0) -> Any:
@@ -113,7 +114,7 @@ class RegressorStep(RegressionStep):
         return self.response.inputs
 
     def fit(self, fits: Fits) -> Fit:
-        return self.regressor.train(fits.weights, self.response.value(fits))
+        return self.regressor.train(self.sample.weights(fits), self.response.value(fits))
 
     def fitted(self, fits: Fits) -> Array:
         return fits[self._held_out].coef.copy()
@@ -134,4 +135,5 @@ class _HeldOutStep(Step):
     regressor: Regressor
 
     def fit(self, fits: Fits) -> Fit:
-        return Fit.regular(self.regressor.held_out(fits.weights, fits[self.of].response))
+        weights = self.regressor.sample.weights(fits)
+        return Fit.regular(self.regressor.held_out(weights, fits[self.of].response))

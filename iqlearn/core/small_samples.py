@@ -106,6 +106,7 @@ class SmallSampleError(JointErrorModel):
     weights: NoiseWeights
     noise: PooledNoise
     skewness: Array | float = 0.0
+    least_df: float = 1.0
 
     @cached_property
     def each(self) -> StandardErrors:
@@ -127,7 +128,7 @@ class SmallSampleError(JointErrorModel):
         size = self.weights.effective_size(gradients)
         allowance = 2 * pooled * np.sqrt((self.noise.kurtosis - 1) / size)
         variance = np.clip(pooled, jackknife, jackknife + allowance)
-        return StandardErrors(np.sqrt(variance), np.clip(size, 1, self.jackknife.df))
+        return StandardErrors(np.sqrt(variance), np.clip(size, self.least_df, self.jackknife.df))
 
     def standard_errors(self) -> Array:
         return self.each.errors
@@ -151,7 +152,7 @@ class SmallSampleError(JointErrorModel):
         return covariance
 
     def combined(self, matrix: Array) -> "SmallSampleError":
-        return SmallSampleError(self.jackknife.combined(matrix), self.weights, self.noise)
+        return replace(self, jackknife=self.jackknife.combined(matrix), skewness=0.0)
 
     def joint_test(self, values: Array) -> JointTest:
         """The more cautious of the jackknife's test and the pooled one."""

@@ -6,15 +6,12 @@ Weights are (B, n): one row is a fit, and other rows are resamples, folds or jac
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import numpy as np
 
 from iqlearn.common import Array
-from iqlearn.core.equations import Derivative, Equations
-from iqlearn.core.families import GAUSSIAN, Family
-from iqlearn.core.features import Features, Sample
-from iqlearn.core.small_samples import PooledNoise
+from iqlearn.core.equations import Equations
 
 # For some steps: rows, and (B, rows) noise to add to their responses.
 Noise = Mapping["Step", tuple[Array, Array]]
@@ -105,68 +102,3 @@ def topological_order(steps: Iterable[Step]) -> list[Step]:
 
 def is_batched(steps: Iterable[Step]) -> bool:
     return all(step.is_batched for step in topological_order(steps))
-
-
-class Predictor(Protocol):
-    """All that B fits of a regression need to predict. It holds no patient rows."""
-
-    def predict(self, features: Features) -> Array:
-        """(J, B, k): the prediction under each treatment."""
-
-
-@dataclass(frozen=True)
-class LinearPredictor:
-    coef: Array
-    family: Family = GAUSSIAN
-
-    def predict(self, features: Features) -> Array:
-        return self.family.mean(features.predict(self.coef))
-
-
-@dataclass(frozen=True, eq=False)
-class RegressionStep(Step):
-    """A step that predicts from a patient's terms and treatment."""
-
-    sample: Sample
-
-    @property
-    def used(self) -> Array:
-        return self.sample.used
-
-    @abstractmethod
-    def predictor(self, fits: Fits) -> Predictor: ...
-
-    @abstractmethod
-    def fitted(self, fits: Fits) -> Array:
-        """A new (B, n) array of fitted values, zero outside the rows in use."""
-
-    def gradient(self, fits: Fits, features: Features, arms: Array | int) -> Array | None:
-        """(k, p): the derivative of one fit's predictions in its coefficients, link included."""
-        return None
-
-    def residual_derivatives(self, fits: Fits) -> list[Derivative] | None:
-        """Of one fit's residuals, in its own parameters and those of its inputs."""
-        return None
-
-    def pooled_noise(self, fits: Fits) -> PooledNoise | None:
-        """If it is least squares on an observed response, whose error is then that noise alone."""
-        return None
-
-    def predict(self, fits: Fits, features: Features) -> Array:
-        return self.predictor(fits).predict(features)
-
-    def as_treated(self, fits: Fits) -> Array:
-        """(B, n): the prediction for each training row under the treatment received."""
-        return of_arms(self.predict(fits, self.sample.features), self.sample.arms)
-
-    def residuals(self, fits: Fits) -> Array:
-        """(n,), of one fit; zero outside the rows in use."""
-        return np.asarray((fits[self].response[0] - self.fitted(fits)[0]) * self.sample.used)
-
-    def pooled_sd(self, fits: Fits) -> float:
-        return float(np.sqrt(np.sum(self.residuals(fits) ** 2) / self.sample.solver.df_resid))
-
-
-def of_arms(values: Array, arms: Array) -> Array:
-    """(B, k): from (J, B, k) values, that of each patient's arm."""
-    return np.asarray(values[arms, :, np.arange(len(arms))].T)

@@ -17,7 +17,8 @@ import numpy as np
 
 from iqlearn.common import Array, NotFollowedError
 from iqlearn.core.jackknife import with_left_out, worth_refitting
-from iqlearn.core.steps import Fits, of_arms
+from iqlearn.core.regression_steps import of_arms
+from iqlearn.core.steps import Fits
 from iqlearn.core.support import PROBABILITY, Support
 from iqlearn.evaluation.influence import ValueEstimate
 from iqlearn.evaluation.policy import Policy
@@ -139,7 +140,7 @@ class _Scoring:
         # The folds depend on one another as far as the regime changes with those left out.
         in_sample = self._terms(policy.in_sample, 0, self._q_values(policy.in_sample))
         usual = self._linearised(in_sample, sampling)[1].sum(axis=0)
-        first = range(len(policy.scorers[0].which))
+        first = range(policy.first_splits)
         splits = [self._linearised(self._terms(policy, each, q_values), sampling) for each in first]
         changes = np.array([parts.sum(axis=0) - usual for _, parts in splits])
         return ValueEstimate(value, errors, k, instability=changes / np.sqrt(len(first)))

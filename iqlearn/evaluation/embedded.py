@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from iqlearn.common import Array, NotEstimableError, NotFollowedError, check_alpha, naming
 from iqlearn.core.groups import patterns
@@ -16,10 +17,11 @@ from iqlearn.evaluation.aipw import NO_FOLLOWER
 from iqlearn.evaluation.influence import ValueEstimate, joint_error
 from iqlearn.evaluation.policy import Policy
 from iqlearn.evaluation.setting import Evaluation
+from iqlearn.evaluation.survival import RegimeCurve, survival_tables
 from iqlearn.evaluation.user_rule import NOBODY, not_yet_known
 from iqlearn.evaluation.valuation import as_value, estimate_value
 from iqlearn.evaluation.value import Value
-from iqlearn.reporting import trial_plots
+from iqlearn.reporting import survival_plots, trial_plots
 from iqlearn.reporting.canvas import Axes, Figure
 from iqlearn.reporting.summary import Section, Summary
 
@@ -28,7 +30,7 @@ _MOST_REGIMES = 64
 
 @dataclass(frozen=True, repr=False, eq=False)
 class EmbeddedRegimes:
-    """The value of each fixed regime. ``regimes[labels]`` gives one of them, to subtract.
+    """The value of each fixed regime. ``regimes[labels]`` gives one, to subtract or divide.
 
     Attributes
     ----------
@@ -65,6 +67,8 @@ class EmbeddedRegimes:
     _alpha: float
     _scale: str
     _notes: Sequence[str]
+    _curves: Mapping[Any, RegimeCurve]
+    _time_label: str
 
     def __getitem__(self, labels: Any) -> Value:
         if labels in self.not_followed:
@@ -127,6 +131,58 @@ class EmbeddedRegimes:
             table, is_best, xlabel, ", ".join(map(str, self.table.index.names)), ax
         )
 
+    def survival(self, times: ArrayLike | None = None) -> pd.DataFrame:
+        """For a ``Surv`` outcome, each regime's chance of no event by some times.
+
+        Parameters
+        ----------
+        times : array, optional
+            From zero to the horizon. By default, the horizon.
+
+        Returns
+        -------
+        DataFrame
+            ``estimate``, with pointwise ``lower`` and ``upper``, indexed by regime and time.
+
+        References
+        ----------
+        Guo and Tsiatis (2005). A weighted risk set estimator for survival distributions in
+        two-stage randomization designs with censored survival data. *The International Journal of
+        Biostatistics* 1.
+        """
+        tables = survival_tables(self._survival_curves, times, self._alpha)
+        lacking = next(iter(tables.values())) * np.nan
+        keys, names = self.table.index, [*self.table.index.names, "time"]
+        return pd.concat([tables.get(key, lacking) for key in keys], keys=keys, names=names)
+
+    def plot_survival(self, *, bands: bool = True, ax: Axes | None = None) -> Figure:
+        """For a ``Surv`` outcome, each regime's curve, with the numbers at risk beneath.
+
+        A patient is at risk in every regime that they have followed so far.
+
+        Parameters
+        ----------
+        bands : bool
+            Whether to draw the pointwise limits of :meth:`survival`.
+        ax : Axes, optional
+            Where to draw.
+
+        Returns
+        -------
+        Figure
+        """
+        alpha, curves = self._alpha if bands else None, self._survival_curves
+        drawn = [curve.drawn(_name(key), alpha) for key, curve in curves.items()]
+        band = f", with {100 * (1 - self._alpha):g}% pointwise bands" if bands else ""
+        labels = self._time_label, f"Survival{band}", ", ".join(map(str, self.table.index.names))
+        return survival_plots.plot_survival(drawn, labels, ax)
+
+    @property
+    def _survival_curves(self) -> Mapping[Any, RegimeCurve]:
+        if not self._curves:
+            raise ValueError("Survival curves need an outcome Surv(time, event).")
+        return self._curves
+
     def __repr__(self) -> str:
         return self.summary().as_text()
 
@@ -147,6 +203,7 @@ def compare_embedded(
         if column in future:
             raise not_yet_known(column, future[column], name)
     found: dict[Any, ValueEstimate | None] = {}
+    curves, follow_up = {}, trial.outcome.follow_up
     for labels, arms in enumerate_regimes(evaluation, by, evaluation.patients):
         if len(found) == _MOST_REGIMES:
             raise NotEstimableError(
@@ -155,7 +212,10 @@ def compare_embedded(
         key = labels if len(labels) > 1 else labels[0]
         found[key] = None
         with naming(f"Regime {_name(key)}"), suppress(NotFollowedError):
-            found[key] = estimate_value(evaluation, as_policy(arms))
+            policy = as_policy(arms)
+            found[key] = estimate_value(evaluation, policy)
+            if follow_up:
+                curves[key] = RegimeCurve.of(evaluation, policy)
     estimates = {key: estimate for key, estimate in found.items() if estimate}
     if not estimates:
         raise NotEstimableError("No embedded regime was followed by patients of every kind.")
@@ -181,6 +241,8 @@ def compare_embedded(
         alpha,
         evaluation.cohort.scale,
         evaluation.notes,
+        curves,
+        follow_up.label if follow_up else "",
     )
 
 

@@ -29,7 +29,7 @@ class ValueEstimate:
     weights
         Each row's inverse-probability weight. A difference has none.
     limits
-        For a quantile, maps a margin to limits among the observed outcomes.
+        Maps a margin to limits that are not symmetric, as a quantile's are not.
     """
 
     value: float
@@ -41,6 +41,7 @@ class ValueEstimate:
     support: Support = UNBOUNDED
     weights: Array | None = None
     limits: Callable[[float], Array] | None = None
+    least_df: float = 1.0
 
     def described(self, weights: Array, noise: PooledNoise, support: Support) -> "ValueEstimate":
         value = float(support.clip(self.value))
@@ -50,7 +51,13 @@ class ValueEstimate:
         """A smooth function of this estimate, with that value and slope."""
         refits = tuple((slope * factor, refit) for factor, refit in self.refits)
         scaled = slope * self.errors, slope * self.k, refits, slope * self.instability
-        return ValueEstimate(float(support.clip(value)), *scaled, self.noise, support, self.weights)
+        found = ValueEstimate(
+            float(support.clip(value)), *scaled, self.noise, support, self.weights
+        )
+        return replace(found, least_df=self.least_df)
+
+    def log(self) -> "ValueEstimate":
+        return self.transformed(np.log(self.value), 1 / self.value, UNBOUNDED)
 
     def __sub__(self, other: "ValueEstimate") -> "ValueEstimate":
         own, others = _instabilities([self, other])
@@ -62,6 +69,7 @@ class ValueEstimate:
             own - others,
             _largest_noise([self, other]),
             self.support - other.support,
+            least_df=min(self.least_df, other.least_df),
         )
 
 
@@ -84,12 +92,13 @@ def joint_error(
     covariance = np.sum([factor @ factor.T for factor in factors], axis=0)
     k = np.column_stack([estimate.k[units.rows] for estimate in estimates])
     weights = NoiseWeights.of(k, units.unit[units.rows] if len(units) < len(k) else None)
-    # Skewness largely cancels in a difference, and a quantile's limits have their own.
+    # Skewness largely cancels in a difference, and limits that are not symmetric have their own.
     is_mean = [each.weights is not None and each.limits is None for each in estimates]
     cubes, squares = (np.sum(factors[0] ** power, axis=1) for power in (3, 2))
     skewness = is_mean * cubes / np.maximum(squares, 1e-200) ** 1.5
     jackknife = Covariance.of(covariance, len(units) - 1)
-    return SmallSampleError(jackknife, weights, _largest_noise(estimates), skewness)
+    least_df = min(each.least_df for each in estimates)
+    return SmallSampleError(jackknife, weights, _largest_noise(estimates), skewness, least_df)
 
 
 def _with_refits(

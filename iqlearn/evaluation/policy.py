@@ -61,11 +61,15 @@ class Policy:
     outcome_model: OutcomeModel | None = None
     in_sample: "Policy | None" = None
 
+    @property
+    def first_splits(self) -> int:
+        return len(self.scorers[0].which)
+
     def q_values(self, q_function: QFunction) -> Array:
         """(J, first splits, n)."""
         terms = q_function.training_terms
         arms = len(next(iter(terms.values())).coding)
-        values = np.zeros((arms, len(self.scorers[0].which), self.arms.shape[2]))
+        values = np.zeros((arms, self.first_splits, self.arms.shape[2]))
         for scorer in self.scorers:
             predicted = q_function.predictor(scorer.fits).q_values(take(terms, scorer.rows))
             values[..., scorer.rows] = scorer.pick(predicted)

@@ -10,10 +10,12 @@ import numpy as np
 from iqlearn.common import Array
 from iqlearn.core.distributions import quadratic_form
 from iqlearn.core.error_models import StandardErrors
+from iqlearn.core.families import GAUSSIAN, Family
 from iqlearn.core.features import Features
+from iqlearn.core.regression_steps import Predictor, RegressionStep
 from iqlearn.core.sandwich import coefficient_covariance, small_sample_error
 from iqlearn.core.small_samples import SmallSampleError
-from iqlearn.core.steps import Fits, Predictor, RegressionStep, is_batched
+from iqlearn.core.steps import Fits, is_batched
 
 
 class Key(NamedTuple):
@@ -46,7 +48,7 @@ class QPredictor(Protocol):
 
 
 class DeltaMethod(ABC):
-    """The errors of some ``contrasts`` (quantities, J) of each patient's Q-values."""
+    """The errors of some ``contrasts`` (quantities, J) of each patient's linked Q-values."""
 
     @abstractmethod
     def errors(self, terms: Terms, contrasts: Array, df: float) -> StandardErrors:
@@ -67,6 +69,11 @@ class QFunction(ABC):
 
     @abstractmethod
     def predictor(self, fits: Fits) -> QPredictor: ...
+
+    @property
+    def link(self) -> Family:
+        """The family on the scale of whose link its errors are found."""
+        return GAUSSIAN
 
     def delta_method(self, fits: Fits, cov_type: str) -> DeltaMethod | None:
         """Without one, a Wald interval takes its standard error from resamples."""
@@ -98,6 +105,10 @@ class RegressionQFunction(QFunction):
     @property
     def regressions(self) -> Mapping[Key, RegressionStep]:
         return {Q: self.step}
+
+    @property
+    def link(self) -> Family:
+        return self.step.link
 
     def predictor(self, fits: Fits) -> QPredictor:
         return _RegressionPredictor(self.step.predictor(fits))
@@ -143,7 +154,7 @@ class _RegressionDelta(DeltaMethod):
         """(k, quantities, p)."""
         to_coef = self.step.sample.solver.to_coef
         by_arm = [
-            np.asarray(self.step.gradient(self.fits, terms[Q], arm)) @ to_coef
+            np.asarray(self.step.link_gradient(self.fits, terms[Q], arm)) @ to_coef
             for arm in range(contrasts.shape[1])
         ]
         return np.moveaxis(np.tensordot(contrasts, by_arm, axes=1), 0, 1)

@@ -9,7 +9,7 @@ from iqlearn.common import Array
 from iqlearn.core.features import Features
 from iqlearn.core.least_squares import LeastSquares
 from iqlearn.core.small_samples import PooledNoise
-from iqlearn.trial.censoring import Course
+from iqlearn.trial.courses import Course
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ from iqlearn.evaluation.residuals import Residuals
 from iqlearn.evaluation.targets import Target, Threshold, describe_scale
 from iqlearn.evaluation.weighting import Weighting
 from iqlearn.trial.assignment import describe_propensities, read_assignments
-from iqlearn.trial.censoring import Course, trace_courses
+from iqlearn.trial.courses import Course, trace_courses
+from iqlearn.trial.flow import describe_follow_up
 from iqlearn.trial.future import future_columns
 from iqlearn.trial.interim_gaps import filled_numbers
 from iqlearn.trial.outcome import Outcome, TotalOutcome
@@ -29,6 +30,7 @@ METHODS = {
     "aipw": "augmented inverse-probability weighting",
     "ipw": "inverse-probability weighting",
     "plugin": "plug-in, which trusts the Q-functions entirely",
+    "kaplan_meier": "Kaplan-Meier, weighted from the time that each treatment is due",
 }
 _NO_PROPENSITY = 1e-6
 
@@ -75,12 +77,12 @@ class Evaluation:
         trial: Trial,
         designs: Sequence[Sequence[StageDesign]],
         rewards: Sequence[Outcome | None],
-        method: str,
+        method: str | None,
         propensity: Any = None,
         target: Target = None,
         units: Units | None = None,
     ) -> None:
-        check_choice("method", method, METHODS)
+        method = _settle_method(trial, method)
         self.trial, self.designs, self.rewards = trial, designs, rewards
         self.method, self.target = method, target
         self.features = [_shared_features(stage) for stage in designs]
@@ -93,11 +95,12 @@ class Evaluation:
         self.patients = self.courses[0].is_at_risk
         last_first = [design for stage in reversed(designs) for design in stage]
         self.units = units or resampling_units(last_first, rows_in_play(designs))
-        scale = describe_scale(target, trial.direction)
+        scale = describe_scale(target, trial.direction) if target else trial.outcome.scale
         self.cohort = Cohort(trial, self.units, self.patients, TotalOutcome.of(rewards), scale)
         self.notes = [f"Method: {METHODS[method]}"]
         if method != "plugin":
             self.notes.append(f"Propensities: {describe_propensities(trial, self.assignments)}")
+        self.notes += describe_follow_up(trial)
 
     @property
     def direction(self) -> int:
@@ -171,6 +174,20 @@ class Evaluation:
                         f"{cause}: {treatment.name!r} = {labels}. No patient like them followed "
                         "it, so its value is unknown."
                     )
+
+
+def _settle_method(trial: Trial, method: str | None) -> str:
+    """Kaplan-Meier is the default for a time to an event, if censoring is alike within an arm."""
+    is_alike = trial.censoring is not None and not trial.censoring.depends_on
+    if method is None:
+        return "aipw" if trial.censoring is None else "kaplan_meier" if is_alike else "ipw"
+    check_choice("method", method, METHODS)
+    if method == "kaplan_meier" and not is_alike:
+        raise ValueError(
+            "method='kaplan_meier' needs a Surv() outcome whose censoring depends only on the "
+            "first treatment. Leave method= out."
+        )
+    return method
 
 
 def rows_in_play(designs: Sequence[Sequence[StageDesign]]) -> Array:

@@ -90,8 +90,8 @@ class Quantile:
 Target = Threshold | Quantile | None
 
 
-def describe_scale(target: Target, direction: int) -> str:
+def describe_scale(target: Threshold | Quantile, direction: int) -> str:
     """What a value is."""
     if isinstance(target, Threshold):
         return f"Chance of an outcome {'above' if direction > 0 else 'below'} {target.y:g}"
-    return f"{target.tau:g}-quantile of the outcome" if target else "Mean outcome"
+    return f"{target.tau:g}-quantile of the outcome"

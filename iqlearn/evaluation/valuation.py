@@ -12,6 +12,7 @@ from iqlearn.evaluation.influence import ValueEstimate
 from iqlearn.evaluation.policy import Policy
 from iqlearn.evaluation.quantile import estimate_quantile
 from iqlearn.evaluation.setting import Evaluation
+from iqlearn.evaluation.survival import estimate_survival
 from iqlearn.evaluation.targets import Quantile, Threshold
 from iqlearn.evaluation.value import Value
 
@@ -25,6 +26,8 @@ def estimate_value(evaluation: Evaluation, policy: Policy) -> ValueEstimate:
         is_better = trial.direction * (trial.outcome.values - target.y) > 0
         cut = trial.outcome.cut(target.y, is_below=trial.direction > 0)
         return estimate_probability(evaluation, policy, is_better, cut, trial.direction)
+    if evaluation.method == "kaplan_meier":
+        return estimate_survival(evaluation, policy)
     return estimate_mean(evaluation, policy)
 
 

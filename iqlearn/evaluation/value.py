@@ -1,13 +1,14 @@
-"""The value of a regime, or the difference between two."""
+"""The value of a regime, or the difference or ratio between two."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import count
+from iqlearn.common import NotEstimableError, count
 from iqlearn.core.estimates import Estimates
 from iqlearn.core.weighted import effective_size
 from iqlearn.evaluation.influence import ValueEstimate, joint_error
@@ -23,6 +24,7 @@ class Value:
     """The mean outcome if every patient followed a regime.
 
     Subtracting two values on the same patients gives their difference, with a paired interval.
+    Dividing them gives their ratio, such as a risk ratio, whose interval is from the log scale.
 
     Notes
     -----
@@ -43,27 +45,28 @@ class Value:
     _cohort: Cohort
     _notes: Sequence[str]
     _seed: int
+    _is_ratio: bool = False
 
     @property
     def estimate(self) -> float:
         """The estimated value."""
-        return self._estimate.value
+        return float(np.exp(self._estimate.value)) if self._is_ratio else self._estimate.value
 
     @property
     def se(self) -> float:
-        """The standard error."""
-        return float(self._estimates.bse.item())
+        """The standard error. A ratio's is that of its logarithm, times the ratio."""
+        return float(self._estimates.bse.item()) * (self.estimate if self._is_ratio else 1)
 
     @property
     def pvalue(self) -> float:
-        """Two-sided, against zero."""
-        return float(self._estimates.pvalues.item() if self.se else self.estimate == 0)
+        """Two-sided, against zero; for a ratio, against one."""
+        return float(self._estimates.pvalues.item() if self.se else self._estimate.value == 0)
 
     @property
     def weights(self) -> "pd.Series[float]":
         """Each patient's inverse-probability weight: zero unless they followed the regime."""
         if self._estimate.weights is None:
-            raise AttributeError("A difference has no weights of its own.")
+            raise AttributeError("A difference or ratio has no weights of its own.")
         trial, patients = self._cohort.trial, self._cohort.patients
         weights = self._estimate.weights * trial.base_weights
         return pd.Series(weights[patients], index=trial.table.frame.index[patients])
@@ -86,6 +89,8 @@ class Value:
         lower, upper : float
         """
         lower, upper = map(float, self._estimates.conf_int(alpha).iloc[0])
+        if self._is_ratio:
+            return math.exp(lower), math.exp(min(upper, 700))
         if self._estimate.limits is not None:
             lower, upper = self._estimate.limits((upper - lower) / 2)
         support = self._estimate.support
@@ -120,15 +125,31 @@ class Value:
             )
         table = pd.DataFrame(row, index=[self._name])
         section = Section(self._cohort.scale, table, self._notes, below, {"p-value": "pvalue"})
-        return Summary("Difference in value" if is_difference else "Value of a regime", [section])
+        title = "Difference in value" if is_difference else "Value of a regime"
+        return Summary("Ratio of values" if self._is_ratio else title, [section])
 
     def __sub__(self, other: "Value") -> "Value":
         if not isinstance(other, Value):
             return NotImplemented
+        if self._is_ratio or other._is_ratio:
+            raise ValueError("Ratios cannot be subtracted. Subtract the values themselves.")
         cohort = self._cohort.paired_with(other._cohort)
         name = f"({self._name}) - ({other._name})"
         notes = list(dict.fromkeys([*self._notes, *other._notes]))
         return Value(name, self._estimate - other._estimate, cohort, notes, self._seed)
+
+    def __truediv__(self, other: "Value") -> "Value":
+        if not isinstance(other, Value):
+            return NotImplemented
+        is_value = self._estimate.weights is not None and other._estimate.weights is not None
+        if not is_value or min(self.estimate, other.estimate) <= 0:
+            raise NotEstimableError(
+                f"A ratio needs two regimes' values that are positive, not {self!r} and {other!r}. "
+                "Subtract them instead."
+            )
+        above, below = self._estimate.log(), other._estimate.log()
+        log_ratio = replace(self, _estimate=above) - replace(other, _estimate=below)
+        return replace(log_ratio, _name=f"({self._name}) / ({other._name})", _is_ratio=True)
 
     def __repr__(self) -> str:
         lower, upper = self.conf_int()

@@ -12,7 +12,7 @@ from iqlearn.core.equations import Derivative
 from iqlearn.core.jackknife import LEFT_OUT
 from iqlearn.core.row_weights import RowWeight
 from iqlearn.core.steps import Fits, Step
-from iqlearn.trial.censoring import Course
+from iqlearn.trial.courses import Course
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,11 @@ class Weighting:
         """(stages, B, n), under a jackknife. A row that is left out keeps its own."""
         is_left_out = fits.weights <= 2 * LEFT_OUT * self.fits.weights
         return np.where(is_left_out, self.fitted, self._products(fits))
+
+    def allocation(self, is_due: Array) -> Array:
+        """(stages, n): with a time to an event, the weight from when each treatment is due."""
+        factors = [course.allocation.value(self.fits)[0] for course in self.courses]
+        return np.asarray(np.cumprod(np.where(is_due, factors, 1), axis=0))
 
     def estimation_effect(self, parts: Array) -> Array:
         """(n,): each row's influence through the fitted probabilities, on a sum of ``parts``.

@@ -76,6 +76,13 @@ class Column:
         labels = as_categorical(self.values if self.exact is None else self.exact)
         return labels.rename_categories(bool) if self.kind == "boolean" else labels
 
+    def as_numbers(self) -> Array:
+        """(n, k). A gap is a level of its own, or the mean with an indicator beside it."""
+        if self.kind == "label":
+            return np.asarray(self.labels.codes[:, None] == np.unique(self.labels.codes), float)
+        centred = np.nan_to_num(self.values - np.nanmean(self.values)) if self.present.any() else 0
+        return np.column_stack(np.broadcast_arrays(centred, 1.0 * self.present))
+
 
 def read_column(name: Hashable, series: "pd.Series[Any]") -> Column:
     if is_nested(series):

@@ -16,6 +16,20 @@ def read_left_side(
     table: Table, outcome: Variable, functions: Mapping[str, Any]
 ) -> tuple[Array, Array]:
     """Its values, and the rows where they are present. They are zero in the rest."""
+    if outcome.is_survival:
+        raise ValueError(f"{outcome.label} can only be the outcome of a trial's last formula.")
+    values, present = read_numbers(table, outcome, functions)
+    if np.ptp(values[present]) == 0:
+        raise ValueError(
+            f"the outcome {outcome.label!r} is the same in all {count(present.sum())}."
+        )
+    return values, present
+
+
+def read_numbers(
+    table: Table, outcome: Variable, functions: Mapping[str, Any]
+) -> tuple[Array, Array]:
+    """The same for a part of an outcome, which may be constant."""
     present = complete([outcome], table, functions)
     rows = np.flatnonzero(present)
     if not len(rows):
@@ -32,8 +46,6 @@ def read_left_side(
     values = np.asarray(values, dtype=float)
     if values.size != len(rows):
         raise ValueError(f"the outcome {outcome.label!r} must be a single column.")
-    if np.ptp(values) == 0:
-        raise ValueError(f"the outcome {outcome.label!r} is the same in all {count(len(rows))}.")
     result = np.zeros(len(table))
     result[rows] = values.ravel()
     return result, present

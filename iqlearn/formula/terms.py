@@ -50,6 +50,10 @@ class Variable:
     def is_offset(self) -> bool:
         return isinstance(self.tree, Call) and self.tree.function == "offset"
 
+    @property
+    def is_survival(self) -> bool:
+        return isinstance(self.tree, Call) and self.tree.function == "Surv"
+
     @cached_property
     def declared_factors(self) -> frozenset[Hashable]:
         """The columns that stand only in ``factor()`` and its like."""
@@ -70,7 +74,19 @@ class Variable:
 
     def is_determined_by(self, columns: Collection[Hashable]) -> bool:
         """A change score shares its baseline with the covariates; only all its columns give it."""
+        if self.is_survival:
+            return any(part.is_determined_by(columns) for part in self.arguments.values())
         return set(self.columns) <= set(columns)
+
+    @property
+    def arguments(self) -> dict[int | str, "Variable"]:
+        """Of a call that only groups them, by position or keyword."""
+        assert isinstance(self.tree, Call)
+        nodes: dict[int | str, Node] = {**dict(enumerate(self.tree.arguments))}
+        nodes.update(self.tree.keywords)
+        called = [each.function for each in syntax.walk(self.tree) if isinstance(each, Call)]
+        functions = called if self.calls_users_code else ()
+        return {name: _variable(node, functions) for name, node in nodes.items()}
 
     def names_all(self, codes: Collection[Any]) -> bool:
         """Whether these values stand in it, signs aside."""
@@ -143,7 +159,7 @@ def parse_formula(
 ) -> Formula:
     """Parse ``text``. A dot stands for every column but the outcome's and ``not_in_dot``."""
     (left, right), names = split_sides(text), dict.fromkeys(columns)
-    outcome = parse_variable(left, names, functions) if left else None
+    outcome = _variable(_parse(left, names, functions), functions, is_left=True) if left else None
     excluded = {*not_in_dot, *(outcome.columns if outcome else ())}
     algebra = _Algebra(functions, [name for name in names if name not in excluded])
     expanded = algebra.expand(_parse(right or "1", names, functions), is_added=True)
@@ -235,7 +251,7 @@ def _operations(node: Node) -> Sequence[str]:
     return node.operators if isinstance(node, Chain) else ()
 
 
-def _variable(tree: Node, functions: Collection[str]) -> Variable:
+def _variable(tree: Node, functions: Collection[str], *, is_left: bool = False) -> Variable:
     if isinstance(tree, ColumnName):
         return bare(tree.name)
     label, columns, calls_users_code = syntax.label(tree), [], False
@@ -246,6 +262,9 @@ def _variable(tree: Node, functions: Collection[str]) -> Variable:
             raise ValueError(f"a dot stands for terms, so it has no meaning in {label}.")
         elif isinstance(node, Call) and syntax.is_users(node.function, functions):
             calls_users_code = True
+        elif isinstance(node, Call) and node.function == "Surv":
+            if not is_left or node is not tree:
+                raise ValueError("Surv() must stand alone on the left of the last formula.")
         elif isinstance(node, Call):
             if not any(node.function in each for each in (FUNCTIONS, SUMMARIES, TRANSFORMS)):
                 raise ValueError(unknown_function(node.function))

@@ -16,6 +16,7 @@ import numpy as np
 
 from iqlearn.common import Array
 from iqlearn.core.error_models import Resamples, resample_quantile
+from iqlearn.core.families import GAUSSIAN
 from iqlearn.core.sandwich import coefficient_covariance
 from iqlearn.core.steps import Fits
 from iqlearn.regimes.estimands import Estimand
@@ -44,6 +45,11 @@ class AdaptiveBounds:
         maxima, fits, cov_type = estimand.nonregularity.maxima, estimand.fits, estimand.cov_type
         is_pair = len(maxima) == 1 and len(maxima[0].step.sample.features.coding) == 2
         covariance = coefficient_covariance(maxima[0].step, fits, cov_type) if is_pair else None
+        if estimand.steps[0].link != GAUSSIAN or estimand.steps[0].sample.weight:
+            raise ValueError(
+                "method='aci' is for least squares, without a link or censoring. Use the default, "
+                "'m_out_of_n'."
+            )
         if covariance is None:
             raise ValueError(
                 "method='aci' is for Q-learning's last stage but one, with two treatments at the "

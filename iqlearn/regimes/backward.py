@@ -11,10 +11,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from iqlearn.common import Array, count, naming
+from iqlearn.core.families import Family
 from iqlearn.core.features import Sample
 from iqlearn.core.glm import GLMStep
+from iqlearn.core.regression_steps import RegressionStep
 from iqlearn.core.responses import Response
-from iqlearn.core.steps import Fits, RegressionStep
+from iqlearn.core.steps import Fits
 from iqlearn.formula.terms import Variable
 from iqlearn.regimes.best import Best
 from iqlearn.trial.interim_gaps import fill_gaps
@@ -94,12 +96,20 @@ def backward_steps(
             later = carried
             continue
         support = sole_support([each.reward for each in plans[stage:]])
-        step = GLMStep(plan.design.sample, _imputed(carried, plan.imputations), support=support)
+        outcome = plan.design.trial.outcome
+        response = _imputed(carried, plan.imputations, outcome.family)
+        # A count that is observed weighs as much as its exposure; rates carried back weigh alike.
+        exposure = 1.0 if response.parts else outcome.exposure
+        step = GLMStep(plan.design.sample, response, outcome.family, support, exposure)
         steps.insert(0, step)
         later = Response.of(Best(step, direction)) if arms is None else step.prediction(arms[stage])
         earlier = [each.design.sample for each in plans[:stage] if each.design]
         if earlier and step.sample.features.filled is not None:
-            later += filling_error(later - step.prediction(step.sample.arms), step, earlier[-1])
+            gain, weights = (
+                later - step.prediction(step.sample.arms),
+                plan.design.trial.base_weights,
+            )
+            later += filling_error(gain, step, earlier[-1], weights)
         if regret:
             later += carried_residual(step, earlier, plan.have_response)
         later += own_residual(step, plan.have_response)
@@ -109,14 +119,19 @@ def backward_steps(
 
 
 def own_residual(step: GLMStep, have_response: Array) -> Response:
-    """For rows whose covariates were filled in: it undoes the error of their main effect."""
+    """For rows whose covariates were filled in: it undoes the error of their main effect.
+
+    Under censoring, those who have a residual are not typical, so none is used.
+    """
     filled = step.sample.features.filled
-    if filled is None:
+    if filled is None or step.sample.weight:
         return Response()
     return (step.response - step.prediction(step.sample.arms)).times(filled & have_response)
 
 
-def filling_error(response: Response, later: RegressionStep, earlier: Sample) -> Response:
+def filling_error(
+    response: Response, later: RegressionStep, earlier: Sample, weights: Array
+) -> Response:
     """A resample keeps the values that were filled in, and so would miss the error of the match.
 
     In a ``response`` made of the ``later`` contrast, they err about as the complete rows'
@@ -126,9 +141,10 @@ def filling_error(response: Response, later: RegressionStep, earlier: Sample) ->
     features = later.sample.features
     if features.filled_contrast is None or not features.filled_contrast.any():
         return Response()
-    complete = earlier.on(earlier.features, earlier.used & features.observed().covered)
-    weights = np.broadcast_to(earlier.solver.weights, (1, len(earlier.used)))
-    values = response.value(Fits(weights))[0]
+    complete = earlier.on(
+        replace(earlier.features, offset=None), earlier.used & features.observed().covered
+    )
+    values = response.value(Fits(weights[None]))[0]
     error = GLMStep(complete, Response(values - complete.solver.project(values)))
     return error.prediction(earlier.arms).times(features.filled_contrast)
 
@@ -137,24 +153,27 @@ def carried_residual(step: GLMStep, earlier: Sequence[Sample], have_response: Ar
     """The residual, which holds the effects of any ``earlier`` terms that the step omits.
 
     A patient who has a prediction but no response would dilute those effects with a zero, and so
-    takes the regression of the residuals on the step's main terms and the earlier ones.
+    takes the regression of the residuals on the step's main terms and the earlier ones. Under
+    censoring everybody takes that, as those who have a residual are not typical.
     """
     sample, features, residual = step.sample, step.sample.features, step.residual()
     lost = features.covered & ~sample.used
     if features.filled is not None:
         lost &= ~(features.filled & have_response)
-    if not lost.any():
+    if not lost.any() and not sample.weight:
         return residual
     history = np.hstack([features.main, *(each.as_treated() for each in earlier)])
     terms = replace(features, main=history, contrast=history[:, :0], offset=None)
     expected = GLMStep(sample.on(terms, sample.used), residual)
+    if sample.weight:
+        return expected.prediction(sample.arms).times(features.covered)
     return residual + expected.prediction(sample.arms).times(lost)
 
 
-def _imputed(response: Response, imputations: Sequence[Imputation]) -> Response:
+def _imputed(response: Response, imputations: Sequence[Imputation], family: Family) -> Response:
     """Each from their own group: leaving them out would tilt the mix of the groups."""
     for imputation in imputations:
-        predicted = GLMStep(imputation.sample, response).prediction(imputation.sample.arms)
+        predicted = GLMStep(imputation.sample, response, family).prediction(imputation.sample.arms)
         response = response.times(~imputation.rows) + predicted.times(imputation.rows)
     return response
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from iqlearn.common import Array
 from iqlearn.core.equations import Derivative
+from iqlearn.core.families import GAUSSIAN
 from iqlearn.core.responses import Part
 from iqlearn.core.steps import Fits
 
@@ -25,7 +26,10 @@ class Best(Part):
         return np.asarray(signed)
 
     def value(self, fits: Fits) -> Array:
-        return np.asarray(self.direction * self.signed_q_values(fits).max(axis=0))
+        best = self.direction * self.signed_q_values(fits).max(axis=0)
+        # A row that lacks a term has η = 0, and must add nothing.
+        is_zero = self.step.link == GAUSSIAN
+        return np.asarray(best if is_zero else best * self.step.sample.features.covered)
 
     def derivative(self, fits: Fits) -> Derivative | None:
         """That of the best treatment's Q-value. It fails at a tie, which is the non-regularity."""

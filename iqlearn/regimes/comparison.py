@@ -9,6 +9,8 @@ import pandas as pd
 
 from iqlearn.common import Array, Seed, check_alpha, fixed_seed
 from iqlearn.core.bootstrap import Units
+from iqlearn.core.features import Sample
+from iqlearn.core.steps import Fits
 from iqlearn.evaluation.cross_fitting import FOLDS, assign_folds, cross_fitted_policy, fit_folds
 from iqlearn.evaluation.setting import rows_in_play
 from iqlearn.evaluation.valuation import as_value, estimate_value
@@ -120,7 +122,7 @@ def compare(
     units = resampling_units(designs, in_play)
     losses, values = {}, {}
     for name, fit in named.items():
-        evaluation = evaluation_of(fit, "aipw", propensity, units)
+        evaluation = evaluation_of(fit, None, propensity, units)
         policy = cross_fitted_policy(evaluation, fit, folds, None, seed)
         losses[name] = _held_out_losses(
             fit, units, next(assign_folds(fit.trial, units, folds, seed))
@@ -159,12 +161,21 @@ def _held_out_losses(fit: FittedRegime, units: Units, folds: Array) -> dict[str,
             if component.has_coefficients:
                 step = component.step
                 errors = fits[step].response[0] - step.as_treated(fits)[0]
-                found[component.design.title] = np.where(step.sample.used, errors**2, np.nan)
+                losses_of_rows = errors**2 * _censoring_weights(step.sample, fit.fits)
+                found[component.design.title] = np.where(step.sample.used, losses_of_rows, np.nan)
         if (score := fit.model.log_score(fits, rows)) is not None:
             found[LOG_SCORE] = score
         for title, values in found.items():
             losses.setdefault(title, np.full(len(rows), np.nan))[rows] = values[rows]
     return losses
+
+
+def _censoring_weights(sample: Sample, fits: Fits) -> Array | float:
+    """With a mean of 1."""
+    if sample.weight is None:
+        return 1.0
+    weights = sample.weight.value(fits)[0]
+    return np.asarray(weights / np.average(weights, weights=fits.weights[0] * sample.used))
 
 
 def _loss_table(losses: Mapping[Any, Mapping[str, Array]], weights: Array) -> pd.DataFrame:
@@ -182,7 +193,10 @@ def _loss_table(losses: Mapping[Any, Mapping[str, Array]], weights: Array) -> pd
 
 
 def _caveats(fits: Sequence[FittedRegime]) -> list[str]:
-    responses = {(frozenset(fit.components[0].design.names), fit.carries_residuals) for fit in fits}
+    responses = {
+        (frozenset(fit.components[0].design.names), fit.carries_residuals, fit.trial.outcome.family)
+        for fit in fits
+    }
     if len(responses) > 1:
         return ["The last stages differ, so the other losses are for different responses."]
     if any(component.scale == "log variance" for fit in fits for component in fit.components):

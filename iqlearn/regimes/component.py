@@ -12,7 +12,8 @@ from iqlearn.core.bootstrap import Units
 from iqlearn.core.error_models import JointErrorModel
 from iqlearn.core.estimates import Estimates
 from iqlearn.core.least_squares import is_exact_fit
-from iqlearn.core.steps import Fits, RegressionStep
+from iqlearn.core.regression_steps import RegressionStep
+from iqlearn.core.steps import Fits
 from iqlearn.evaluation.q_functions import Key
 from iqlearn.regimes.estimands import Coefficients
 from iqlearn.regimes.intervals import IntervalOptions, Resampling
@@ -95,7 +96,7 @@ class Component:
         return "HC2" if is_replaced else given
 
     @property
-    def is_least_squares(self) -> bool:
+    def is_parametric_mean(self) -> bool:
         return self.scale == "outcome" and self.regressor is None
 
     @property

@@ -10,11 +10,14 @@ from iqlearn.common import Array
 from iqlearn.core.coreset import Coreset
 from iqlearn.core.distributions import probability_limits
 from iqlearn.core.error_models import ErrorModel, JointErrorModel, StandardErrors
+from iqlearn.core.regression_steps import RegressionStep
 from iqlearn.core.sandwich import PIECE, coefficient_covariance, small_sample_error
-from iqlearn.core.steps import Fits, RegressionStep
+from iqlearn.core.steps import Fits
 from iqlearn.core.support import Support
 from iqlearn.evaluation.q_functions import QFunction, Terms, take
 from iqlearn.regimes.nonregular import Nonregularity
+
+_ANGLES = 48
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,14 @@ class Estimand(ABC):
     def intervals(self, error: ErrorModel, alpha: float) -> tuple[Array, Array, Array]:
         """The estimate, and its lower and upper limits."""
         estimate = self.estimate()
-        return estimate, *error.limits(estimate, alpha)
+        return self.reported(estimate, *self.limits(estimate, error, alpha))
+
+    def limits(self, estimate: Array, error: ErrorModel, alpha: float) -> tuple[Array, Array]:
+        return error.limits(estimate, alpha)
+
+    def reported(self, estimate: Array, lower: Array, upper: Array) -> tuple[Array, Array, Array]:
+        """From the scale on which errors are found, to that of the results."""
+        return estimate, lower, upper
 
     def split(self, patients: int) -> Iterator["Estimand"]:
         """The same estimand, in pieces for at most so many patients."""
@@ -117,12 +127,16 @@ class QContrasts(Estimand):
         return len(next(iter(self.terms.values())).covered), len(self.contrasts)
 
     def evaluate(self, fits: Fits) -> Array:
-        values = self.q_function.predictor(fits).q_values(self.terms)
+        values = self.q_function.link.link(self.q_function.predictor(fits).q_values(self.terms))
         combined = self.contrasts @ values.reshape(len(values), -1)
         return combined.reshape(len(combined), *values.shape[1:]).transpose(1, 2, 0)
 
     def on(self, coreset: Coreset) -> "QContrasts":
         return replace(self, fits=coreset.fits, q_function=coreset.restrict(self.q_function))
+
+    def of_interest(self, errors: Array) -> Array:
+        """Of the ``errors`` of its contrasts, those that a band must hold."""
+        return errors
 
     def no_effect_share(self, fits: Fits) -> float:
         share = super().no_effect_share(fits)
@@ -130,16 +144,16 @@ class QContrasts(Estimand):
             share * self.q_function.uncancelled_share(fits) if share and self.is_effect else share
         )
 
-    def intervals(self, error: ErrorModel, alpha: float) -> tuple[Array, Array, Array]:
-        estimate, lower, upper = super().intervals(error, alpha)
+    def limits(self, estimate: Array, error: ErrorModel, alpha: float) -> tuple[Array, Array]:
+        lower, upper = error.limits(estimate, alpha)
         if self.is_probability and np.allclose(estimate - lower, upper - estimate):
             size = self.steps[0].sample.used.sum()
             lower, upper = probability_limits(
                 estimate, upper - estimate, size, alpha, self.is_effect
             )
-        return self.confined(estimate, lower, upper)
+        return lower, upper
 
-    def confined(self, estimate: Array, lower: Array, upper: Array) -> tuple[Array, Array, Array]:
+    def reported(self, estimate: Array, lower: Array, upper: Array) -> tuple[Array, Array, Array]:
         if self.bounds is None:
             return estimate, lower, upper
         bounds = self.bounds - self.bounds if self.is_effect else self.bounds
@@ -157,3 +171,43 @@ class QContrasts(Estimand):
     def split(self, patients: int) -> Iterator["QContrasts"]:
         for start in range(0, max(self.shape[0], 1), patients):
             yield replace(self, terms=take(self.terms, slice(start, start + patients)))
+
+
+@dataclass(frozen=True)
+class LinkedContrasts(QContrasts):
+    """Q-values and effects under a link, on whose scale η errors are nearly symmetric.
+
+    A Q-value's limits are those of its η. For an effect, the ``contrasts`` are each treatment's η
+    and then the differences. The limits of η₀, η₁ and η₁ − η₀ fix an ellipse, and the effect's are
+    the least and greatest of μ(η₁) − μ(η₀) on it. They hold zero just when those of η₁ − η₀ do.
+    """
+
+    @classmethod
+    def of(cls, plain: QContrasts) -> "LinkedContrasts":
+        arms = np.eye(plain.contrasts.shape[1])
+        contrasts = np.vstack([arms, plain.contrasts]) if plain.is_effect else plain.contrasts
+        return cls(**{**vars(plain), "contrasts": contrasts})
+
+    def of_interest(self, errors: Array) -> Array:
+        return errors[..., self.contrasts.shape[1] :] if self.is_effect else errors
+
+    def reported(self, estimate: Array, lower: Array, upper: Array) -> tuple[Array, Array, Array]:
+        mean = self.q_function.link.mean
+        if not self.is_effect:
+            return mean(estimate), mean(lower), mean(upper)
+        differences = slice(self.contrasts.shape[1], None)
+        first, second = (
+            find(self.contrasts[differences], axis=1) for find in (np.argmin, np.argmax)
+        )
+        centre, margin = (upper + lower) / 2, (upper - lower) / 2
+        own, other, between = margin[:, first], margin[:, second], margin[:, differences]
+        # The correlation of η₀ with η₁ − η₀, by the law of cosines.
+        cosine = (other**2 - own**2 - between**2) / np.maximum(2 * own * between, 1e-300)
+        phase = np.arccos(np.clip(cosine, -1, 1))
+        middle = (centre[:, first] + centre[:, second] - centre[:, differences]) / 2
+        least, greatest = np.full((2, *between.shape), [[[np.inf]], [[-np.inf]]])
+        for angle in np.linspace(0, 2 * np.pi, _ANGLES, endpoint=False):
+            linear = middle + own * np.cos(angle + phase)
+            effect = mean(linear + centre[:, differences] + between * np.cos(angle)) - mean(linear)
+            least, greatest = np.minimum(least, effect), np.maximum(greatest, effect)
+        return mean(estimate[:, second]) - mean(estimate[:, first]), least, greatest

@@ -17,8 +17,8 @@ _MOST_JUDGED = 2_000
 def influence_table(fit: FittedRegime) -> pd.DataFrame:
     distances = {}
     for component in fit.components:
-        if component.is_least_squares and not component.is_exact:
-            solver, resid = component.step.sample.solver, component.step.residuals(component.fits)
+        if component.is_parametric_mean and not component.is_exact:
+            solver, resid = component.step.working_regression(component.fits)
             cooks = cooks_distance(solver, resid)
             distances[component.design.title] = np.where(solver.used, cooks, np.nan)
     used = np.flatnonzero(np.logical_or.reduce([each.step.sample.used for each in fit.components]))

@@ -150,11 +150,13 @@ def bands(
     if errors is None:
         resampled, _ = Resampling.plan(estimand, units(), options).run(estimand)
         errors = resampled.errors
-    estimate, lower, upper = estimand.intervals(error or resampled, options.alpha)
-    simultaneous = estimand.confined(
-        estimate, *simultaneous_band(lower, upper, errors, options.alpha)
-    )[1:]
-    return {"simultaneous": simultaneous, "pointwise": (lower, upper)}
+    estimate = estimand.estimate()
+    pointwise = estimand.limits(estimate, error or resampled, options.alpha)
+    simultaneous = simultaneous_band(*pointwise, estimand.of_interest(errors), options.alpha)
+    return {
+        "simultaneous": estimand.reported(estimate, *simultaneous)[1:],
+        "pointwise": estimand.reported(estimate, *pointwise)[1:],
+    }
 
 
 def _resample_size(estimand: Estimand, units: Units, share: float, xi: float) -> int:

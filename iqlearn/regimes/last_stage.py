@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array
+from iqlearn.core.families import GAUSSIAN
 from iqlearn.regimes.component import Component
 from iqlearn.regimes.covariates import axis_for, groups_for
 from iqlearn.regimes.regression_results import RegressionResults
@@ -17,7 +18,8 @@ class LastStageResults(RegressionResults):
     """The regression of the outcome, split into a main effect and a treatment contrast.
 
     With two treatments, Q = ``main_effect`` ± ``contrast``: the contrast is half of the second
-    level's advantage. With more, the main effect is the first level's Q-value.
+    level's advantage. With more, the main effect is the first level's Q-value. With a link, both
+    are on its scale.
     """
 
     @property
@@ -68,6 +70,8 @@ class LastStageResults(RegressionResults):
                 for position, label in enumerate(others)
                 for group, members in groups.items()
             }
+        if (family := self._component.step.link) != GAUSSIAN:
+            name += f", in {family.scale}"
         is_known = ~np.isnan(contrasts.ravel())
         groups = {label: members & is_known for label, members in groups.items()}
         axis = axis_for(table, x, np.tile(np.flatnonzero(rows), len(others)))

@@ -29,8 +29,10 @@ class Learner(TrialOptions, ABC, Generic[Formulas]):
         check_frame(self.data)
         check_choice("pseudo_outcome", self.pseudo_outcome, ("auto", "fitted", "regret"))
         check_choice("cov_type", self.cov_type, COV_TYPES)
-        if self.cov_type == "nonrobust" and not (self.weights is None and self.cluster is None):
-            raise ValueError("cov_type='nonrobust' ignores weights and clusters. Leave it out.")
+        if self.cov_type == "nonrobust" and (self.weights or self.cluster or self.horizon):
+            raise ValueError(
+                "cov_type='nonrobust' ignores weights, clusters and censoring. Leave it out."
+            )
 
     @abstractmethod
     def fit(self, *, cov_type: str | None = None) -> Any: ...

@@ -29,12 +29,13 @@ def check_table(fit: FittedRegime, alpha: float, seed: int | None) -> pd.DataFra
 
 
 def _checks(fit: FittedRegime, component: Component, seed: int | None) -> Iterator[Check]:
-    if component.is_least_squares and not component.is_exact:
+    if component.is_parametric_mean and not component.is_exact:
         yield _non_linearity(component)
         for earlier in reversed(fit.stages[: component.design.stage - 1]):
             if earlier.components:
                 yield _earlier_terms(component, earlier, fit.carries_residuals)
-        if component is fit.components[0]:
+        # Its test takes the noise to be normal.
+        if component is fit.components[0] and fit.trial.outcome.is_plain:
             yield _influence(component, fit)
     if seed is not None:
         yield from fit.model.own_checks(component, seed)
@@ -50,7 +51,8 @@ def _non_linearity(component: Component) -> Check:
 
     in_contrast = squares(features.contrast)
     by_code = [in_contrast * code[:, None] for code in features.coding[step.sample.arms].T]
-    added = np.hstack([squares(features.main), *by_code, squares(step.fitted(component.fits).T)])
+    linear = step.link.link(step.fitted(component.fits)).T
+    added = np.hstack([squares(features.main), *by_code, squares(linear)])
     test = omitted_terms(step, component.fits, added, used)
     advice = "Add interactions between the covariates, or use a flexible learner."
     if test and test.worst < len(names):

@@ -14,8 +14,9 @@ import numpy as np
 from iqlearn.common import Array
 from iqlearn.core.distributions import quadratic_form
 from iqlearn.core.features import Sample
+from iqlearn.core.regression_steps import RegressionStep
 from iqlearn.core.sandwich import coefficient_covariance
-from iqlearn.core.steps import Fits, RegressionStep
+from iqlearn.core.steps import Fits
 from iqlearn.regimes.best import Best
 
 # The published cut-off for Q-learning: χ² with one degree of freedom, at 0.1%.
@@ -69,20 +70,24 @@ class NearTie:
     def no_effect_share(self, fits: Fits, data: Fits, cov_type: str) -> float:
         step, signed = self.best.step, self.best.signed_q_values(fits)[:, 0]
         second, first = top = np.argsort(signed, axis=0)[-2:]
-        difference = np.diff(np.take_along_axis(signed, top, axis=0), axis=0)[0]
+        two_best = np.take_along_axis(signed, top, axis=0)
+        linked = np.where(
+            np.isinf(two_best), two_best, step.link.link(self.best.direction * two_best)
+        )
+        difference = linked[1] - linked[0]
         bound = self.cutoff * difference_variance(step, data, cov_type, first, second)
-        return share_within(difference**2, bound, fits.weights[0] * step.sample.used)
+        return share_within(difference**2, bound, step.sample.weights(fits)[0] * step.sample.used)
 
 
 def difference_variance(
     step: RegressionStep, fits: Fits, cov_type: str, one: Array | int, other: Array | int
 ) -> Array:
-    """For each row, that of the fitted difference between two of its Q-values.
+    """For each row, that of the fitted difference between two of its Q-values, after any link.
 
     Where a step has no derivatives it is infinite: no effect is then clear, and m is at its least.
     """
     features, covariance = step.sample.features, coefficient_covariance(step, fits, cov_type)
-    of_one, of_other = (step.gradient(fits, features, arms) for arms in (one, other))
+    of_one, of_other = (step.link_gradient(fits, features, arms) for arms in (one, other))
     if covariance is None or of_one is None or of_other is None:
         return np.full(len(features.covered), np.inf)
     return quadratic_form((of_one - of_other) @ covariance.gradient, covariance.base)

@@ -14,8 +14,9 @@ from iqlearn.common import CLEAR, Array, quote
 from iqlearn.core.association import association_pvalue
 from iqlearn.core.groups import crossed
 from iqlearn.core.least_squares import LeastSquares, is_exact_fit
+from iqlearn.core.regression_steps import RegressionStep
 from iqlearn.core.score_tests import Test, omitted_terms, omitted_terms_in_few_clusters
-from iqlearn.core.steps import Fits, RegressionStep
+from iqlearn.core.steps import Fits
 from iqlearn.formula.terms import term_label
 from iqlearn.trial.stage_design import StageDesign
 

@@ -24,13 +24,13 @@ from iqlearn.regimes.omission import Omission, find_omission
 from iqlearn.regimes.regime_results import RegimeResults
 from iqlearn.regimes.regression_results import RegressionResults
 from iqlearn.regimes.stage import Stage
-from iqlearn.trial.outcome import binary_bounds
+from iqlearn.trial.outcome import q_bounds
 from iqlearn.trial.trial import Trial, read_trial, treatment_names
 
 
 @dataclass(frozen=True, eq=False)
 class QLearning(Learner[Sequence[str]]):
-    """Q-learning with a linear model at each stage.
+    """Q-learning with a linear, logistic or Poisson model at each stage.
 
     Parameters
     ----------
@@ -41,6 +41,8 @@ class QLearning(Learner[Sequence[str]]):
         One row for each patient. It is never changed.
     treatments : sequence of str
         The treatment column of each stage.
+    family, horizon, stage_times
+        As in :class:`IQLearning`. Every stage has the family's link, by quasi-likelihood.
     maximize, eligible, feasible, missing, weights, cluster, pseudo_outcome, functions, cov_type
         As in :class:`IQLearning`.
 
@@ -89,7 +91,7 @@ class QLearning(Learner[Sequence[str]]):
         """
         formulas = _as_list(self.formula)
         learner = replace(self, formula=formulas, cov_type=cov_type or self.cov_type)
-        trial = read_trial(Table(self.data), formulas[-1], learner)
+        trial = read_trial(Table(self.data), formulas, learner)
         return QLearningResults(learn_backwards(learner, trial, formulas))
 
     def _fill_dots(self, changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -154,7 +156,7 @@ def _stages(
         component = Component(Q, plan.design, step, fits, options, component, kinks, method)
         q_function = RegressionQFunction(step)
         stage = Stage(trial, number, plan.reward, fits, [component], q_function, kinks)
-        bounds = binary_bounds([each.reward for each in model.plans[number - 1 :]])
+        bounds = q_bounds([each.reward for each in model.plans[number - 1 :]])
         stages.insert(0, replace(stage, bounds=bounds))
         maxima = [*maxima, Best(step, trial.direction)]
     return tuple(stages)

@@ -188,7 +188,7 @@ class RegimeResults:
         self,
         regime: Any = None,
         *,
-        method: str = "aipw",
+        method: str | None = None,
         propensity: Any = None,
         cross_fit: bool = True,
         folds: int = FOLDS,
@@ -203,10 +203,11 @@ class RegimeResults:
             For each stage, a label or a function that takes the data known by then and returns
             labels. It must have been chosen without looking at the outcomes. ``None`` is the
             learned regime.
-        method : {"aipw", "ipw", "plugin"}
-            The augmented estimate is consistent if either the propensities or the Q-functions are
-            right. ``"ipw"`` needs the first, and ``"plugin"`` the second. A learned regime has
-            no cross-fitted plug-in value.
+        method : {"aipw", "ipw", "plugin", "kaplan_meier"}, optional
+            The default, the augmented estimate, is consistent if either the propensities or the
+            Q-functions are right. ``"ipw"`` needs the first, and ``"plugin"`` the second. A learned
+            regime has no cross-fitted plug-in value. For a ``Surv`` outcome the default is
+            ``"kaplan_meier"``, or ``"ipw"`` if censoring depends on more than the first treatment.
         propensity : number or mapping, optional
             For each treatment: its labels' probabilities, a formula, or a column that holds the
             probability of the treatment received. A number means equal allocation. By default,
@@ -239,7 +240,7 @@ class RegimeResults:
         self,
         *,
         by: Mapping[str, str] | None = None,
-        method: str = "aipw",
+        method: str | None = None,
         propensity: Any = None,
         alpha: float = 0.05,
         rng: Seed = 0,

@@ -18,7 +18,7 @@ from iqlearn.regimes.fitted import FittedRegime
 
 
 def evaluation_of(
-    fit: FittedRegime, method: str, propensity: Any, units: Units | None = None
+    fit: FittedRegime, method: str | None, propensity: Any, units: Units | None = None
 ) -> Evaluation:
     return Evaluation(fit.trial, fit.designs, fit.rewards, method, propensity, fit.target, units)
 

@@ -8,6 +8,9 @@ import pandas as pd
 
 from iqlearn.common import Seed, check_choice, count
 from iqlearn.core.error_models import Resamples
+from iqlearn.core.families import GAUSSIAN
+from iqlearn.core.glm import GLMFit, GLMStep
+from iqlearn.core.quantile_residuals import comparable_residuals
 from iqlearn.core.steps import is_batched
 from iqlearn.formula.rows import describe_rows
 from iqlearn.regimes.component import Component
@@ -52,10 +55,13 @@ def coding_note(treatments: Sequence[Decision]) -> str:
 
 
 def residual_panels(component: Component) -> Residuals:
-    step, fits, solver = component.step, component.fits, component.design.sample.solver
-    fitted, resid = step.fitted(fits)[0, solver.used], step.residuals(fits)[solver.used]
-    leverage, is_log_square = solver.leverage[solver.used], component.scale == "log variance"
-    return Residuals(component.design.title, fitted, resid, leverage, solver.rank, is_log_square)
+    step, fits, used = component.step, component.fits, component.design.sample.used
+    title, (solver, resid) = component.design.title, step.working_regression(fits)
+    if isinstance(step, GLMStep) and step.family != GAUSSIAN:
+        kind, resid = comparable_residuals(step, fits)
+        title = f"{title}: {kind} residuals"
+    fitted, is_log_square = step.fitted(fits)[0, used], component.scale == "log variance"
+    return Residuals(title, fitted, resid[used], solver.leverage[used], solver.rank, is_log_square)
 
 
 def _coefficients(component: Component, options: IntervalOptions) -> tuple[pd.DataFrame, str]:
@@ -76,6 +82,8 @@ def _coefficients(component: Component, options: IntervalOptions) -> tuple[pd.Da
     kind = kinds.get(cov_type, f"are robust ({cov_type})")
     if component.step.inputs:
         kind = "carry the uncertainty of the later stages"
+    if component.design.sample.weight:
+        kind += ", with the censoring weights taken as known"
     if component.design.sample.clusters is not None:
         kind += ", by cluster"
     caveat = "" if is_smooth else " They can be too narrow if some patients have no later effect."
@@ -108,6 +116,14 @@ def _with_scale(component: Component, note: str) -> str:
         if np.abs(probabilities - 0.5).max() > 0.5 - 1e-6:
             note += " Some chances are 0 or 1: predictions hold, but those log odds are infinite."
         return f"Log odds. {note}"
+    fit, family = component.fits[component.step], component.design.trial.outcome.family
+    if isinstance(fit, GLMFit) and fit.is_corrected[0]:
+        note = (
+            "The data are separated, so maximum likelihood has no finite fit. This is Firth's, "
+            f"which adds half an event for each coefficient. {note}"
+        )
+    if component.scale == "outcome" and family != GAUSSIAN:
+        return f"{family.scale.capitalize()}. {note}"
     if component.scale == "log variance":
         values = component.estimates.values
         constant = f": the constant SD is {np.exp(values[0] / 2):.4g}" if len(values) == 1 else ""

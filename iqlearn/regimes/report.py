@@ -37,7 +37,7 @@ def build_report(fit: FittedRegime, title: str, propensity: Any, alpha: float, r
     page.heading("How well do the strategies do?")
     page.text("A strategy's value is the result to expect if every patient followed it.")
     try:
-        evaluation = evaluation_of(fit, "aipw", propensity)
+        evaluation = evaluation_of(fit, None, propensity)
         learned = regime_value(fit, evaluation, None, CrossFitting(), fixed_seed(rng))
         embedded = embedded_values(fit, evaluation, {}, alpha, fixed_seed(rng))
     except NotEstimableError as error:
@@ -48,6 +48,8 @@ def build_report(fit: FittedRegime, title: str, propensity: Any, alpha: float, r
         page.summary(learned.summary(alpha))
         page.figure(embedded.plot(), "The fixed strategies that are built into the trial's design.")
         page.summary(embedded.summary())
+        if fit.trial.censoring:
+            page.figure(embedded.plot_survival(), "Survival under each fixed strategy.")
 
     page.heading("For the statistician")
     page.summary(_statistical_summary(fit, alpha, rng))

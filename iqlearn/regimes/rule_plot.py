@@ -66,7 +66,8 @@ def _curves(
         for name, band in bands(estimand, lambda: stage.units, options).items():
             ends = [profile.spread(end, contrasts) for end in band]
             limits[f"{100 * (1 - options.alpha):g}% {name}"] = ends
-    estimate = profile.spread(estimand.estimate(), contrasts)
+    values = estimand.estimate()
+    estimate = profile.spread(estimand.reported(values, values, values)[0], contrasts)
     return [
         effect_plots.Curve(
             f"Reference patient: {labels[arm]}" if len(arms) > 2 else "Reference patient",

@@ -10,11 +10,12 @@ import pandas as pd
 
 from iqlearn.common import Array, Seed
 from iqlearn.core.bootstrap import Units
+from iqlearn.core.families import GAUSSIAN
 from iqlearn.core.steps import Fits
 from iqlearn.core.support import PROBABILITY, Support
 from iqlearn.evaluation.q_functions import QFunction, take
 from iqlearn.regimes.component import Component
-from iqlearn.regimes.estimands import QContrasts
+from iqlearn.regimes.estimands import LinkedContrasts, QContrasts
 from iqlearn.regimes.intervals import XI, IntervalOptions, Intervals, confidence_intervals
 from iqlearn.regimes.nonregular import Nonregularity
 from iqlearn.regimes.rule import Patients, Reader, Rule
@@ -30,7 +31,7 @@ class Stage:
 
     A stage at which nobody was eligible has neither. With a threshold or quantile target it also
     has one for the ``probability``, which may depend on ``other_components`` too. The
-    means have ``bounds`` if the outcome takes only two values.
+    means have ``bounds`` if a linear model could leave the outcome's range.
     """
 
     trial: Trial
@@ -116,6 +117,8 @@ class Stage:
         estimand = QContrasts(
             self.fits, cov_type, kinks, self.q_function, patients.terms, contrasts
         )
+        if self.q_function.link != GAUSSIAN:
+            return LinkedContrasts.of(estimand)
         return replace(estimand, bounds=self.rule.bounds, is_probability=bool(self.probability))
 
     def intervals(

@@ -7,11 +7,13 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import count, quote
+from iqlearn.core.families import GAUSSIAN
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.regression_tables import residual_panels
 from iqlearn.reporting import diagnostics
 from iqlearn.reporting.canvas import Figure
 from iqlearn.reporting.summary import Formats, Section, Summary
+from iqlearn.trial.flow import describe_follow_up
 from iqlearn.trial.outcome import TotalOutcome
 
 
@@ -37,6 +39,9 @@ def describe_regime(fit: FittedRegime) -> list[str]:
     options, treatments = fit.trial.options, fit.trial.treatments
     better = "larger" if options.maximize else "smaller"
     lines = [f"Outcome: {TotalOutcome.of(fit.rewards).label} ({better} is better)"]
+    if (family := fit.trial.outcome.family) != GAUSSIAN:
+        lines.append(f"Models are for the {family.scale}; Q-values are on the outcome's scale")
+    lines += describe_follow_up(fit.trial)
     lines += [line for treatment in treatments for line in treatment.describe()]
     lines += [f"Nobody was eligible for {each.name}" for each in treatments if not each.labels]
     named = {"Sampling weights": options.weights, "Clusters": options.cluster}

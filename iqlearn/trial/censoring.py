@@ -1,158 +1,147 @@
-"""Who stayed observed through each stage, and the weights that stand in for those who did not."""
+"""Each stage's weights for censoring (Goldberg and Kosorok, Annals of Statistics 40, 2012).
+
+A patient's spell in a stage runs from its treatment to the next decision, the event or the horizon.
+Censoring is modelled within each path of treatments, and on the models' columns if they predict it.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from decimal import ROUND_DOWN, Context
 
 import numpy as np
 
-from iqlearn.common import SUGGESTIVE, Array, NotEstimableError
+from iqlearn.common import SUGGESTIVE, Array
 from iqlearn.core.association import association_pvalue
-from iqlearn.core.features import Features
-from iqlearn.core.groups import crossed
+from iqlearn.core.censoring_weights import CensoringStep, CensoringWeight, Spells
+from iqlearn.core.groups import crossed, indicators, patterns
+from iqlearn.core.kaplan_meier import KaplanMeier
 from iqlearn.core.least_squares import LeastSquares
-from iqlearn.core.probabilities import InverseProbability, LogitStep, SharesStep
-from iqlearn.core.row_weights import KnownWeight, RowWeight, WeightProduct
-from iqlearn.trial.outcome import Outcome
-from iqlearn.trial.propensity_models import Assignment
-from iqlearn.trial.trial import Trial
+from iqlearn.core.steps import Fits
+from iqlearn.trial.eligibility import Treatment
+from iqlearn.trial.follow_up import FollowUp
+
+# Follow-up is too thin when the patients who are left must each stand for more than this share of
+# their group, and they are fewer than this.
+_LARGEST_SHARE, _FEWEST = 0.05, 5
 
 
 @dataclass(frozen=True)
-class Course:
-    """One stage as the weights see it. Rows ``is_at_risk`` if eligible, with the stage's terms.
+class Censoring:
+    """By stage: the ``starts`` (stages, n) of those due its treatment, else +∞; and its weights.
 
-    ``weight`` is 1 / P(the treatment received, and staying observed), or zero for those then lost.
-    ``entry`` comes before the stage's Q-value: it is zero for those whose missing covariates are
-    needed after all, and 1 / P(having them) for the others.
+    ``depends_on`` is what the data show censoring to depend on, besides the first treatment.
     """
 
-    arms: Array
-    is_at_risk: Array
-    weight: RowWeight
-    entry: RowWeight
+    starts: Array
+    weights: Sequence[CensoringWeight]
+    depends_on: Sequence[str]
 
 
-def trace_courses(
-    trial: Trial,
-    features: Sequence[Features | None],
-    rewards: Sequence[Outcome | None],
-    assignments: Sequence[Assignment],
-    is_unknown: Array,
-    gap_values: Sequence[Array | None],
-) -> list[Course]:
-    """A policy's arms are ``is_unknown`` in some (stages, n) cells.
-
-    ``gap_values`` are each stage's columns that were filled in.
-    """
-    weights, courses = trial.base_weights, []
-    # Those who were lost for a gap are in no later stage's models, or they would be weighted twice.
-    is_retained = np.ones(len(weights), dtype=bool)
-    for stage, (at_risk, stays) in enumerate(_risk_sets(trial, features, rewards), start=1):
-        terms, arms = features[stage - 1], trial.treatment(stage).arms
-        if terms is None:
-            courses.append(Course(arms, at_risk, WeightProduct([]), WeightProduct([])))
-            continue
-        assignment, entered = assignments[stage - 1], at_risk & is_retained
-        complete = entered & terms.observed().covered
-        has_propensity = (arms < 0) | ~np.isnan(assignment.propensities[np.arange(len(arms)), arms])
-        if unknown := np.count_nonzero(complete & ~has_propensity):
-            name = trial.treatment(stage).name
-            raise NotEstimableError(
-                f"The propensity of {name!r} is missing for {unknown:,} patients."
-            )
-        known = entered & has_propensity & ~is_unknown[stage - 1]
-        if _loss_depends_on(gap_values[stage - 1], (arms >= 0) & stays, complete, weights):
-            known = complete
-        treated = known & (arms >= 0)
-        factors: list[RowWeight] = [KnownWeight(treated & stays), assignment.weight]
-        entry: list[RowWeight] = []
-        if not (treated & stays)[entered].all():
-            before, after = _loss_designs(trial, features[: stage - 1], terms)
-            entry = [KnownWeight(known), _inverse_staying(before, entered, known, weights)]
-            factors.append(_inverse_staying(before[1:], known, treated, weights))
-            factors += _after_treatment(trial, stage, after, treated, stays)
-        courses.append(Course(arms, at_risk, WeightProduct(factors), WeightProduct(entry)))
-        is_retained &= known | ~at_risk
-    return courses
-
-
-def _risk_sets(
-    trial: Trial, features: Sequence[Features | None], rewards: Sequence[Outcome | None]
-) -> list[tuple[Array, Array]]:
-    """Who is at risk at each stage, and who stays: has its reward, and reaches what follows."""
-    found: list[tuple[Array, Array]] = []
-    has_future = np.ones(len(trial.table), dtype=bool)
-    for stage in range(len(features), 0, -1):
-        terms, reward, arms = features[stage - 1], rewards[stage - 1], trial.treatment(stage).arms
-        stays = has_future & reward.present if reward else has_future
-        at_risk = np.zeros(len(arms), dtype=bool)
+def model_censoring(
+    follow_up: FollowUp,
+    starts: Array,
+    treatments: Sequence[Treatment],
+    covariates: Sequence[Array],
+    weights: Array,
+) -> Censoring:
+    """``covariates`` holds each stage's (n, k) history."""
+    arms = np.array([np.where(weights > 0, treatment.arms, -1) for treatment in treatments])
+    horizon = follow_up.horizon
+    while (limit := _thin_from(follow_up, starts, arms, horizon)) < horizon:
+        horizon = _rounded_down(limit)
+    if horizon < follow_up.horizon:
+        advice = f"A horizon of {horizon:g} would do." if horizon else "No horizon would do."
+        raise ValueError(
+            f"Follow-up is too thin for a horizon of {follow_up.horizon:g}: in some arm or stage, "
+            f"too few patients are left to stand for those who were censored. {advice}"
+        )
+    by_path = _spells(follow_up, starts, arms, horizon)
+    causes, fitted = ["the later treatments"] if _differs_by_path(by_path, arms[0]) else [], []
+    for stage, spells in enumerate(map(_pooled_if_needed, by_path), start=1):
+        terms = _predictors(spells, covariates[stage - 1], weights)
         if terms is not None:
-            # Without a first treatment a patient never entered; without a later one, they left.
-            at_risk = terms.covered & (trial.base_weights > 0) & ((arms >= 0) | (stage > 1))
-        found.insert(0, (at_risk, stays))
-        has_future = at_risk | (trial.histories[stage - 1].skipped & stays)
+            causes.append(f"the stage-{stage} covariates")
+        fitted.append(CensoringWeight.of(CensoringStep(spells, terms), weights))
+    return Censoring(starts, fitted, causes)
+
+
+def _spells(follow_up: FollowUp, starts: Array, arms: Array, horizon: float) -> list[Spells]:
+    found = []
+    for stage, start in enumerate(starts):
+        next_start = starts[stage + 1 :].min(axis=0, initial=np.inf)
+        end = np.minimum(np.minimum(next_start, follow_up.time), horizon)
+        is_in = (arms[0] >= 0) & (arms[stage] >= 0) & (start < horizon)
+        is_censored = is_in & ~follow_up.has_event & (end < np.minimum(next_start, horizon))
+        strata = np.where(is_in, patterns(*arms[: stage + 1]), -1)
+        found.append(Spells(np.minimum(start, end), end, is_censored, strata))
     return found
 
 
-def _loss_depends_on(values: Array | None, stays: Array, complete: Array, weights: Array) -> bool:
-    """If so, a patient who lacks those values has no known probability of staying."""
-    if values is None:
-        return False
-    stayed, none = 1.0 * stays[complete, None], np.empty((complete.sum(), 0))
-    return association_pvalue(stayed, values[complete], none, weights[complete]) < SUGGESTIVE
+def _pooled_if_needed(spells: Spells) -> Spells:
+    """A small path can run out of patients. It borrows from the others, if they are alike."""
+    if _stranded_from(spells) == np.inf:
+        return spells
+    pooled = replace(spells, strata=np.minimum(spells.strata, 0))
+    return pooled if pooled.log_rank_pvalue(spells.strata) >= SUGGESTIVE else spells
 
 
-def _loss_designs(
-    trial: Trial, earlier: Sequence[Features | None], terms: Features
-) -> tuple[list[list[Array]], list[list[Array]]]:
-    """For leaving before the stage's treatment, and after it; the richest first."""
-    arms = trial.treatments[len(earlier)].arms
-    # Dropout may depend on any model's terms, so those of the earlier stages come too.
-    past = [
-        features.matrix(treatment.arms)
-        for features, treatment in zip(earlier, trial.treatments, strict=False)
-        if features is not None
-    ]
-    covariates = np.hstack([np.ones((len(arms), 1)), terms.main, terms.contrast])
-    within_arms = replace(terms, main=covariates, contrast=covariates).matrix(arms)
-    arms_alone = replace(terms, main=covariates[:, :1], contrast=covariates[:, :1]).matrix(arms)
-    own = terms.matrix(arms)
-    after = [[within_arms, *past], [own, *past], [own], [arms_alone]]
-    by_last_arm = crossed(covariates, trial.treatments[max(len(earlier) - 1, 0)].arms)
-    return [[by_last_arm, *past], [covariates, *past], [covariates]], after
+def _stranded_from(spells: Spells) -> float:
+    """The first time at which a stratum's last patient is censored, and much of it with them."""
+    ones = np.ones((1, len(spells.end)))
+    weights, first = Fits(ones)[CensoringStep(spells)].coef[0], np.inf
+    for rows in (spells.strata == each for each in np.unique(spells.strata[spells.strata >= 0])):
+        last = spells.end[rows].max()
+        is_last_censored = spells.is_censored[rows & (spells.end == last)].any()
+        if is_last_censored and weights[rows].mean() < 1 - _LARGEST_SHARE:
+            first = min(first, last)
+    return first
 
 
-def _after_treatment(
-    trial: Trial, stage: int, designs: Sequence[Sequence[Array]], treated: Array, stays: Array
-) -> list[RowWeight]:
-    """One factor for each group that some left after the stage's treatment."""
-    factors, weights = [], trial.base_weights
-    # Subgroups come first. Once a group's survivors stand for it, it is whole in the wider groups.
-    is_represented = stays
-    for group in (*trial.later_groups(stage), treated):
-        members = group & treated
-        if (members & ~is_represented).any() and (members & is_represented).any():
-            factors.append(_inverse_staying(designs, members, is_represented, weights))
-            is_represented = is_represented | members
-    if stranded := np.count_nonzero(treated & ~is_represented):
-        raise NotEstimableError(f"All {stranded:,} patients of stage {stage} were lost.")
-    return factors
+def _thin_from(follow_up: FollowUp, starts: Array, arms: Array, horizon: float) -> float:
+    by_stage = _spells(follow_up, starts, arms, horizon)
+    first = min(_stranded_from(_pooled_if_needed(spells)) for spells in by_stage)
+    is_censored = np.any([spells.is_censored for spells in by_stage], axis=0)
+    for rows in (arms[0] == each for each in np.unique(arms[0][arms[0] >= 0])):
+        time, ones = follow_up.time[rows], np.ones((1, rows.sum()))
+        censored_at = time[is_censored[rows]]
+        left = len(time) - np.sort(time).searchsorted(censored_at, side="right")
+        curve = KaplanMeier(time, follow_up.has_event[rows], -np.inf * ones, ones)
+        is_heavy = curve.survival(censored_at) > _LARGEST_SHARE * (left + 1)
+        first = censored_at[(left == 0) | (is_heavy & (left < _FEWEST))].min(initial=first)
+    return float(first)
 
 
-def _inverse_staying(
-    designs: Sequence[Sequence[Array]], among: Array, stays: Array, weights: Array
-) -> RowWeight:
-    """1 / P(staying), for the rows ``among`` that stayed. The others have no weight anyway.
+def _rounded_down(time: float) -> float:
+    """To three digits."""
+    return float(Context(prec=3, rounding=ROUND_DOWN).create_decimal(repr(time)))
 
-    The logistic model takes the first design with two losses and two stays a term, or a constant.
-    """
-    is_category = np.array([among & ~stays, among & stays])
-    fewer = is_category.sum(axis=1).min()
-    if not fewer:
-        return WeightProduct([])
-    for blocks in designs:
-        terms = np.column_stack([np.ones(len(among)), *blocks])
-        solver = LeastSquares(terms, among, weights)
-        if fewer >= 2 * solver.rank:
-            return InverseProbability(LogitStep(is_category, terms, solver))
-    return InverseProbability(SharesStep(is_category, np.zeros(len(among), dtype=int)))
+
+def _differs_by_path(by_stage: Sequence[Spells], first_arms: Array) -> bool:
+    """The log-rank test between stages and their paths, within each first treatment."""
+    start, end, is_censored, strata = (
+        np.concatenate([getattr(spells, each.name) for spells in by_stage])
+        for each in fields(Spells)
+    )
+    stages, first_arms = (
+        np.indices((len(by_stage), len(first_arms)))[0],
+        np.resize(first_arms, len(end)),
+    )
+    whole = Spells(start, end, is_censored, first_arms)[strata >= 0]
+    return whole.log_rank_pvalue(patterns(stages.ravel(), strata)[strata >= 0]) < SUGGESTIVE
+
+
+def _predictors(spells: Spells, covariates: Array, weights: Array) -> Array | None:
+    """The covariates, or else each stratum's own copy too, as far as they predict censoring."""
+    rows = spells.strata >= 0
+    if not spells.is_censored.any():
+        return None
+    strata, terms = indicators(spells.strata[rows]), None
+    given = strata
+    for columns in (covariates[rows], crossed(covariates[rows], spells.strata[rows])):
+        resid = CensoringStep(spells, terms).martingale_residuals(weights[None])[0, rows, None]
+        if association_pvalue(resid, columns, given, weights[rows]) < SUGGESTIVE:
+            basis = LeastSquares(np.hstack([strata, columns]), rows[rows]).basis
+            terms = np.zeros((len(rows), basis.shape[1] - strata.shape[1]))
+            terms[rows] = basis[:, strata.shape[1] :] * np.sqrt(rows.sum())
+            given = np.hstack([strata, columns])
+    return terms

@@ -20,13 +20,19 @@ from iqlearn.formula.vectors import spellings
 
 
 class Condition:
-    """A boolean column or an expression, such as ``"R == 0"``. Treatments are their labels."""
+    """A boolean column or an expression, such as ``"R == 0"``. Treatments are their labels.
 
-    def __init__(self, text: str, table: Table, functions: Mapping[str, Any]) -> None:
+    ``text`` is as it is ``shown``, and ``expression`` can be part of a longer one.
+    """
+
+    def __init__(
+        self, text: str, table: Table, functions: Mapping[str, Any], *, shown: str | None = None
+    ) -> None:
         if not isinstance(text, str):
             raise TypeError(f"A condition is a column name or text such as 'R == 0', not {text!r}.")
-        self.text, names = text, table.frame.columns
+        self.text, names = shown or text, table.frame.columns
         name = find_column(text, names)
+        self.expression = text if name is None else f"`{name}`"
         variable = parse_variable(text, names, functions) if name is None else bare(name)
         if variable.is_column and table[variable.columns[0]].kind == "label":
             levels = table[variable.columns[0]].labels.categories
@@ -160,11 +166,20 @@ class History:
 
 
 def eligibility(
-    rule: Condition | None, earlier: Sequence[Decision], table: Table, like: Schema | None = None
+    rule: Condition | None,
+    earlier: Sequence[Decision],
+    table: Table,
+    like: Schema | None = None,
+    is_due: Array | None = None,
 ) -> History:
-    """A stage's view of ``table``. For new patients, ``like`` is how it read the fit's."""
+    """A stage's view of ``table``. For new patients, ``like`` is how it read the fit's.
+
+    Where follow-up has settled who ``is_due`` the treatment, that takes the place of the rule.
+    """
     everyone = np.ones(len(table), dtype=bool)
     eligible, skipped = rule.evaluate(table) if rule else (everyone, ~everyone)
+    if is_due is not None:
+        eligible, skipped = is_due, ~is_due
     replaced: dict[Hashable, Column] = {}
     for decision in earlier:
         if decision.eligible and table.has(decision.name):
@@ -174,7 +189,7 @@ def eligibility(
                 labels = labels.add_categories([NOT_RANDOMISED])
             labels[was_skipped] = NOT_RANDOMISED
             replaced[decision.name] = Column("label", as_categorical(labels))
-    if rule or replaced:
+    if rule or replaced or is_due is not None:
         table = StageTable(table, eligible, replaced, like)
     return History(table, eligible, skipped)
 

@@ -5,8 +5,31 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from iqlearn.common import SUGGESTIVE, count
 from iqlearn.formula.encoder import NOT_RANDOMISED
 from iqlearn.trial.trial import Trial
+
+
+def describe_follow_up(trial: Trial) -> list[str]:
+    """Of a time to an event: the events, the censored, and those who missed a treatment."""
+    follow_up = trial.outcome.follow_up
+    if follow_up is None or trial.censoring is None:
+        return []
+    spells = [weight.step.spells for weight in trial.censoring.weights]
+    events = np.sum(follow_up.ends_early & trial.outcome.present & (spells[0].strata >= 0))
+    censored = sum(each.is_censored.sum() for each in spells)
+    lines = [f"Up to {follow_up.horizon:g}: {count(events, 'event')}, and {censored:,} censored"]
+    if causes := " and ".join(trial.censoring.depends_on):
+        lines.append(
+            f"Censoring depends on {causes} (p < {SUGGESTIVE:g}), and is weighted for that"
+        )
+    for treatment, history in zip(trial.treatments[1:], trial.histories[1:], strict=True):
+        if missed := np.sum(history.eligible & (treatment.arms < 0)):
+            lines.append(
+                f"{count(missed, 'patient')} did not have {treatment.name} when it was due; the "
+                f"{np.sum(treatment.arms >= 0):,} who did stand for them from then on"
+            )
+    return lines
 
 
 def flow_table(trial: Trial) -> pd.DataFrame:

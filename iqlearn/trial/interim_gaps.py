@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array
-from iqlearn.core.groups import indicators, patterns
+from iqlearn.core.groups import patterns
 from iqlearn.core.least_squares import LeastSquares
 from iqlearn.formula.column import Column
 from iqlearn.formula.table import StageTable
@@ -67,7 +67,7 @@ def _sources(
     # Who kept their outcome may depend on the missing values, so it is part of the path.
     keys = [trial.outcome.present, *(each.arms for each in trial.treatments[: design.stage])]
     paths, group = [patterns(*keys), keys[0]], patterns(*keys, *gaps.values())
-    numbers = {name: _as_numbers(column) for name, column in columns.items()}
+    numbers = {name: column.as_numbers() for name, column in columns.items()}
     for takers in (lacking[group[lacking] == each] for each in np.unique(group[lacking])):
         missing = [name for name, rows in gaps.items() if rows[takers[0]]]
         known = [values for name, values in numbers.items() if name not in missing]
@@ -138,17 +138,9 @@ def _nearest(values: Array, targets: Array) -> Array:
     return np.asarray(order[((values[order][1:] + values[order][:-1]) / 2).searchsorted(targets)])
 
 
-def _as_numbers(column: Column) -> Array:
-    """(n, k), centred. A gap is a level of its own, or the mean with an indicator beside it."""
-    if column.kind == "label":
-        return indicators(column.labels.codes)
-    values = np.nan_to_num(column.values - np.nanmean(column.values)) if column.present.any() else 0
-    return np.column_stack(np.broadcast_arrays(values, 1.0 * column.present))
-
-
 def filled_numbers(design: StageDesign) -> Array:
     """(n, k): the columns that have gaps, as numbers."""
-    return np.hstack([_as_numbers(design.history.table[name]) for name in design.sources])
+    return np.hstack([design.history.table[name].as_numbers() for name in design.sources])
 
 
 def _taken(column: Column, source: Array) -> Column:

@@ -19,6 +19,9 @@ def resampling_units(designs: Sequence[StageDesign], in_play: Array | None = Non
     trial = designs[0].trial
     if in_play is None:
         in_play = np.logical_or.reduce([design.sample.used for design in designs])
+    if trial.censoring:
+        # The weights of those who are used depend on those who were censored.
+        in_play = in_play | (trial.censoring.weights[0].step.spells.strata >= 0)
     covariates = {
         (design.stage, name): design.history.table[name]
         for design in designs
@@ -33,6 +36,8 @@ def by_values(covariates: Sequence[Column], trial: Trial, rows: Array) -> Array:
     keys = [np.abs(trial.outcome.values), *map(_sortable, covariates)]
     keys += [treatment.arms for treatment in trial.treatments]
     keys += [trial.outcome.values, trial.base_weights]
+    if follow_up := trial.outcome.follow_up:
+        keys += [follow_up.time, follow_up.has_event]
     if trial.clusters is not None:
         keys.append(trial.clusters)
     # Sorting by every key is slow, and only the ties of the first need it.

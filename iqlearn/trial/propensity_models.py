@@ -71,7 +71,13 @@ def by_formula(
     if left and trial.table.spelling(left.strip("`")) != name:
         raise ValueError(f"{formula!r} is a model of {left!r}. Start it with '~'.")
     sample = design_regression(
-        "its model", trial, stage, f"~ {right}", is_q=False, later_rewards=later_rewards
+        "its model",
+        trial,
+        stage,
+        f"~ {right}",
+        is_q=False,
+        is_weighted=False,
+        later_rewards=later_rewards,
     ).sample
     features = sample.features
     if features.contrast.size:

@@ -2,18 +2,23 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 import numpy as np
 
 from iqlearn.common import Array, count, naming, quote
+from iqlearn.core.families import BINOMIAL, GAUSSIAN, POISSON
 from iqlearn.core.features import Features, Sample
 from iqlearn.core.least_squares import LeastSquares, identified_solver
 from iqlearn.formula.encoder import Encoder
 from iqlearn.formula.left_side import read_left_side
 from iqlearn.formula.rows import check_enough_rows, present_rows, settle_rows
+from iqlearn.formula.syntax import Call, ColumnName
 from iqlearn.formula.terms import Formula, Term, Variable, bare
 from iqlearn.trial.eligibility import Decision, History, Treatment
+from iqlearn.trial.follow_up import FollowUp
 from iqlearn.trial.outcome import Outcome
+from iqlearn.trial.outcome_types import check_range
 from iqlearn.trial.trial import Trial
 
 
@@ -87,12 +92,14 @@ def design_regression(
     needs: Mapping[str, Array] | None = None,
     *,
     is_q: bool = True,
+    is_weighted: bool = True,
     fills_reward: bool = False,
     later_rewards: Sequence[Variable] = (),
 ) -> StageDesign:
     """A regression on the rows that are eligible, have its terms and reward, and meet ``needs``.
 
     Only one that ``is_q``, a part of the Q-value, needs the treatment or takes a reward or offset.
+    One that ``is_weighted`` has the stage's censoring weights, if the trial has any.
     """
     with naming(title):
         formula = trial.parse(text)
@@ -105,6 +112,11 @@ def design_regression(
                 f"{formula.offsets[0].label} is part of a Q-value, which this model does not "
                 "predict. Leave it out."
             )
+        if formula.offsets and trial.outcome.family == POISSON:
+            raise ValueError(
+                f"its response is already a rate, so {formula.offsets[0].label} cannot stand here. "
+                "The exposure belongs in the last formula alone."
+            )
         if is_q and bare(treatment.name) not in formula.variables:
             raise ValueError(
                 f"{text!r} leaves out the treatment {treatment.name!r}. Add it, alone or with the "
@@ -112,8 +124,13 @@ def design_regression(
             )
         functions, missing = trial.functions, trial.missing
         every_need = {**trial.needs, **history.needs, **(needs or {})}
-        if reward is not None and (not fills_reward or trial.missing == "raise"):
+        weight = trial.censoring.weights[stage - 1] if trial.censoring and is_weighted else None
+        if weight:
+            every_need["censored in this stage"] = weight.fitted > 0
+            formula = _with_time_so_far(formula, trial, stage) if is_q else formula
+        elif reward is not None and (not fills_reward or trial.missing == "raise"):
             every_need |= present_rows([reward.variable], trial.table, functions, missing)
+            every_need["exposure missing"] = reward.present
         variables = [bare(treatment.name), *formula.variables]
         terms = present_rows(variables, history.table, functions, missing, history.eligible)
         for reason, met in terms.items():
@@ -138,8 +155,9 @@ def design_regression(
             in_contrast = np.ones(features.size - features.main.shape[1], dtype=bool)
             may_alias = np.append(encoder.uses(labels), in_contrast)
         as_treated = features.matrix(treatment.arms)
-        solver = identified_solver(as_treated, used, names, trial.weights, may_alias)
-        sample = Sample(features, treatment.arms, solver, trial.clusters)
+        weights = trial.base_weights * weight.fitted if weight else trial.weights
+        solver = identified_solver(as_treated, used, names, weights, may_alias)
+        sample = Sample(features, treatment.arms, solver, trial.clusters, weight)
         design = StageDesign(
             title, trial, stage, formula, reward, encoder, tuple(names), sample, left_out
         )
@@ -163,7 +181,27 @@ def read_reward(
             f"its response comes from stage {stage + 1}, so {variable.label!r} cannot stand on the "
             "left. Start the formula with '~'."
         )
-    return Outcome(variable, *read_left_side(trial.table, variable, trial.functions))
+    outcome = trial.outcome
+    if outcome.follow_up:
+        raise ValueError("a time to an event takes no rewards. Start the formula with '~'.")
+    if outcome.family == BINOMIAL or np.ndim(outcome.exposure):
+        raise ValueError(
+            f"{variable.label!r} cannot be added to a {'rate' if outcome.unit else 'chance'}. For "
+            'the mean of a sum, pass family="gaussian".'
+        )
+    reward = Outcome(variable, *read_left_side(trial.table, variable, trial.functions))
+    if outcome.family == POISSON:
+        check_range(reward, POISSON)
+    return reward
+
+
+def _with_time_so_far(formula: Formula, trial: Trial, stage: int) -> Formula:
+    """The terms of a restricted mean model the time that remains, so the rest is an offset."""
+    follow_up = cast(FollowUp, trial.outcome.follow_up)
+    if (column := follow_up.column(stage)) is None or trial.outcome.family != GAUSSIAN:
+        return formula
+    offset = Variable(f"offset({column})", (column,), Call("offset", (ColumnName(column),)))
+    return replace(formula, offsets=tuple(dict.fromkeys([*formula.offsets, offset])))
 
 
 def encode_features(encoder: Encoder, history: History, treatment: Decision) -> Features:
@@ -181,6 +219,9 @@ def _check_time_order(formula: Formula, trial: Trial, stage: int, outcomes: list
     columns = set(formula.columns)
     future = [each.name for each in trial.treatments[stage:] if each.name in columns]
     future += dict.fromkeys(each.label for each in outcomes if each.is_determined_by(columns))
+    if follow_up := trial.outcome.follow_up:
+        later = (follow_up.column(each) for each in follow_up.stage_times if each > stage)
+        future += [str(name) for name in later if name in columns]
     if future:
         raise ValueError(
             f"the formula uses {quote(future)}, which is not known when the stage-{stage} "

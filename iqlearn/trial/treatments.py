@@ -16,6 +16,7 @@ from iqlearn.formula.terms import Variable
 from iqlearn.trial.eligibility import Condition, History, Treatment, eligibility, with_feasible_sets
 from iqlearn.trial.empty_cells import never_after
 from iqlearn.trial.outcome import Outcome
+from iqlearn.trial.stage_entry import read_entry
 
 # By chance, a count expected to be this large is zero less than once in a thousand.
 _NO_ACCIDENT = 7
@@ -43,11 +44,16 @@ def read_later_treatment(
         raise TypeError(f"feasible= needs a dict from labels to conditions, not {feasible!r}.")
     rule = None if eligible is None else Condition(eligible, table, functions)
     _check_known(rule, name, outcome.variable, later_treatments)
-    history = eligibility(rule, earlier, table)
+    is_due = None
+    if outcome.follow_up:
+        rule, is_due = read_entry(name, table, earlier, outcome.follow_up, rule, functions)
+    history = eligibility(rule, earlier, table, is_due=is_due)
     treatment = replace(_read_labels(name, history, declared=feasible), eligible=rule)
-    _check_everyone_treated(treatment, history, outcome.present & (earlier[0].arms >= 0))
-    if rule is not None and not treatment.labels:
-        _check_nobody_treated(name, table, rule)
+    if not outcome.follow_up:
+        _check_everyone_treated(treatment, history, outcome.present & (earlier[0].arms >= 0))
+    if not treatment.labels:
+        if rule is not None:
+            _check_nobody_treated(name, table, rule)
         return treatment, history
     if unknown := [label for label in feasible if position(label, treatment.labels) < 0]:
         raise ValueError(
@@ -65,7 +71,7 @@ def read_later_treatment(
     history = with_feasible_sets(history, treatment)
     if feasible:
         _check_feasible(treatment, history)
-    elif rule is None:
+    elif eligible is None:
         ignored = [*(each.name for each in earlier), *outcome.variable.columns, *later_treatments]
         _check_no_placeholder(table, treatment, ignored)
     return treatment, history

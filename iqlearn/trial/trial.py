@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Hashable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,17 @@ import pandas as pd
 
 from iqlearn.common import Array, check_choice, count, naming, quote, warn
 from iqlearn.core.bootstrap import Units
+from iqlearn.core.families import FAMILIES, POISSON
 from iqlearn.core.groups import patterns
 from iqlearn.formula.column import check_identifiers
-from iqlearn.formula.left_side import read_left_side
 from iqlearn.formula.rows import present_rows
 from iqlearn.formula.table import Table
-from iqlearn.formula.terms import Formula, bare, parse_formula
+from iqlearn.formula.terms import Formula, bare, parse_formula, split_sides
+from iqlearn.trial.censoring import Censoring, model_censoring
 from iqlearn.trial.eligibility import History, Treatment
+from iqlearn.trial.follow_up import FollowUp, read_follow_up
 from iqlearn.trial.outcome import Outcome
+from iqlearn.trial.outcome_types import read_outcome, survival_outcome
 from iqlearn.trial.treatments import read_first_treatment, read_later_treatment
 
 
@@ -33,6 +37,9 @@ class TrialOptions:
     weights: str | None = None
     cluster: str | None = None
     functions: Mapping[str, Any] | None = None
+    family: str | None = None
+    horizon: float | None = None
+    stage_times: Mapping[str, str | float] | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.treatments, Set):
@@ -41,6 +48,10 @@ class TrialOptions:
             raise TypeError(f"treatments must name each stage's column, not {self.treatments!r}.")
         check_choice("maximize", self.maximize, (True, False))
         check_choice("missing", self.missing, ("drop", "raise"))
+        check_choice("family", self.family, (*FAMILIES, None))
+        horizon = 1 if self.horizon is None else self.horizon
+        if isinstance(horizon, bool) or not isinstance(horizon, Real) or not 0 < horizon < np.inf:
+            raise ValueError(f"horizon must be a positive time, not {horizon!r}.")
 
 
 def treatment_names(options: TrialOptions) -> tuple[str, ...]:
@@ -60,6 +71,7 @@ class Trial:
     weights: Array | None
     clusters: Array | None
     needs: Mapping[str, Array]
+    censoring: Censoring | None = None
     warned: set[str] = field(default_factory=set)
 
     @property
@@ -81,6 +93,9 @@ class Trial:
 
     def parse(self, text: str) -> Formula:
         formula = _parse(text, self.table, self.options)
+        if self.outcome.family == POISSON and formula.outcome == self.outcome.variable:
+            # They are the outcome's exposure.
+            formula = replace(formula, offsets=())
         # Several regressions may read one formula.
         for message in formula.warnings:
             if message not in self.warned:
@@ -131,7 +146,8 @@ def _groupings(trial: Trial) -> list[Array]:
     return [pd.factorize(first_arms)[0], pd.factorize(clusters)[0], trial.base_weights]
 
 
-def read_trial(table: Table, last_formula: str, given: TrialOptions) -> Trial:
+def read_trial(table: Table, formulas: Sequence[str], given: TrialOptions) -> Trial:
+    """``formulas`` holds the main one of each stage, or of the last stages."""
     names, functions = tuple(map(table.spelling, treatment_names(given))), given.functions or {}
     # Copies, so that changing an argument afterwards cannot change the fit.
     options = TrialOptions(
@@ -143,18 +159,16 @@ def read_trial(table: Table, last_formula: str, given: TrialOptions) -> Trial:
         weights=table.spelling(given.weights),
         cluster=table.spelling(given.cluster),
         functions=dict(functions),
+        family=given.family,
+        horizon=given.horizon,
+        stage_times=copy.deepcopy(given.stage_times),
     )
     if len(set(names)) < len(names):
         raise ValueError(f"treatments names one column twice: {quote(names)}.")
     eligible = _by_treatment("eligible", options.eligible or {}, names, table)
     feasible = _by_treatment("feasible", options.feasible or {}, names, table)
     with naming(f"Stage-{len(names)} model"):
-        variable = _parse(last_formula, table, options).outcome
-        if variable is None:
-            raise ValueError(f"the formula needs the outcome on its left: 'y {last_formula}'.")
-        outcome = Outcome(variable, *read_left_side(table, variable, functions))
-        present_rows([variable], table, functions, options.missing)
-
+        outcome = _read_outcome(table, formulas, options)
     if eligible.get(names[0]) or feasible.get(names[0]):
         raise ValueError(
             "eligible= and feasible= are for later stages. Analyse patients who had other first "
@@ -163,6 +177,11 @@ def read_trial(table: Table, last_formula: str, given: TrialOptions) -> Trial:
     with naming("Stage-1 treatment"):
         first, history = read_first_treatment(names[0], table)
     enrolled = (first.arms >= 0) | outcome.present
+    if outcome.follow_up and (gaps := np.sum(enrolled & ~outcome.follow_up.is_recorded)):
+        raise ValueError(
+            f"{outcome.variable.label} is missing in {count(gaps)}, and dropping them could bias "
+            "the result. Censor each at the last time that they were known to have had no event."
+        )
     weights = None if options.weights is None else _read_weights(table, options.weights, enrolled)
     clusters = None if options.cluster is None else _read_clusters(table, options.cluster, enrolled)
     treatments, histories = [first], [history]
@@ -182,9 +201,57 @@ def read_trial(table: Table, last_formula: str, given: TrialOptions) -> Trial:
         treatments.append(treatment)
         histories.append(history)
     needs = {} if weights is None else {"weight of zero": weights > 0}
-    return Trial(
+    trial = Trial(
         table, options, outcome, tuple(treatments), tuple(histories), weights, clusters, needs
     )
+    return _with_censoring(trial, outcome.follow_up, formulas) if outcome.follow_up else trial
+
+
+def _read_outcome(table: Table, formulas: Sequence[str], options: TrialOptions) -> Outcome:
+    formula, functions = _parse(formulas[-1], table, options), options.functions or {}
+    variable, names = formula.outcome, options.treatments
+    if variable is None:
+        raise ValueError(f"the formula needs the outcome on its left: 'y {formulas[-1]}'.")
+    if not variable.is_survival:
+        if options.horizon is not None or options.stage_times is not None:
+            raise ValueError("horizon= and stage_times= are for an outcome Surv(time, event).")
+        has_rewards = any(split_sides(text)[0] for text in formulas[:-1])
+        outcome = read_outcome(table, formula, functions, options.family, has_rewards=has_rewards)
+        exposures = formula.offsets if outcome.family == POISSON else ()
+        present_rows([variable, *exposures], table, functions, options.missing)
+        return outcome
+    times = _by_treatment("stage_times", options.stage_times or {}, names, table)
+    by_stage = {names.index(name) + 1: each for name, each in times.items()}
+    follow_up = read_follow_up(table, variable, functions, options.horizon, by_stage)
+    if set(times) != set(names[1:]):
+        raise ValueError(
+            f"with Surv(), stage_times= gives the time of each treatment after the first, as in "
+            f'{{"{names[-1]}": "time2"}}. Here that is {quote(names[1:]) or "none"}.'
+        )
+    return survival_outcome(variable, follow_up, options.family)
+
+
+def _with_censoring(trial: Trial, follow_up: FollowUp, formulas: Sequence[str]) -> Trial:
+    """Those who were due a treatment and did not have it are lost then, whatever followed."""
+    table, present = trial.table, trial.outcome.present.copy()
+    starts, covariates = [], []
+    history: dict[Hashable, Array] = {}
+    for stage, text in enumerate(formulas, start=1):
+        is_due, view = trial.histories[stage - 1].eligible, trial.histories[stage - 1].table
+        starts.append(np.where(is_due, follow_up.decision_times(table, stage), np.inf))
+        present &= ~is_due | (trial.treatment(stage).arms >= 0)
+        with naming(f"Stage-{stage} model"):
+            columns = _parse(text, table, trial.options).columns
+            known = [name for name in columns if name not in trial.options.treatments]
+            history |= {name: view[name].as_numbers() for name in known}
+        covariates.append(np.hstack([np.empty((len(table), 0)), *history.values()]))
+    censoring = model_censoring(
+        follow_up, np.array(starts), trial.treatments, covariates, trial.base_weights
+    )
+    outcome = replace(trial.outcome, values=trial.outcome.values * present, present=present)
+    if np.ptp(outcome.observed) == 0:
+        raise ValueError(f"{outcome.label} is the same for all. Choose another horizon.")
+    return replace(trial, outcome=outcome, censoring=censoring)
 
 
 def _by_treatment(option: str, given: Any, names: Sequence[str], table: Table) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from iqlearn.common import CLEAR, check_choice
+from iqlearn.core.families import GAUSSIAN
 from iqlearn.core.steps import Fits
 from iqlearn.evaluation.q_functions import RegressionQFunction
 from iqlearn.evaluation.targets import Quantile, Target, Threshold
@@ -18,7 +19,7 @@ from iqlearn.regimes.iq import regressions
 from iqlearn.regimes.iq.decomposition import IQ_CUTOFF
 from iqlearn.regimes.iq.density_checks import gain_calibration
 from iqlearn.regimes.iq.interactive import DENSITIES, InteractiveQFunction, ResidualPool
-from iqlearn.regimes.iq.iq_model import InteractiveModel
+from iqlearn.regimes.iq.iq_model import InteractiveModel, check_has_distribution
 from iqlearn.regimes.iq.mixture import Mixture
 from iqlearn.regimes.iq.outcome_distribution import level_of
 from iqlearn.regimes.iq.scipy_density import ScipyDensityStep, density_name
@@ -26,7 +27,7 @@ from iqlearn.regimes.iq.variance import Quantity, VarianceStep
 from iqlearn.regimes.learner import Learner
 from iqlearn.regimes.nonregular import NearTie
 from iqlearn.regimes.stage import Stage
-from iqlearn.trial.outcome import binary_bounds
+from iqlearn.trial.outcome import q_bounds
 
 METHOD = "IQ-learning"
 
@@ -84,6 +85,14 @@ def assemble(
     learner: Learner[Any], parts: Regressions, density: Any, target: Target
 ) -> FittedRegime:
     main, stage2, trial = parts.main, parts.stage2, parts.main.design.trial
+    if target is not None:
+        check_has_distribution(trial.outcome)
+    is_linked = trial.outcome.family != GAUSSIAN
+    if is_linked and density not in ("empirical", "normal"):
+        raise ValueError(
+            "With a link, density is 'empirical' or 'normal'. For a linear model of this outcome, "
+            'pass family="gaussian".'
+        )
     fits = stage2.fits.branch(*(component.fits for component in parts.components))
     q_function = _q_function(parts, density, fits)
     _check_gains(q_function, stage2, fits)
@@ -92,9 +101,11 @@ def assemble(
         kinks = replace(kinks, pretests=[NearTie(Best(stage2.step, trial.direction), IQ_CUTOFF)])
     first = Stage(trial, 1, main.design.reward, fits, parts.components, q_function, kinks)
     second = Stage(trial, 2, trial.outcome, fits, [stage2], RegressionQFunction(stage2.step))
-    first = replace(first, bounds=binary_bounds([first.reward, trial.outcome]))
-    second = replace(second, bounds=binary_bounds([trial.outcome]))
+    first = replace(first, bounds=q_bounds([first.reward, trial.outcome]))
+    second = replace(second, bounds=q_bounds([trial.outcome]))
     model = InteractiveModel(stage2, main, q_function, fits, target, parts.main_variance)
+    if is_linked:
+        first = replace(first, components=[*parts.components, model.main_variance], mean=model.mean)
     fit = FittedRegime(METHOD, learner, trial, (first, second), model, target)
     fit = replace(fit, notes=[_describe_density(density, q_function.density, fits)])
     if target is None:

@@ -17,7 +17,7 @@ from typing import Protocol
 import numpy as np
 
 from iqlearn.common import Array
-from iqlearn.core.steps import Predictor
+from iqlearn.core.regression_steps import Predictor
 from iqlearn.evaluation.q_functions import Key, Terms
 from iqlearn.regimes.iq.densities import Points
 from iqlearn.regimes.iq.mixture import MixturePredictor

@@ -6,8 +6,9 @@ import numpy as np
 
 from iqlearn.common import Array
 from iqlearn.core.features import Features
+from iqlearn.core.regression_steps import RegressionStep
 from iqlearn.core.responses import Linear, Response
-from iqlearn.core.steps import Fits, RegressionStep
+from iqlearn.core.steps import Fits
 from iqlearn.regimes.iq.variance import VarianceStep
 from iqlearn.regimes.nonregular import difference_variance, share_within
 
@@ -47,7 +48,7 @@ class NoSpread:
         has_spread = step.sample.used & ~step.result(fits).is_exact[0]
         mean_square = step.mean.fitted(fits)[0] ** 2 + np.exp(step.fitted(fits)[0]) * has_spread
         bound = IQ_CUTOFF * difference_variance(self.stage2, data, cov_type, 1, 0) / 4
-        return share_within(mean_square, bound, fits.weights[0] * step.has_residual)
+        return share_within(mean_square, bound, step.sample.weights(fits)[0] * step.has_residual)
 
 
 def _is_plain_pair(features: Features) -> bool:

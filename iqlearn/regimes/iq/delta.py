@@ -17,8 +17,9 @@ from iqlearn.common import Array
 from iqlearn.core.distributions import normal_pdf
 from iqlearn.core.equations import Derivative
 from iqlearn.core.error_models import StandardErrors
+from iqlearn.core.regression_steps import RegressionStep
 from iqlearn.core.sandwich import Sandwich
-from iqlearn.core.steps import Fits, RegressionStep
+from iqlearn.core.steps import Fits
 from iqlearn.evaluation.q_functions import DeltaMethod, Key, Terms
 from iqlearn.regimes.iq.densities import ratio_to_scale
 from iqlearn.regimes.iq.gain import InteractivePredictor

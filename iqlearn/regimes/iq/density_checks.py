@@ -10,8 +10,9 @@ from iqlearn.common import Array
 from iqlearn.core.association import association_pvalue
 from iqlearn.core.groups import indicators, is_constant_within, patterns
 from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.regression_steps import RegressionStep, of_arms
 from iqlearn.core.score_tests import Test, centred_squares, resampled_moment_tests
-from iqlearn.core.steps import Fits, RegressionStep, of_arms
+from iqlearn.core.steps import Fits
 from iqlearn.core.weighted import row_dot, weighted_sd
 from iqlearn.evaluation.q_functions import take
 from iqlearn.regimes.best import Best
@@ -56,7 +57,7 @@ class _ResidualMoments:
     arms: list[Array]
 
     def __call__(self, fits: Fits) -> list[Array]:
-        e, weights = _evened(self.step, fits), fits.weights * self.step.used
+        e, weights = _evened(self.step, fits), self.step.sample.weights(fits) * self.step.used
         centred_size = np.abs(e) - _mean(np.abs(e), weights)[:, None]
         spread = (weights * centred_size) @ self.added / weights.sum(axis=1, keepdims=True)
         first, *others = (_shape(e[:, rows], weights[:, rows]) for rows in self.arms)
@@ -81,9 +82,10 @@ def _evened(step: VarianceStep, fits: Fits) -> Array:
     A regression of log r² is noisy, and resamples overstate that noise. This takes it out.
     """
     e, solver = step.result(fits).standardized, step.sample.solver
-    size = solver.fitted(solver.solve(fits.weights, np.abs(e))[0])
+    weights = step.sample.weights(fits)
+    size = solver.fitted(solver.solve(weights, np.abs(e))[0])
     evened = e / np.maximum(size, 0.2)
-    sd = weighted_sd(evened, fits.weights, fits.weights @ solver.used.astype(float))
+    sd = weighted_sd(evened, weights, weights @ solver.used.astype(float))
     return np.asarray(evened / np.maximum(sd, 1e-300)[:, None])
 
 
@@ -97,11 +99,12 @@ def gain_calibration(
     """
     main, terms = q_function.main.sample, q_function.training_terms
     rows = np.logical_and.reduce([main.used, *(features.covered for features in terms.values())])
-    arms, weights = main.arms[rows], fits.weights[0, rows]
+    arms, weights = main.arms[rows], main.weights(fits)[0, rows]
     if is_constant_within(patterns(stage2.sample.features.options[rows]), arms):
         return None
     direction = q_function.direction
-    gains = (Best(stage2, direction).value(fits) - main_effect(stage2).value(fits))[0, rows]
+    best = stage2.link.link(Best(stage2, direction).value(fits))
+    gains = (best - main_effect(stage2).value(fits))[0, rows]
     by_arm = np.zeros((len(main.features.coding), 1, len(arms)))
     for first, gain in q_function.predictor(fits).gains(take(terms, rows)).items():
         by_arm[first] = direction * gain
@@ -109,7 +112,9 @@ def gain_calibration(
     predictors = np.column_stack([main.solver.basis[rows], expected])
     solver = LeastSquares(predictors, weights > 0, weights)
     size = float(np.sqrt(np.average(solver.project(gains - expected) ** 2, weights=weights)))
-    if size <= stage2.pooled_sd(fits) * np.sqrt(solver.rank / len(arms)):
+    working, resid = stage2.working_regression(fits)
+    noise = np.sqrt(np.average(resid**2, weights=working.weights * working.used))
+    if size <= noise * np.sqrt(solver.rank / len(arms)):
         return None
     errors = (gains - expected)[:, None]
     return Test(size, association_pvalue(errors, predictors, indicators(arms), weights))

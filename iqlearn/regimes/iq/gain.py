@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from iqlearn.common import Array
-from iqlearn.core.steps import Predictor
+from iqlearn.core.regression_steps import Predictor
 from iqlearn.evaluation.q_functions import Terms
 from iqlearn.regimes.iq import densities
 from iqlearn.regimes.iq.densities import Points

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from iqlearn.common import Array
+from iqlearn.core.regression_steps import RegressionStep
 from iqlearn.core.sandwich import Sandwich, stack_equations
-from iqlearn.core.steps import Fits, RegressionStep
+from iqlearn.core.steps import Fits
 from iqlearn.evaluation.q_functions import DeltaMethod, Key, QFunction, open_to
 from iqlearn.regimes.iq import densities
 from iqlearn.regimes.iq.delta import InteractiveDelta
@@ -142,7 +143,7 @@ class InteractiveQFunction(QFunction):
     def _residuals(self, fits: Fits, pool: ResidualPool) -> Points:
         resid = [self.contrasts[arm].standardized(fits, pool.rows) for arm in pool.arms]
         values = resid[0][None] if len(resid) == 1 else np.array(resid)
-        return Points(values, fits.weights.compress(pool.rows, axis=1))
+        return Points(values, self.main.sample.weights(fits).compress(pool.rows, axis=1))
 
     def _kernel(self, fits: Fits, pool: ResidualPool) -> densities.Kernel:
         points = self._residuals(fits, pool).compressed(pool.cells, pool.rows)

@@ -51,7 +51,16 @@ class IQLearning(Learner[str]):
     target : Threshold or Quantile, optional
         What to optimise in place of the mean.
     main_variance : str
-        With a target, the model for the log variance of the main effect.
+        With a target or a link, the model for the log variance of the main effect.
+    family : {"gaussian", "binomial", "poisson"}, optional
+        By default binomial for an outcome of 0 and 1 without rewards, and otherwise Gaussian. A
+        Poisson ``offset(log(exposure))`` makes Q-values and values rates.
+    horizon : float, optional
+        Required with ``Surv(time, event)`` on the formula's left. The aim is the mean time up to
+        it or, with ``family="binomial"``, the chance of passing it.
+    stage_times : mapping, optional
+        With ``Surv``, when each later treatment was due, as in ``{"A2": "time2"}``: a column, or
+        one time for all. Those who have a time before the horizon are eligible.
     eligibility_model, ineligible_model : str, optional
         With ``eligible``: the logistic model for being randomised again, and the model for the
         outcome of those who are not. By default, the terms of ``main``.
@@ -75,7 +84,7 @@ class IQLearning(Learner[str]):
         Extra names for formulas. Nothing is taken from the caller's variables.
     cov_type : {"max", "HC2", "HC3", "HC1", "HC0", "nonrobust"}
         The default is HC3 with a floor from the pooled variance, and degrees of freedom from the
-        design. The others are as in statsmodels. For an estimated response or a logistic model,
+        design. The others are as in statsmodels. For an estimated response or eligibility,
         ``"max"`` and ``"nonrobust"`` mean HC2.
     n_jobs : int, optional
         Workers for the refits that scikit-learn regressors and scipy families need in intervals.
@@ -153,13 +162,14 @@ class IQLearning(Learner[str]):
         IQLearningResults
         """
         learner = replace(self, cov_type=cov_type or self.cov_type, rng=fixed_seed(self.rng))
-        trial = read_trial(Table(self.data), self.formula, learner)
+        terms, regressor = split_model(self.main, None)
+        trial = read_trial(Table(self.data), [terms, self.formula], learner)
+        is_selective = trial.treatment(2).eligible is not None or trial.censoring is not None
         for option in ("eligibility_model", "ineligible_model"):
-            if getattr(self, option) is not None and trial.treatment(2).eligible is None:
+            if getattr(self, option) is not None and not is_selective:
                 raise ValueError(
                     f"{option}= has no use without eligible=, as all are randomised again."
                 )
-        terms, regressor = split_model(self.main, None)
         if not trial.histories[1].eligible.any() and self.target is None and regressor is None:
             fit = learn_backwards(learner, trial, [terms, self.formula])
             return IQLearningResults(replace(fit, method=METHOD))
@@ -238,7 +248,12 @@ def fit_stage2(
         )
     learner = IQLearning(formula, data, treatments=treatments, main="~ 1", **options)
     # The next step may name any column, so a pickle of this one must keep them all.
-    trial = read_trial(Table(data, keep_unused=True), formula, learner)
+    trial = read_trial(Table(data, keep_unused=True), ["~ 1", formula], learner)
+    if trial.censoring:
+        raise ValueError(
+            "Censoring weights depend on both stages' terms, so a Surv() outcome is fitted in one "
+            "call. Use IQLearning, and update() to change a model."
+        )
     return Stage2Results(regressions.fit_outcome(trial, formula, _fit_options(learner)))
 
 

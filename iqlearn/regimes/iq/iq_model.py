@@ -8,24 +8,26 @@ from typing import cast
 import numpy as np
 
 from iqlearn.common import Array
+from iqlearn.core.families import GAUSSIAN
 from iqlearn.core.features import Sample
 from iqlearn.core.glm import GLMStep
 from iqlearn.core.responses import Response
 from iqlearn.core.steps import Fits, is_batched
 from iqlearn.evaluation.q_functions import Q, QFunction, RegressionQFunction
 from iqlearn.evaluation.targets import Quantile, Target
-from iqlearn.regimes.backward import carried_residual, own_residual
+from iqlearn.regimes.backward import own_residual
 from iqlearn.regimes.component import Component
 from iqlearn.regimes.fitted import Check, LearnedModel
 from iqlearn.regimes.iq import outcome_distribution as outcomes
 from iqlearn.regimes.iq.density_checks import variance_checks
 from iqlearn.regimes.iq.interactive import InteractiveQFunction
+from iqlearn.regimes.iq.linked import LinkedQFunction
 from iqlearn.regimes.iq.noise import NoiseModel
 from iqlearn.regimes.iq.outcome_distribution import Distribution, ProbabilityQFunction, QuantileStep
-from iqlearn.regimes.iq.regressions import fit_variance
+from iqlearn.regimes.iq.regressions import addition, fit_variance
 from iqlearn.regimes.iq.roles import INELIGIBLE
 from iqlearn.regimes.iq.variance import VarianceStep
-from iqlearn.trial.outcome import reward_values
+from iqlearn.trial.outcome import Outcome
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,8 +65,23 @@ class InteractiveModel(LearnedModel):
             return QuantileStep.of(distribution, self.target.tau, trial.direction, observed)
         return trial.outcome.cut(self.target.y, is_below=trial.direction > 0)
 
+    @cached_property
+    def mean(self) -> QFunction:
+        """That of stage 1. With a link, ``q_function`` is only its part on that scale."""
+        if (family := self.stage2.step.link) == GAUSSIAN:
+            return self.q_function
+        added, step = (
+            addition(self.stage2, self.main.design, is_regret=self.carries_residuals),
+            None,
+        )
+        if added.parts or self.main.design.reward:
+            sample = self.main.step.sample
+            step = GLMStep(replace(sample, features=replace(sample.features, offset=None)), added)
+        spread, fits = cast(VarianceStep, self.main_variance.step), self.fits
+        return LinkedQFunction.of(self.q_function, family, spread, step, fits)
+
     def means(self) -> Sequence[QFunction]:
-        return [self.q_function, RegressionQFunction(self.stage2.step)]
+        return [self.mean, RegressionQFunction(self.stage2.step)]
 
     def probabilities(self, y: float | QuantileStep, direction: int) -> Sequence[QFunction]:
         return [ProbabilityQFunction(each, y, direction, self.aim) for each in self._distributions]
@@ -96,8 +113,7 @@ class InteractiveModel(LearnedModel):
         self, q_function: InteractiveQFunction, spread: VarianceStep, arms: Array | None
     ) -> list[Distribution]:
         """Each stage's, under the second ``arms`` or else the best."""
-        if len(np.unique(self.main.design.trial.outcome.observed)) <= 2:
-            raise ValueError("An outcome of two values has no distribution beyond its mean.")
+        check_has_distribution(self.main.design.trial.outcome)
         if self.target is not None and q_function.density not in ("empirical", "normal"):
             raise ValueError("With a target, density is 'empirical' or 'normal'.")
         fits = self.fits.branch(self.main_variance.fits)
@@ -114,6 +130,18 @@ class InteractiveModel(LearnedModel):
     def _distributions(self) -> list[Distribution]:
         spread = cast(VarianceStep, self.main_variance.step)
         return self.distributions(self.q_function, spread, None)
+
+
+def check_has_distribution(outcome: Outcome) -> None:
+    if outcome.follow_up:
+        raise ValueError(
+            "A time to an event takes no target. For the chance of passing the horizon pass "
+            'family="binomial", and for its distribution see embedded_regimes().survival().'
+        )
+    if len(np.unique(outcome.observed)) <= 2:
+        raise ValueError("An outcome of two values has no distribution beyond its mean.")
+    if outcome.family != GAUSSIAN:
+        raise ValueError('Targets and the outcome\'s distribution need family="gaussian".')
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,11 +173,10 @@ class _Following:
     @cached_property
     def _q_function(self) -> InteractiveQFunction:
         stage2, main = cast(GLMStep, self.model.stage2.step), self.model.main.design
-        response = stage2.prediction(self.arms) + Response(reward_values(main.reward))
-        response += self._own_residual
-        if self.model.carries_residuals:
-            response += carried_residual(stage2, [main.sample], main.trial.outcome.present)
-        step = GLMStep(_joined(main.sample, self._contrast_variance.mean.sample), response)
+        response = stage2.prediction(self.arms)
+        response += addition(self.model.stage2, main, is_regret=self.model.carries_residuals)
+        sample = _joined(main.sample, self._contrast_variance.mean.sample)
+        step = GLMStep(sample, response, stage2.family)
         return replace(self.model.q_function, main=step, contrasts={}, pools={})
 
     @cached_property

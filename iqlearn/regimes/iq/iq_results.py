@@ -16,7 +16,7 @@ from iqlearn.evaluation.valuation import distribution_table
 from iqlearn.regimes.component import Component
 from iqlearn.regimes.iq import roles, stepwise
 from iqlearn.regimes.iq.assembly import threshold_of
-from iqlearn.regimes.iq.iq_model import InteractiveModel
+from iqlearn.regimes.iq.iq_model import InteractiveModel, check_has_distribution
 from iqlearn.regimes.iq.scipy_density import density_name
 from iqlearn.regimes.iq.stepwise import MeanResults, PerTreatment, Stage2Results, VarianceResults
 from iqlearn.regimes.last_stage import view_of_stage
@@ -185,6 +185,7 @@ class IQLearningResults(RegimeResults):
             ``estimate``, with pointwise ``lower`` and ``upper``, indexed by the outcome.
         """
         model, seed = self._model, fixed_seed(rng)
+        check_has_distribution(self._fit.trial.outcome)
         if method == "plugin" or model.main.design.reward:
             model.check_distribution_is_modelled()
         evaluation = evaluation_of(self._fit, method, propensity)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from iqlearn.common import Array
-from iqlearn.core.steps import Fits, Predictor, RegressionStep
+from iqlearn.core.regression_steps import Predictor, RegressionStep
+from iqlearn.core.steps import Fits
 from iqlearn.evaluation.q_functions import Key, Terms
 from iqlearn.regimes.iq.roles import ELIGIBILITY, INELIGIBLE
 

@@ -14,7 +14,8 @@ from iqlearn.common import SUGGESTIVE, Array
 from iqlearn.core.association import association_pvalue
 from iqlearn.core.features import Features
 from iqlearn.core.groups import indicators
-from iqlearn.core.steps import Fits, RegressionStep
+from iqlearn.core.regression_steps import RegressionStep
+from iqlearn.core.steps import Fits
 from iqlearn.regimes.iq.variance import Scale, VarianceStep
 
 # Fewer residuals than this cannot stand for a distribution, so they join a larger group.

@@ -9,9 +9,10 @@ import numpy as np
 from iqlearn.common import Array
 from iqlearn.core.glm import GLMStep
 from iqlearn.core.groups import patterns
+from iqlearn.core.regression_steps import RegressionStep
 from iqlearn.core.responses import Linear, Response
 from iqlearn.core.roots import solve_increasing
-from iqlearn.core.steps import Fit, Fits, RegressionStep, Step
+from iqlearn.core.steps import Fit, Fits, Step
 from iqlearn.core.weighted import weighted_quantile
 from iqlearn.evaluation.q_functions import Key, QFunction, open_to
 from iqlearn.regimes.iq import cdfs

@@ -7,12 +7,13 @@ from typing import Any, cast
 import numpy as np
 
 from iqlearn.common import OVERWHELMING, Array, naming
-from iqlearn.core.families import BINOMIAL
+from iqlearn.core.families import GAUSSIAN, Binomial
 from iqlearn.core.glm import GLMStep
 from iqlearn.core.groups import patterns
+from iqlearn.core.regression_steps import RegressionStep
 from iqlearn.core.responses import Response
 from iqlearn.core.sklearn_steps import Regressor, RegressorStep, seeded_clone, takes_weights
-from iqlearn.core.steps import Fits, RegressionStep
+from iqlearn.core.steps import Fits
 from iqlearn.evaluation.q_functions import Key, Q
 from iqlearn.regimes.backward import carried_residual, filling_error, own_residual
 from iqlearn.regimes.component import Component, FitOptions
@@ -36,7 +37,9 @@ def fit_outcome(trial: Trial, formula: str, options: FitOptions) -> Component:
     if not trial.histories[1].eligible.any():
         raise ValueError("Nobody was eligible at stage 2. IQLearning then fits stage 1 alone.")
     design = design_regression("Stage-2 model", trial, 2, formula)
-    step = GLMStep(design.sample, Response(trial.outcome.values), support=trial.outcome.support)
+    outcome = trial.outcome
+    response = Response(outcome.values)
+    step = GLMStep(design.sample, response, outcome.family, outcome.support, outcome.exposure)
     return Component(Q, design, step, Fits(trial.base_weights[None]), options)
 
 
@@ -60,18 +63,22 @@ def fit_main(stage2: Component, model: Model) -> Component:
     history, pseudo_outcome = stage2.design.history, stage2.options.pseudo_outcome
     group = history.needs if history.skipped.any() else None
     design = _design("Main-effect model", stage2, formula, group, _predicted(stage2), is_q=True)
-    response = main_effect(stage2.step) + Response(reward_values(design.reward))
-    step2, have_outcome = cast(GLMStep, stage2.step), design.trial.outcome.present
-    response += own_residual(step2, have_outcome)
-    omission = None
+    response, omission = main_effect(stage2.step), None
     if pseudo_outcome == "auto":
         omission = find_omission(stage2.design, stage2.step, stage2.fits, design)
-    if omission or pseudo_outcome == "regret":
-        response += carried_residual(step2, [design.sample], have_outcome)
+    if stage2.step.link == GAUSSIAN:
+        response += addition(stage2, design, is_regret=bool(omission) or pseudo_outcome == "regret")
     step = _mean_step(design, response, regressor, stage2.options)
     return _after(
         stage2, roles.MAIN, design, step, regressor=regressor, group=group, omission=omission
     )
+
+
+def addition(stage2: Component, main: StageDesign, *, is_regret: bool) -> Response:
+    """What stage 1 regresses besides the stage-2 Q-value: a reward, and residuals."""
+    step, have_outcome = cast(GLMStep, stage2.step), main.trial.outcome.present
+    response = Response(reward_values(main.reward)) + own_residual(step, have_outcome)
+    return response + carried_residual(step, [main.sample], have_outcome) if is_regret else response
 
 
 def fit_contrast_means(stage2: Component, model: Model) -> list[Component]:
@@ -89,7 +96,7 @@ def fit_contrast_means(stage2: Component, model: Model) -> list[Component]:
             group = {**history.needs, "no such choice in their arm": offered[first, arm]}
         design = _design(title, stage2, formula, group, _predicted(stage2))
         response = contrast(stage2.step, arm)
-        response += filling_error(response, stage2.step, design.sample)
+        response += filling_error(response, stage2.step, design.sample, design.trial.base_weights)
         step = _mean_step(design, response, regressor, stage2.options)
         key = Key(roles.CONTRAST_MEAN, arm)
         components.append(_after(stage2, key, design, step, regressor=regressor, group=group))
@@ -109,7 +116,7 @@ def fit_variance(mean: Component, model: Model = "~ 1") -> Component:
         raise ValueError(f"{title}: {formula!r} needs an intercept, which sets the scale.")
     # The main effect's spread leaves out the noise that own residuals bring.
     noise = Response()
-    if arm is None and mean.source:
+    if arm is None and mean.source and trial.outcome.family == GAUSSIAN:
         noise = own_residual(cast(GLMStep, mean.source.step), trial.outcome.present)
     step = VarianceStep(design.sample, mean.step, exact_arms=exact, left_out=noise)
     if regressor is not None:
@@ -144,7 +151,8 @@ def fit_ineligible(stage2: Component, formula: str) -> Component:
     needs = {f"{outcome.variable.label} missing": outcome.present}
     design = _design("Model for the ineligible", stage2, formula, group, needs, is_q=True)
     response = Response(outcome.values + reward_values(design.reward))
-    step = GLMStep(design.sample, response, support=sole_support([design.reward, outcome]))
+    support = sole_support([design.reward, outcome])
+    step = GLMStep(design.sample, response, outcome.family, support, outcome.exposure)
     return Component(roles.INELIGIBLE, design, step, Fits(stage2.fits.weights), stage2.options)
 
 
@@ -156,7 +164,9 @@ def fit_eligibility(stage2: Component, formula: str) -> Component:
         "certain in their arm": ~np.isin(trial.treatment(1).arms, list(certain_eligibility(trial))),
     }
     design = _design("Eligibility model", stage2, formula, group, {})
-    step = GLMStep(design.sample, Response(history.eligible.astype(float)), BINOMIAL)
+    # Where the terms settle who is eligible, chances of 0 and 1 are right.
+    family = Binomial(corrects_separation=False)
+    step = GLMStep(design.sample, Response(history.eligible.astype(float)), family)
     fits = Fits(stage2.fits.weights)
     return Component(roles.ELIGIBILITY, design, step, fits, stage2.options, scale="log odds")
 
@@ -233,21 +243,22 @@ def _mean_step(
 
 
 def _prepare_regressor(model: Any, design: StageDesign, options: FitOptions) -> Regressor:
-    if design.trial.weights is not None and not takes_weights(model):
+    if np.ndim(design.sample.solver.weights) and not takes_weights(model):
         raise ValueError(
-            f"{design.title}: {model!r} takes no sample_weight, so it cannot use weights=."
+            f"{design.title}: {model!r} takes no sample_weight, which weights= and censoring need."
         )
     units = resampling_units([design])
     shuffled = np.random.default_rng(options.seed).permutation(len(units))
-    folds = shuffled[units.unit[units.rows]] % _FOLDS
+    rows = units.rows[design.sample.used[units.rows]]
+    folds = shuffled[units.unit[rows]] % _FOLDS
     has_intercept = () in design.formula.terms and len(design.names) > 1
     first_column = 1 if has_intercept and getattr(model, "fit_intercept", True) else 0
     model = seeded_clone(model, options.seed)
-    return Regressor(model, design.sample, units.rows, folds, first_column, options.n_jobs)
+    return Regressor(model, design.sample, rows, folds, first_column, options.n_jobs)
 
 
 def _check_eligibility_declared(stage2: Component, model: str) -> None:
-    if stage2.design.treatment.eligible is None:
+    if stage2.design.treatment.eligible is None and not stage2.design.trial.censoring:
         raise ValueError(f"Without eligible=, everyone is randomised again: {model} has no use.")
 
 

@@ -50,7 +50,7 @@ class ScipyDensityStep(Step):
         frozen = dict(zip(self.shapes, getattr(self.family, "args", ()), strict=False))
         frozen |= getattr(self.family, "kwds", {})
         fixed = {f"fix_{name}": value for name, value in frozen.items() if name in self.shapes}
-        pairs = zip(resid[:, used], fits.weights[:, used], strict=True)
+        pairs = zip(resid[:, used], self.variance.sample.weights(fits)[:, used], strict=True)
         tasks = (delayed(_fit_one)(self.distribution, *pair, fixed) for pair in pairs)
         return Fit.regular(np.array(Parallel(n_jobs=self.n_jobs if len(resid) > 1 else 1)(tasks)))
 

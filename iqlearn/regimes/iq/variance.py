@@ -16,9 +16,10 @@ from iqlearn.common import Array
 from iqlearn.core.equations import Derivative, Equations, Scores, summed_derivatives
 from iqlearn.core.features import Features
 from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.regression_steps import LinearPredictor, Predictor, RegressionStep
 from iqlearn.core.responses import Response
 from iqlearn.core.sklearn_steps import Regressor
-from iqlearn.core.steps import Fit, Fits, LinearPredictor, Predictor, RegressionStep, Step
+from iqlearn.core.steps import Fit, Fits, Step
 from iqlearn.core.weighted import row_dot, weighted_sd
 from iqlearn.evaluation.q_functions import Key, Terms
 
@@ -75,7 +76,7 @@ class VarianceStep(RegressionStep):
 
     def fit(self, fits: Fits) -> VarianceFit:
         # These (B, n) arrays are most of a resample's cost, so each is reused in place.
-        weights, response, used = fits.weights, fits[self.mean].response, self.sample.used
+        weights, response, used = self.sample.weights(fits), fits[self.mean].response, self.used
         resid = self.mean.fitted(fits)
         np.subtract(response, resid, out=resid)
         if self.left_out.parts:

@@ -1,0 +1,98 @@
+"""Steps that predict from a patient's terms and treatment."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from iqlearn.common import Array
+from iqlearn.core.equations import Derivative
+from iqlearn.core.families import GAUSSIAN, Family
+from iqlearn.core.features import Features, Sample
+from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.small_samples import PooledNoise
+from iqlearn.core.steps import Fits, Step
+
+
+class Predictor(Protocol):
+    """All that B fits of a regression need to predict. It holds no patient rows."""
+
+    def predict(self, features: Features) -> Array:
+        """(J, B, k): the prediction under each treatment."""
+
+
+@dataclass(frozen=True)
+class LinearPredictor:
+    coef: Array
+    family: Family = GAUSSIAN
+
+    def predict(self, features: Features) -> Array:
+        return self.family.mean(features.predict(self.coef))
+
+
+@dataclass(frozen=True, eq=False)
+class RegressionStep(Step):
+    """One regression, on the rows of its ``sample``."""
+
+    sample: Sample
+
+    @property
+    def link(self) -> Family:
+        """The family whose link makes its predictions linear."""
+        return GAUSSIAN
+
+    @property
+    def used(self) -> Array:
+        return self.sample.used
+
+    @abstractmethod
+    def predictor(self, fits: Fits) -> Predictor: ...
+
+    @abstractmethod
+    def fitted(self, fits: Fits) -> Array:
+        """A new (B, n) array of fitted values, zero outside the rows in use."""
+
+    def gradient(self, fits: Fits, features: Features, arms: Array | int) -> Array | None:
+        """(k, p): the derivative of one fit's predictions in its coefficients."""
+        return None
+
+    def link_gradient(self, fits: Fits, features: Features, arms: Array | int) -> Array | None:
+        """The same on the scale of the link."""
+        return self.gradient(fits, features, arms)
+
+    def residual_derivatives(self, fits: Fits) -> list[Derivative] | None:
+        """Of one fit's residuals, in its own parameters and those of its inputs."""
+        return None
+
+    def pooled_noise(self, fits: Fits) -> PooledNoise | None:
+        """If its response is observed, so that its error is that noise alone."""
+        return None
+
+    def noise_weights(self, fits: Fits) -> Array:
+        """(n, rank): the k with which that noise ε gives the error Σkε, in its basis."""
+        solver = self.sample.solver
+        return solver.basis if np.ndim(solver.weights) == 0 else (solver.basis.T * solver.weights).T
+
+    def working_regression(self, fits: Fits) -> tuple[LeastSquares, Array]:
+        """The least squares that one fit amounts to, and its residuals."""
+        return self.sample.solver, self.residuals(fits)
+
+    def predict(self, fits: Fits, features: Features) -> Array:
+        return self.predictor(fits).predict(features)
+
+    def as_treated(self, fits: Fits) -> Array:
+        """(B, n): the prediction for each training row under the treatment received."""
+        return of_arms(self.predict(fits, self.sample.features), self.sample.arms)
+
+    def residuals(self, fits: Fits) -> Array:
+        """(n,), of one fit; zero outside the rows in use."""
+        return np.asarray((fits[self].response[0] - self.fitted(fits)[0]) * self.sample.used)
+
+    def pooled_sd(self, fits: Fits) -> float:
+        return float(np.sqrt(np.sum(self.residuals(fits) ** 2) / self.sample.solver.df_resid))
+
+
+def of_arms(values: Array, arms: Array) -> Array:
+    """(B, k): from (J, B, k) values, that of each patient's arm."""
+    return np.asarray(values[arms, :, np.arange(len(arms))].T)

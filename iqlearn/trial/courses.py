@@ -1,0 +1,213 @@
+"""Who stayed observed through each stage, and the weights that stand in for those who did not."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import cast
+
+import numpy as np
+
+from iqlearn.common import SUGGESTIVE, Array, NotEstimableError
+from iqlearn.core.association import association_pvalue
+from iqlearn.core.features import Features
+from iqlearn.core.groups import crossed, indicators, patterns
+from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.probabilities import InverseProbability, LogitStep, SharesStep
+from iqlearn.core.row_weights import KnownWeight, RowWeight, WeightProduct
+from iqlearn.trial.censoring import Censoring
+from iqlearn.trial.outcome import Outcome
+from iqlearn.trial.propensity_models import Assignment
+from iqlearn.trial.trial import Trial
+
+
+@dataclass(frozen=True)
+class Course:
+    """One stage as the weights see it. Rows ``is_at_risk`` if eligible, with the stage's terms.
+
+    ``weight`` is 1 / P(the treatment received, and staying observed), or zero for those then lost.
+    ``entry`` comes before the stage's Q-value: it is zero for those whose missing covariates are
+    needed after all, and 1 / P(having them) for the others.
+    With a time to an event, ``allocation`` is the part of both that applies from the moment that
+    the treatment is due: all but the censoring afterwards.
+    """
+
+    arms: Array
+    is_at_risk: Array
+    weight: RowWeight
+    entry: RowWeight
+    allocation: RowWeight = field(default=WeightProduct([]))
+
+
+def trace_courses(
+    trial: Trial,
+    features: Sequence[Features | None],
+    rewards: Sequence[Outcome | None],
+    assignments: Sequence[Assignment],
+    is_unknown: Array,
+    gap_values: Sequence[Array | None],
+) -> list[Course]:
+    """A policy's arms are ``is_unknown`` in some (stages, n) cells.
+
+    ``gap_values`` are each stage's columns that were filled in.
+    """
+    weights, courses = trial.base_weights, []
+    # Those who were lost for a gap are in no later stage's models, or they would be weighted twice.
+    is_retained = np.ones(len(weights), dtype=bool)
+    for stage, (at_risk, stays) in enumerate(_risk_sets(trial, features, rewards), start=1):
+        terms, arms = features[stage - 1], trial.treatment(stage).arms
+        if terms is None:
+            courses.append(Course(arms, at_risk, WeightProduct([]), WeightProduct([])))
+            continue
+        assignment, entered = assignments[stage - 1], at_risk & is_retained
+        complete = entered & terms.observed().covered
+        has_propensity = (arms < 0) | ~np.isnan(assignment.propensities[np.arange(len(arms)), arms])
+        if unknown := np.count_nonzero(complete & ~has_propensity):
+            name = trial.treatment(stage).name
+            raise NotEstimableError(
+                f"The propensity of {name!r} is missing for {unknown:,} patients."
+            )
+        known = entered & has_propensity & ~is_unknown[stage - 1]
+        if trial.censoring:
+            due = trial.histories[stage - 1].eligible & is_retained & (weights > 0)
+            due &= at_risk | (stage > 1)
+            rows = at_risk, due, known, stays
+            courses.append(_timed_course(trial, features[:stage], assignment, *rows))
+            is_retained &= (known & (arms >= 0)) | ~trial.histories[stage - 1].eligible
+            continue
+        if _loss_depends_on(gap_values[stage - 1], (arms >= 0) & stays, complete, weights):
+            known = complete
+        treated = known & (arms >= 0)
+        factors: list[RowWeight] = [KnownWeight(treated & stays), assignment.weight]
+        entry: list[RowWeight] = []
+        if not (treated & stays)[entered].all():
+            before, after = _loss_designs(trial, features[: stage - 1], terms)
+            entry = [KnownWeight(known), _inverse_staying(before, entered, known, weights)]
+            factors.append(_inverse_staying(before[1:], known, treated, weights))
+            factors += _after_treatment(trial, stage, after, treated, stays)
+        courses.append(Course(arms, at_risk, WeightProduct(factors), WeightProduct(entry)))
+        is_retained &= known | ~at_risk
+    return courses
+
+
+def _timed_course(
+    trial: Trial,
+    features: Sequence[Features | None],
+    assignment: Assignment,
+    at_risk: Array,
+    due: Array,
+    known: Array,
+    goes_on: Array,
+) -> Course:
+    """Of those ``due`` the last of these stages' treatments, some are ``known``, with its terms.
+
+    A patient ``goes_on`` who has an outcome, or the terms of the next stage that they reach.
+    """
+    stage, censoring = len(features), cast(Censoring, trial.censoring)
+    terms, arms = cast(Features, features[-1]), trial.treatment(stage).arms
+    earlier = trial.treatments[: stage - 1]
+    paths, treated = patterns(due, *(each.arms for each in earlier)), known & (arms >= 0)
+    if stranded := np.count_nonzero(due & ~np.isin(paths, paths[treated])):
+        raise NotEstimableError(
+            f"All {stranded:,} patients on some path to stage {stage} were lost."
+        )
+    past = [f.matrix(each.arms) for f, each in zip(features, earlier, strict=False) if f]
+    past.append(np.where(due, censoring.starts[stage - 1], 0)[:, None])
+    entry = [KnownWeight(known), _inverse_share(past, paths, due, known, trial.base_weights)]
+    history = [terms.main, terms.contrast, *past]
+    staying = _inverse_share(history, paths, known, treated, trial.base_weights)
+    factors = [KnownWeight(treated), staying, assignment.weight]
+    weight = WeightProduct([*factors, censoring.weights[stage - 1], KnownWeight(goes_on)])
+    return Course(arms, at_risk, weight, WeightProduct(entry), WeightProduct([*entry, *factors]))
+
+
+def _inverse_share(
+    terms: Sequence[Array], paths: Array, among: Array, stays: Array, weights: Array
+) -> RowWeight:
+    """1 / P(staying): the share on each path or, if the terms predict it, a model on them too."""
+    if stays[among].all():
+        return WeightProduct([])
+    stayed, columns, given = 1.0 * stays[among, None], np.hstack(terms), indicators(paths)
+    if association_pvalue(stayed, columns[among], given[among], weights[among]) < SUGGESTIVE:
+        return _inverse_staying([[given, columns], [given]], among, stays, weights)
+    return InverseProbability(SharesStep(np.array([among & ~stays, among & stays]), paths))
+
+
+def _risk_sets(
+    trial: Trial, features: Sequence[Features | None], rewards: Sequence[Outcome | None]
+) -> list[tuple[Array, Array]]:
+    """Who is at risk at each stage, and who stays: has its reward, and reaches what follows."""
+    found: list[tuple[Array, Array]] = []
+    has_future = np.ones(len(trial.table), dtype=bool)
+    for stage in range(len(features), 0, -1):
+        terms, reward, arms = features[stage - 1], rewards[stage - 1], trial.treatment(stage).arms
+        stays = has_future & reward.present if reward else has_future
+        at_risk = np.zeros(len(arms), dtype=bool)
+        if terms is not None:
+            # Without a first treatment a patient never entered; without a later one, they left.
+            at_risk = terms.covered & (trial.base_weights > 0) & ((arms >= 0) | (stage > 1))
+        found.insert(0, (at_risk, stays))
+        has_future = at_risk | (trial.histories[stage - 1].skipped & stays)
+    return found
+
+
+def _loss_depends_on(values: Array | None, stays: Array, complete: Array, weights: Array) -> bool:
+    """If so, a patient who lacks those values has no known probability of staying."""
+    if values is None:
+        return False
+    stayed, none = 1.0 * stays[complete, None], np.empty((complete.sum(), 0))
+    return association_pvalue(stayed, values[complete], none, weights[complete]) < SUGGESTIVE
+
+
+def _loss_designs(
+    trial: Trial, earlier: Sequence[Features | None], terms: Features
+) -> tuple[list[list[Array]], list[list[Array]]]:
+    """For leaving before the stage's treatment, and after it; the richest first."""
+    arms = trial.treatments[len(earlier)].arms
+    # Dropout may depend on any model's terms, so those of the earlier stages come too.
+    past = [
+        features.matrix(treatment.arms)
+        for features, treatment in zip(earlier, trial.treatments, strict=False)
+        if features is not None
+    ]
+    covariates = np.hstack([np.ones((len(arms), 1)), terms.main, terms.contrast])
+    within_arms = replace(terms, main=covariates, contrast=covariates).matrix(arms)
+    arms_alone = replace(terms, main=covariates[:, :1], contrast=covariates[:, :1]).matrix(arms)
+    own = terms.matrix(arms)
+    after = [[within_arms, *past], [own, *past], [own], [arms_alone]]
+    by_last_arm = crossed(covariates, trial.treatments[max(len(earlier) - 1, 0)].arms)
+    return [[by_last_arm, *past], [covariates, *past], [covariates]], after
+
+
+def _after_treatment(
+    trial: Trial, stage: int, designs: Sequence[Sequence[Array]], treated: Array, stays: Array
+) -> list[RowWeight]:
+    """One factor for each group that some left after the stage's treatment."""
+    factors, weights = [], trial.base_weights
+    # Subgroups come first. Once a group's survivors stand for it, it is whole in the wider groups.
+    is_represented = stays
+    for group in (*trial.later_groups(stage), treated):
+        members = group & treated
+        if (members & ~is_represented).any() and (members & is_represented).any():
+            factors.append(_inverse_staying(designs, members, is_represented, weights))
+            is_represented = is_represented | members
+    if stranded := np.count_nonzero(treated & ~is_represented):
+        raise NotEstimableError(f"All {stranded:,} patients of stage {stage} were lost.")
+    return factors
+
+
+def _inverse_staying(
+    designs: Sequence[Sequence[Array]], among: Array, stays: Array, weights: Array
+) -> RowWeight:
+    """1 / P(staying), for the rows ``among`` that stayed. The others have no weight anyway.
+
+    The logistic model takes the first design with two losses and two stays a term, or a constant.
+    """
+    is_category = np.array([among & ~stays, among & stays])
+    fewer = is_category.sum(axis=1).min()
+    if not fewer:
+        return WeightProduct([])
+    for blocks in designs:
+        terms = np.column_stack([np.ones(len(among)), *blocks])
+        solver = LeastSquares(terms, among, weights)
+        if fewer >= 2 * solver.rank:
+            return InverseProbability(LogitStep(is_category, terms, solver))
+    return InverseProbability(SharesStep(is_category, np.zeros(len(among), dtype=int)))

@@ -1,0 +1,108 @@
+"""Reading a time to an event, and the times at which later treatments were chosen."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from iqlearn.common import Array, count, quote
+from iqlearn.formula.left_side import read_numbers
+from iqlearn.formula.table import Table
+from iqlearn.formula.terms import Variable
+
+# A column of times, or one time for all.
+StageTime = Hashable | float
+
+
+@dataclass(frozen=True)
+class FollowUp:
+    """Each patient's ``time`` from the first treatment to their event or censoring.
+
+    Those who are not ``is_recorded`` have a time of zero. ``stage_times`` are by later stage.
+    """
+
+    label: str
+    time: Array
+    has_event: Array
+    is_recorded: Array
+    horizon: float
+    stage_times: Mapping[int, StageTime]
+
+    @property
+    def is_known(self) -> Array:
+        """Whether the outcome up to the horizon is."""
+        return np.asarray(self.is_recorded & (self.has_event | (self.time >= self.horizon)))
+
+    @property
+    def ends_early(self) -> Array:
+        """Whether the event came by the horizon."""
+        return np.asarray(self.has_event & (self.time <= self.horizon))
+
+    def column(self, stage: int) -> Hashable | None:
+        given = self.stage_times.get(stage)
+        return None if isinstance(given, Real) else given
+
+    def decision_times(self, table: Table, stage: int) -> Array:
+        """(n,), missing where there is none."""
+        if (name := self.column(stage)) is None:
+            return np.full(len(table), self.stage_times.get(stage, 0.0), dtype=float)
+        if not table[name].present.any():
+            return np.full(len(table), np.nan)
+        if table[name].kind != "number" or table[name].doubt:
+            raise ValueError(f"stage_times: {table[name].doubt or f'{name!r} must hold numbers'}.")
+        return np.asarray(table[name].values)
+
+
+def read_follow_up(
+    table: Table,
+    outcome: Variable,
+    functions: Mapping[str, Any],
+    horizon: float | None,
+    stage_times: Mapping[int, Any],
+) -> FollowUp:
+    arguments = {{0: "time", 1: "event"}.get(k, k): v for k, v in outcome.arguments.items()}  # type: ignore[arg-type]
+    if set(arguments) not in ({"time"}, {"time", "event"}):
+        raise ValueError(
+            f"write Surv(time, event), not {outcome.label}. There is one row a patient, and only "
+            "right censoring."
+        )
+    time, is_recorded = read_numbers(table, arguments["time"], functions)
+    if negative := np.count_nonzero(time < 0):
+        raise ValueError(f"{arguments['time'].label!r} is negative in {count(negative)}.")
+    has_event = is_recorded
+    if "event" in arguments:
+        codes, has_code = read_numbers(table, arguments["event"], functions)
+        has_event = _read_events(arguments["event"], codes, has_code)
+        is_recorded = is_recorded & has_code
+    if horizon is None:
+        raise ValueError(
+            f"{outcome.label} needs horizon=, the time up to which survival counts. Follow-up "
+            f"here reaches {time.max():g}."
+        )
+    times = {stage: _stage_time(table, each) for stage, each in stage_times.items()}
+    label = arguments["time"].label
+    return FollowUp(label, time * is_recorded, has_event & is_recorded, is_recorded, horizon, times)
+
+
+def _read_events(variable: Variable, codes: Array, has_code: Array) -> Array:
+    """As R reads them: 1 is the event, unless the codes are 1 and 2."""
+    seen = np.unique(codes[has_code])
+    event = 2 if 2 in seen and 0 not in seen else 1
+    if others := np.count_nonzero(has_code & (codes != event) & (codes != event - 1)):
+        raise ValueError(
+            f"{variable.label!r} holds {quote(f'{each:g}' for each in seen)}, with neither event "
+            f"nor censoring in {count(others)}. Code those as 1 and 0, or write a test such as "
+            f"Surv(time, {variable.label} == 1). Competing risks are not supported."
+        )
+    return np.asarray(codes == event)
+
+
+def _stage_time(table: Table, given: Any) -> StageTime:
+    if isinstance(given, str):
+        table.series(given)
+        return str(table.spelling(given))
+    if isinstance(given, bool) or not isinstance(given, Real) or not 0 < float(given) < np.inf:
+        raise ValueError(f"A stage's time is a column's name or a positive number, not {given!r}.")
+    return float(given)
