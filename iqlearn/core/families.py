@@ -1,7 +1,7 @@
 """Families of a generalised linear model, each with its canonical link and a batched fit."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -70,7 +70,7 @@ class Gaussian(Family):
 
 
 @dataclass(frozen=True)
-class _Curved(Family):
+class Curved(Family):
     """A fit whose likelihood has no maximum takes Firth's correction (Biometrika 80, 1993).
 
     That adds half an event, and for a binomial half a non-event, times each row's leverage h. The
@@ -78,6 +78,10 @@ class _Curved(Family):
     """
 
     corrects_separation: bool = True
+
+    def uncorrected(self) -> "Curved":
+        """The ridge alone keeps its fit finite."""
+        return replace(self, corrects_separation=False)
 
     @abstractmethod
     def start(self, weights: Array, response: Array) -> tuple[Array, Array | float]:
@@ -108,7 +112,7 @@ class _Curved(Family):
 
 
 @dataclass(frozen=True)
-class Binomial(_Curved):
+class Binomial(Curved):
     scale = "log odds"
 
     def mean(self, linear: Array) -> Array:
@@ -130,7 +134,7 @@ class Binomial(_Curved):
 
 
 @dataclass(frozen=True)
-class Poisson(_Curved):
+class Poisson(Curved):
     scale = "log rate"
 
     def mean(self, linear: Array) -> Array:
@@ -157,7 +161,7 @@ class _Newton:
 
     def __init__(
         self,
-        family: _Curved,
+        family: Curved,
         solver: LeastSquares,
         weights: Array,
         response: Array,

@@ -7,13 +7,14 @@ the equation of the count e·y with the offset log e.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
 from iqlearn.common import Array
 from iqlearn.core.equations import Derivative, Equations, Scores, summed_derivatives
-from iqlearn.core.families import BINOMIAL, GAUSSIAN, RIDGE, Family
+from iqlearn.core.families import BINOMIAL, GAUSSIAN, RIDGE, Curved, Family
 from iqlearn.core.features import Features
 from iqlearn.core.least_squares import LeastSquares
 from iqlearn.core.regression_steps import LinearPredictor, RegressionStep
@@ -53,24 +54,23 @@ class GLMStep(RegressionStep):
 
     def fit(self, fits: Fits) -> GLMFit:
         response, weights = self.response.value(fits), self.sample.weights(fits)
-        if self in fits.noise:
-            rows, noise = fits.noise[self]
-            response = np.broadcast_to(response, weights.shape).copy()
-            response[:, rows] += noise
         if np.ndim(self.exposure):
             weights = weights * self.exposure
+        if self in fits.noise and self.family == GAUSSIAN:
+            response = response + self._noise(fits)
         solver, offset = self.sample.solver, self.sample.features.offset
-        return GLMFit(response, *self.family.solve(solver, weights, response, offset))
+        fit = GLMFit(response, *self.family.solve(solver, weights, response, offset))
+        if self in fits.noise and self.family != GAUSSIAN:
+            # Under a link the noise is that of the working response, and so moves η.
+            variance = self.family.slope(self._mean(fit.coef))
+            fit.coef[:] += solver.solve(weights * variance, self._noise(fits))[0]
+        return fit
 
     def predictor(self, fits: Fits) -> LinearPredictor:
         return LinearPredictor(fits[self].coef, self.family)
 
     def fitted(self, fits: Fits) -> Array:
-        linear, offset = self.sample.solver.fitted(fits[self].coef), self.sample.features.offset
-        if offset is None and self.family == GAUSSIAN:
-            return linear
-        mean = self.family.mean(linear if offset is None else linear + offset)
-        return np.asarray(mean * self.sample.used)
+        return self._mean(fits[self].coef)
 
     def prediction(self, arms: Array) -> Response:
         """Under the treatments ``arms``; zero for a row that lacks a term."""
@@ -154,6 +154,27 @@ class GLMStep(RegressionStep):
     def pearson_residuals(self, fits: Fits) -> Array:
         return np.asarray(self.residuals(fits) * np.sqrt(self.exposure / self._variance(fits)))
 
+    def _mean(self, coef: Array) -> Array:
+        linear, offset = self.sample.solver.fitted(coef), self.sample.features.offset
+        if offset is None and self.family == GAUSSIAN:
+            return linear
+        mean = self.family.mean(linear if offset is None else linear + offset)
+        return np.asarray(mean * self.sample.used)
+
+    def _noise(self, fits: Fits) -> Array:
+        (rows, draws), noise = fits.noise[self], np.zeros(fits.weights.shape)
+        noise[:, rows] = draws
+        return noise
+
+    def _separated_noise(self, fits: Fits) -> Array | None:
+        """The model's own, 1/√(e·μ′), in the rows whose likelihood has no maximum."""
+        if not cast(GLMFit, fits[self]).is_corrected[0]:
+            return None
+        uncorrected = replace(self, family=cast(Curved, self.family).uncorrected())
+        variance, limit = self._variance(fits), uncorrected.fitted(fits.branch())[0]
+        is_separated = self.used & (self.family.slope(limit) < 1e-3 * variance)
+        return np.asarray(is_separated / np.sqrt(2 * self.exposure * variance))
+
     def _variance(self, fits: Fits) -> Array:
         """(n,): μ′, with the ridge that keeps it positive."""
         mean = self.fitted(fits)[0]
@@ -164,9 +185,10 @@ class GLMStep(RegressionStep):
 
         The first gets the pooled SD times its leverage. In the second, a mean μ near the end of
         the range allows a variance of at most (μ − low)·(high − μ), which is made up to the pooled.
+        That is halved, as a patient's copies share one draw, which doubles it in a resample.
         """
         if self.family != GAUSSIAN:
-            return None
+            return self._separated_noise(fits)
         leverage = self.sample.solver.leverage
         sd = np.where(leverage > _FRAGILE_LEVERAGE, leverage, 0)
         if sd.any():
@@ -176,7 +198,6 @@ class GLMStep(RegressionStep):
             mean = self.support.clip(self.fitted(fits)[0])
             most = (mean - self.support.low) * (self.support.high - mean)
             shortfall = np.maximum(self._noise_in(is_observed, fits).variance - most, 0)
-            # A patient's copies share one draw, which doubles its variance in a resample.
             sd = np.maximum(sd, np.sqrt(shortfall / 2) * is_observed)
         return sd if sd.any() else None
 

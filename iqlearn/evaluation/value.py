@@ -159,4 +159,4 @@ class Value:
     def _estimates(self) -> Estimates:
         rng = np.random.default_rng(self._seed)
         error = joint_error([self._estimate], self._cohort.units, rng)
-        return Estimates([self._name], np.array([self.estimate]), error)
+        return Estimates([self._name], np.array([self._estimate.value]), error)

@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from iqlearn.common import OVERWHELMING, Array, naming
-from iqlearn.core.families import GAUSSIAN, Binomial
+from iqlearn.core.families import BINOMIAL, GAUSSIAN
 from iqlearn.core.glm import GLMStep
 from iqlearn.core.groups import patterns
 from iqlearn.core.regression_steps import RegressionStep
@@ -165,7 +165,7 @@ def fit_eligibility(stage2: Component, formula: str) -> Component:
     }
     design = _design("Eligibility model", stage2, formula, group, {})
     # Where the terms settle who is eligible, chances of 0 and 1 are right.
-    family = Binomial(corrects_separation=False)
+    family = BINOMIAL.uncorrected()
     step = GLMStep(design.sample, Response(history.eligible.astype(float)), family)
     fits = Fits(stage2.fits.weights)
     return Component(roles.ELIGIBILITY, design, step, fits, stage2.options, scale="log odds")
