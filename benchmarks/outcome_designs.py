@@ -1,7 +1,7 @@
 """Trials that end in an event, a count or a time to an event, with their truths.
 
 ``follow`` gives each patient's outcome under any treatments, so that truths come from forward
-simulation. With ``is_discrete``, x1 and x2 take two values and the working models are saturated.
+simulation. With ``is_discrete``, x1 takes two values, so the stage-1 models are saturated.
 """
 
 from dataclasses import dataclass
@@ -109,8 +109,10 @@ class Survival(Design):
         return {"horizon": 3, "stage_times": {"A2": "time2"}, "family": self.family}
 
     def follow(self, x1, a1, second, rng, is_complete=False):
-        n, x2 = len(x1), x1 / 2 + rng.normal(size=len(x1))
-        data = pd.DataFrame({"x1": x1, "A1": a1, "x2": np.sign(x2) if self.is_discrete else x2})
+        n, noise = len(x1), rng.normal(size=len(x1))
+        # IQ-learning's models would be wrong for a two-valued x2 whose chances vary with x1.
+        x2 = np.sign(0.4 * a1 + noise) if self.is_discrete else x1 / 2 + noise
+        data = pd.DataFrame({"x1": x1, "A1": a1, "x2": x2})
         data["A2"] = second(data)
         early = 0.25 * self.hazard * np.exp(0.3 * x1 - 0.2 * a1 + 0.4 * a1 * x1)
         benefit = self.effect * data.A2 * (0.2 + 0.6 * data.x2)

@@ -121,7 +121,7 @@ def test_the_open_bandit_items(outside):
 @pytest.mark.parametrize("step", [1, 100])
 def test_no_interval_is_without_width_where_a_first_arm_has_no_events(learn, step):
     data = lettered_trial(200).assign(y=lambda d: step * ((d.A1 == "b") & (d.e > 1)))
-    fit = learn(data, "~ A1", "y ~ A1 * A2")
+    fit = learn(data, "~ A1", "y ~ A1 * A2", family="gaussian")
     for stage in (1, 2):
         limits = fit.q_conf_int(data[data.A1 == "a"][:1], stage=stage).iloc[0] / step
         # With no event in 100, the exact upper limit is 0.036.
@@ -132,7 +132,7 @@ def test_no_interval_is_without_width_where_a_first_arm_has_no_events(learn, ste
 @pytest.mark.parametrize("learn", [learn_q, learn_iq])
 def test_estimates_and_limits_stay_within_a_binary_outcomes_range(learn):
     data = lettered_trial(150).assign(y=lambda d: 1 * (d.y > 0))
-    fit, new = learn(data), data[:3].assign(x=[-4, 0, 4])
+    fit, new = learn(data, family="gaussian"), data[:3].assign(x=[-4, 0, 4])
     for stage in (1, 2):
         limits = fit.q_conf_int(new, stage=stage)
         assert limits.stack().between(0, 1).all()

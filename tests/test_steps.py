@@ -4,10 +4,12 @@ import inspect
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 from designs import OPTIONS, STAGE1, STAGE2, Responders, three_arms
 from helpers import TABULATION, assert_close, learn_iq, learn_q, stage1_estimand
+from outcome_designs import Events, Survival
 from scipy import stats
 from sklearn.linear_model import Ridge
 
@@ -20,7 +22,7 @@ from iqlearn.core.responses import Response
 from iqlearn.core.steps import Fit, Fits, Step
 from iqlearn.evaluation.q_functions import RegressionQFunction
 from iqlearn.regimes.best import Best
-from iqlearn.regimes.estimands import Coefficients
+from iqlearn.regimes.estimands import Coefficients, LinkedContrasts, QContrasts
 from iqlearn.regimes.intervals import IntervalOptions, confidence_intervals
 from iqlearn.regimes.regime_results import record_of
 from iqlearn.regimes.regime_values import evaluation_of
@@ -104,6 +106,16 @@ def one_stage(data, **options):
     return iq.QLearning("y ~ A1 * x", data, treatments="A1", **options).fit()
 
 
+def in_design(design, learner):
+    fit = design.fit(learner, design.sample(600, 0))
+    return fit, stage1_estimand(fit, pd.DataFrame({"x1": [0, 1]}), EFFECT)
+
+
+def by_rates():
+    design = Events(is_count=True)
+    return design.fit("Q", design.sample(600, 0), cov_type="HC0")
+
+
 SURVEY = DATA.assign(w=np.resize([1, 3, 2], 600), site=DATA.index // 3)
 GAPS = DATA.assign(z=DATA.z.mask(DATA.index % 5 == 0))
 # Each has equations, except those that are resampled.
@@ -122,6 +134,10 @@ CASES = {
     "empirical density": lambda: q_values(by_iq()),
     "a logistic later stage": lambda: after_stage2(logistic),
     "logistic at both stages": lambda: after_stage2(logistic, BINOMIAL),
+    "a rate, at the last stage": lambda: coefficients(by_rates(), lambda fit: fit.stage(2)),
+    "a rate, carried back": lambda: coefficients(by_rates(), lambda fit: fit.stage(1)),
+    "resampled: a link": lambda: in_design(Events(), "IQ"),
+    "resampled: censoring": lambda: in_design(Survival(selective=0.8), "IQ"),
     "shares and dropout": lambda: weighted(by_q(), 2),
     "a logistic propensity": lambda: weighted(by_q(SURVEY, weights="w"), 2, {"A2": "~ x + z"}),
     "a multinomial propensity": lambda: weighted(one_stage(three_arms(600, 0)), 1, "~ x + z"),
@@ -153,6 +169,9 @@ def test_standard_errors_equal_the_jackknifes(name):
     fit, estimand = CASES[name]()
     units, is_resampled = record_of(fit).stages[0].units, name.startswith("resampled")
     assert (estimand.linearised_error() is None) == is_resampled
+    if isinstance(estimand, LinkedContrasts):
+        # On the scale of the link, where the errors are found.
+        estimand = QContrasts(**vars(estimand))
     found = confidence_intervals(estimand, lambda: units, IntervalOptions(0.05, "wald", REPS))
     errors = (found.upper - found.estimate) / stats.t.ppf(0.975, estimand.degrees_of_freedom)
 

@@ -102,7 +102,7 @@ class CensoringStep(Step):
     terms: Array | None = None
 
     def fit(self, fits: Fits) -> Fit:
-        relative = self._relative_hazards(fits.weights)
+        relative = self.relative_hazards(fits.weights)
         hazard = self.spells.hazard(fits.weights, relative)
         if relative is None:
             # A time that nobody stays beyond is in the spell of no row that has a weight.
@@ -115,9 +115,9 @@ class CensoringStep(Step):
         return Fit.regular(weights * ~self.spells.is_censored)
 
     def martingale_residuals(self, weights: Array) -> Array:
-        return self.spells.martingale_residuals(weights, self._relative_hazards(weights))
+        return self.spells.martingale_residuals(weights, self.relative_hazards(weights))
 
-    def _relative_hazards(self, weights: Array) -> Array | None:
+    def relative_hazards(self, weights: Array) -> Array | None:
         """Cox's score is Σw·x·M, for the martingale residuals M.
 
         Each step takes the information to be Σw·x·xᵀ·(expected censorings). That leaves out the

@@ -10,14 +10,14 @@ from iqlearn.core.steps import Fits
 
 
 def comparable_residuals(step: GLMStep, fits: Fits) -> tuple[str, Array]:
-    """Their name, and (n,) residuals. Those of a response that is not whole are Pearson's.
+    """Their name, and (n,) residuals. Those of an estimated or censored response are Pearson's.
 
     The others are standard normal if the model is right: each is a uniform draw within the step of
     the distribution function at its outcome (Dunn and Smyth, JCGS 5, 1996).
     """
     counts = fits[step].response[0] * step.exposure * step.used
     mean, whole = step.fitted(fits)[0] * step.exposure, np.rint(counts)
-    if not np.allclose(counts, whole) or step.inputs:
+    if not np.allclose(counts, whole) or step.inputs or step.sample.weight:
         return "Pearson", step.pearson_residuals(fits)
     if step.family == POISSON:
         below, up_to = np.nan_to_num(special.pdtr([whole - 1, whole], mean))

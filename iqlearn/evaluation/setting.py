@@ -18,6 +18,7 @@ from iqlearn.evaluation.targets import Target, Threshold, describe_scale
 from iqlearn.evaluation.weighting import Weighting
 from iqlearn.trial.assignment import describe_propensities, read_assignments
 from iqlearn.trial.courses import Course, trace_courses
+from iqlearn.trial.eligibility import History
 from iqlearn.trial.flow import describe_follow_up
 from iqlearn.trial.future import future_columns
 from iqlearn.trial.interim_gaps import filled_numbers
@@ -68,8 +69,9 @@ class Cohort:
 class Evaluation:
     """``designs`` holds each stage's terms, on which dropout may depend, and ``rewards`` its gain.
 
-    A patient counts at a stage who has the terms of all its designs. ``units`` may be given, for
-    several evaluations to share their folds.
+    A patient counts at a stage who has the terms of all its designs; but Kaplan-Meier curves of
+    regimes that are ``labels_alone`` need none. ``units`` may be given, for several evaluations to
+    share their folds.
     """
 
     def __init__(
@@ -81,11 +83,15 @@ class Evaluation:
         propensity: Any = None,
         target: Target = None,
         units: Units | None = None,
+        *,
+        labels_alone: bool = False,
     ) -> None:
         method = _settle_method(trial, method)
         self.trial, self.designs, self.rewards = trial, designs, rewards
         self.method, self.target = method, target
         self.features = [_shared_features(stage) for stage in designs]
+        if labels_alone and method == "kaplan_meier":
+            self.features = list(map(_for_everyone, self.features, trial.histories))
         self._fits = Fits(trial.base_weights[None])
         self._weightings: dict[bytes, Weighting] = {}
         self.assignments = read_assignments(trial, propensity, designs, rewards, self._fits)
@@ -197,6 +203,14 @@ def rows_in_play(designs: Sequence[Sequence[StageDesign]]) -> Array:
     entered = has_terms & (first.sample.arms >= 0) & (first.trial.base_weights > 0)
     used = [design.sample.used for stage in designs for design in stage]
     return np.asarray(np.logical_or.reduce([entered, *used]))
+
+
+def _for_everyone(features: Features | None, history: History) -> Features | None:
+    """Those who lack a term count as filled in, with zeros."""
+    if features is None:
+        return None
+    filled = history.can_choose & ~features.observed().covered
+    return replace(features, covered=history.can_choose, filled=filled)
 
 
 def _shared_features(designs: Sequence[StageDesign]) -> Features | None:

@@ -70,6 +70,13 @@ def _read_stage(
     return recode(as_categorical(labels), treatment.labels)
 
 
+def is_labels_alone(trial: Trial, regime: Any) -> bool:
+    """Whether a regime gives one treatment to all at each stage."""
+    return regime is not None and not any(
+        callable(e) or np.ndim(e) for e in by_stage(trial, regime)
+    )
+
+
 def name_rule(parts: Sequence[Any]) -> str:
     return ", ".join("a rule" if callable(each) or np.ndim(each) else str(each) for each in parts)
 

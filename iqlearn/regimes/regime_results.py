@@ -11,6 +11,7 @@ import pandas as pd
 from iqlearn.common import Seed, check_alpha, check_choice, fixed_seed
 from iqlearn.evaluation.cross_fitting import FOLDS
 from iqlearn.evaluation.embedded import EmbeddedRegimes
+from iqlearn.evaluation.user_rule import is_labels_alone
 from iqlearn.evaluation.value import Value
 from iqlearn.regimes import q_intervals, summaries
 from iqlearn.regimes.fitted import FittedRegime
@@ -232,7 +233,8 @@ class RegimeResults:
         Zhang, Tsiatis, Laber and Davidian (2013). Robust estimation of optimal dynamic treatment
         regimes for sequential treatment decisions. *Biometrika* 100.
         """
-        evaluation = evaluation_of(self._fit, method, propensity)
+        is_fixed = is_labels_alone(self._fit.trial, regime)
+        evaluation = evaluation_of(self._fit, method, propensity, labels_alone=is_fixed)
         options = CrossFitting(cross_fit, folds, splits)
         return regime_value(self._fit, evaluation, regime, options, fixed_seed(rng))
 
@@ -268,7 +270,7 @@ class RegimeResults:
         Ertefaie, Wu, Lynch and Nahum-Shani (2016). Identifying a set that contains the best
         dynamic treatment regimes. *Biostatistics* 17.
         """
-        evaluation = evaluation_of(self._fit, method, propensity)
+        evaluation = evaluation_of(self._fit, method, propensity, labels_alone=True)
         return embedded_values(self._fit, evaluation, by or {}, alpha, fixed_seed(rng))
 
     def patient_flow(self) -> pd.DataFrame:

@@ -18,9 +18,15 @@ from iqlearn.regimes.fitted import FittedRegime
 
 
 def evaluation_of(
-    fit: FittedRegime, method: str | None, propensity: Any, units: Units | None = None
+    fit: FittedRegime,
+    method: str | None,
+    propensity: Any,
+    units: Units | None = None,
+    *,
+    labels_alone: bool = False,
 ) -> Evaluation:
-    return Evaluation(fit.trial, fit.designs, fit.rewards, method, propensity, fit.target, units)
+    arguments = fit.trial, fit.designs, fit.rewards, method, propensity, fit.target, units
+    return Evaluation(*arguments, labels_alone=labels_alone)
 
 
 @dataclass(frozen=True)

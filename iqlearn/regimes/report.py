@@ -39,6 +39,8 @@ def build_report(fit: FittedRegime, title: str, propensity: Any, alpha: float, r
     try:
         evaluation = evaluation_of(fit, None, propensity)
         learned = regime_value(fit, evaluation, None, CrossFitting(), fixed_seed(rng))
+        if fit.trial.censoring:
+            evaluation = evaluation_of(fit, None, propensity, labels_alone=True)
         embedded = embedded_values(fit, evaluation, {}, alpha, fixed_seed(rng))
     except NotEstimableError as error:
         if propensity is not None:
