@@ -174,9 +174,9 @@ def test_an_arm_without_events_gets_half_of_one(family, expected):
 def test_a_first_arm_without_events_keeps_a_wide_interval(learn):
     data = lettered_trial(200).assign(y=lambda d: (d.A1 == "b") & (d.e > 1))
     limits = learn(data, "~ A1", "y ~ A1 * A2").q_conf_int(data[:1]).iloc[0]
-    # With no event in 100, the exact upper limit is 0.036.
+    # The best of two cells, each with no event in about 45, has an exact upper limit of 0.08.
     assert limits.lower < 0.003
-    assert 0.036 < limits.upper < 0.15
+    assert 0.08 < limits.upper < 0.3
 
 
 def test_an_extreme_patient_is_not_separation():

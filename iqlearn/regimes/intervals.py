@@ -12,6 +12,7 @@ from iqlearn.common import Array, Seed, check_alpha, check_choice, check_reps, f
 from iqlearn.core.bootstrap import Units, refit_rescued, resample
 from iqlearn.core.coreset import Coreset, draw_coreset
 from iqlearn.core.error_models import Resamples
+from iqlearn.core.families import GAUSSIAN
 from iqlearn.core.simultaneous import simultaneous_band
 from iqlearn.regimes.aci import AdaptiveBounds, BoundedResamples
 from iqlearn.regimes.estimands import Estimand, QContrasts
@@ -115,7 +116,10 @@ class Resampling:
             return BoundedResamples(plain, "basic", df, lower=lower, upper=upper), details
         interval: Any = self.method
         if self.method == "m_out_of_n":
-            interval = "basic" if estimand.nonregularity.maxima else "symmetric"
+            # On a link's scale, resamples that lose events err far more than the estimate does,
+            # and a basic interval would turn that tail to the wrong side.
+            is_linear = estimand.steps[0].link == GAUSSIAN
+            interval = "basic" if estimand.nonregularity.maxima and is_linear else "symmetric"
         error = Resamples(errors, interval, df, self.m / n, sample.clusters is not None)
         if self.method == "m_out_of_n" and error.is_clustered:
             # A treatment's estimate rests on the clusters that had it, which may be few.
