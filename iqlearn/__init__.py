@@ -4,7 +4,9 @@ from iqlearn import simulate
 from iqlearn.adaptive.debiased import DebiasedLasso, DebiasedOLS, calibrate_nu
 from iqlearn.adaptive.linear_results import DebiasedResults, LinearResults
 from iqlearn.common import IQLearnWarning
+from iqlearn.evaluation.balance import Balance
 from iqlearn.evaluation.embedded import EmbeddedRegimes
+from iqlearn.evaluation.sensitivity import Sensitivity
 from iqlearn.evaluation.targets import Quantile, Threshold
 from iqlearn.evaluation.value import Value
 from iqlearn.example_data import load_dataset
@@ -14,13 +16,14 @@ from iqlearn.regimes.iq.iq_results import IQLearningResults
 from iqlearn.regimes.iq.stepwise import MeanResults, PerTreatment, Stage2Results, VarianceResults
 from iqlearn.regimes.last_stage import LastStageResults
 from iqlearn.regimes.q_learning import QLearning, QLearningResults
-from iqlearn.regimes.regime_results import RegimeResults
+from iqlearn.regimes.regime_results import RegimeResults, pool
 from iqlearn.regimes.regression_results import RegressionResults
 from iqlearn.reporting.summary import Section, Summary
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Balance",
     "Comparison",
     "DebiasedLasso",
     "DebiasedOLS",
@@ -39,6 +42,7 @@ __all__ = [
     "RegimeResults",
     "RegressionResults",
     "Section",
+    "Sensitivity",
     "Stage2Results",
     "Summary",
     "Threshold",
@@ -49,5 +53,6 @@ __all__ = [
     "compare",
     "fit_stage2",
     "load_dataset",
+    "pool",
     "simulate",
 ]

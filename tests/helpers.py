@@ -1,11 +1,16 @@
 """Trials and fits that several test files use."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
+import pytest
 
 import iqlearn as iq
 from iqlearn.regimes.regime_results import record_of
 
+REFERENCE = Path(__file__).parent / "reference"
 TREATMENTS = ("A1", "A2")
 STAGE2 = "y ~ age + female + score + A1 + mid + A2 * (female + mid)"
 STAGE1 = "~ age + female + A1 * score"
@@ -76,3 +81,16 @@ def all_q_values(fit, new=None):
 
 def assert_close(actual, expected, tolerance=1e-9):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)
+
+
+def load(name):
+    return pd.read_csv(REFERENCE / f"{name}.csv"), json.loads(
+        (REFERENCE / f"{name}.json").read_text()
+    )
+
+
+def assert_named(ours, theirs, tolerance):
+    def by_term(values):
+        return {frozenset(name.strip("()").split(":")): value for name, value in values.items()}
+
+    assert by_term(ours) == pytest.approx(by_term(theirs), abs=tolerance, rel=0)

@@ -217,7 +217,9 @@ def test_the_steps_give_the_one_calls_fit():
 @KINDS
 def test_a_check_finds_a_curve(design):
     data = design.sample(5_000, 0)
-    fits = [design.fit("Q", each) for each in (data, data.assign(x2=np.exp(data.x2 / 2)))]
+    # Thinning the events by a curve in x2 bends the model.
+    is_kept = np.random.default_rng(0).random(len(data)) < np.exp(-(data.x2**2) / 4)
+    fits = [design.fit("Q", each) for each in (data, data.assign(y=data.y * is_kept))]
     right, bent = (each.checks().pvalue["Stage-2 model", "non-linearity"] for each in fits)
     assert bent < 0.01 < right
 
@@ -244,6 +246,7 @@ def test_every_view_works(design, learner, tmp_path):
         ({"main": "~ offset(log(weeks)) + A1"}, "already a rate"),
         ({"density": "kernel"}, "With a link, density is"),
         ({"target": iq.Threshold(1)}, 'need family="gaussian"'),
+        ({"family": None}, "looks like the exposure of a count"),
         ({"horizon": 3}, "for an outcome Surv"),
         ({"formula": "I(y - 1) ~ A2"}, "a count is not negative"),
     ],

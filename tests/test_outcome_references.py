@@ -1,17 +1,13 @@
 """Events, counts and survival against R's glm, sandwich, brglm2, DynTxRegime and survival."""
 
-import json
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import assert_close, learn_iq, learn_q
+from helpers import REFERENCE, assert_close, assert_named, learn_iq, learn_q, load
 from scipy import stats
 
 from iqlearn.regimes.regime_results import record_of
 
-FOLDER = Path(__file__).parent / "reference"
 FIRST, TERMS = "~ x1 * A1", "x1 * A1 + x2 + A2 + A2:A1 + A2:x2"
 LINKS = {
     "binary": (f"success ~ {TERMS}", {}),
@@ -22,17 +18,6 @@ TIMED = {"stage_times": {"A2": "time2"}, "horizon": 3}
 GRID = pd.DataFrame({"x1": [-1.0, 0, 1]})
 # R's fits have no ridge.
 WITH_RIDGE = 1e-6
-
-
-def load(name):
-    return pd.read_csv(FOLDER / f"{name}.csv"), json.loads((FOLDER / f"{name}.json").read_text())
-
-
-def assert_named(ours, theirs, tolerance):
-    def by_term(values):
-        return {frozenset(name.strip("()").split(":")): value for name, value in values.items()}
-
-    assert by_term(ours) == pytest.approx(by_term(theirs), abs=tolerance, rel=0)
 
 
 def on_grid(fit):
@@ -71,7 +56,7 @@ def test_dyntxregime_on_the_response_scale():
 
 
 def test_separated_data_get_firths_fit():
-    data, (_, values) = pd.read_csv(FOLDER / "separated.csv"), load("link")
+    data, (_, values) = pd.read_csv(REFERENCE / "separated.csv"), load("link")
     fit = learn_q(data, FIRST, "success ~ rare + x2 + A2 + A2:x2", pseudo_outcome="fitted")
     assert_named(fit.stage(2).params, values["firth"], WITH_RIDGE)
     assert "Firth" in fit.summary().as_text()

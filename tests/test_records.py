@@ -93,7 +93,7 @@ def test_embedded_regimes_need_no_learner():
     designs = [[design_regression("", trial, stage, f"~ A{stage}")] for stage in (1, 2)]
     evaluation = Evaluation(trial, designs, [None, trial.outcome], "ipw", 0.5)
     fits = Fits(trial.base_weights[None])
-    regimes = compare_embedded(evaluation, lambda arms: fixed_policy(arms, fits), {}, 0.05, 0)
+    regimes = compare_embedded([(evaluation, lambda arms: fixed_policy(arms, fits))], {}, 0.05, 0)
     assert len(regimes.table) == 4
     for (first, second), estimate in regimes.table.estimate.items():
         weights = data.A1.eq(first) * np.where(data.R, 1, 2 * data.A2.eq(second))

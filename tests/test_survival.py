@@ -72,8 +72,10 @@ def test_the_log_rank_test_and_coxs_model_equal_statsmodels():
     spells = Spells(np.zeros(2_000), end, is_censored, np.zeros(2_000, dtype=int))
     groups = rng.integers(3, size=2_000)
     assert_close(spells.log_rank_pvalue(groups), survdiff(end, is_censored, groups)[1])
-    relative = CensoringStep(spells, x).relative_hazards(np.ones((1, 2_000)))[0]
-    assert_close(np.log(relative), x @ PHReg(end, x, is_censored).fit().params, 2e-3)
+    # Without ties, the odds of censoring are its hazard.
+    end = end + rng.uniform(0, 0.01, 2_000)
+    relative = CensoringStep(replace(spells, end=end), x).relative_odds(np.ones((1, 2_000)))[0]
+    assert_close(np.log(relative), x @ PHReg(end, x, is_censored).fit().params, 0.02)
 
 
 @LEARNERS
@@ -114,6 +116,45 @@ def test_q1_values_and_curves_agree_with_forward_simulation(learner, options):
         assert abs(value.estimate - expected) < 3.5 * value.se
     alive = replace(design, family="binomial").value(1, 1, n=400_000)
     assert_close(fit.embedded_regimes().survival(3).estimate[1, 1, 3], alive, 0.02)
+
+
+@pytest.mark.parametrize("visits", [[1.5], [0.5, 1, 1.5, 2, 2.5]])
+def test_censoring_at_visits_that_depends_on_a_covariate(visits):
+    rng, size = np.random.default_rng(0), 60_000
+    x, time = rng.integers(2, size=size), rng.exponential(2.5, size)
+    missed = rng.geometric((0.4 + 0.2 * x) / np.sqrt(len(visits))) - 1
+    end = np.append(visits, 9)[np.minimum(missed, len(visits))]
+    data = pd.DataFrame({"x": x, "A1": np.arange(size) % 2, "time": np.minimum(time, end)})
+    value = one_stage(data.assign(event=time < end), "Surv(time, event) ~ A1 + x").value(1)
+    assert "Censoring is weighted for" in value.summary().as_text()
+    assert abs(value.estimate - 2.5 * (1 - np.exp(-3 / 2.5))) < 3 * value.se
+
+
+@pytest.mark.parametrize("size", [600, 20_000])
+@pytest.mark.parametrize("kind", ["a late cohort", "a fixed time after stage 2"])
+def test_patients_who_could_not_reach_the_horizon_are_refused(size, kind):
+    data = Survival(censoring=1e-9).sample(size, 0)
+    end = np.where(data.x1 > 0, 1.8 + data.index % 7 / 20, 9)
+    end = end if kind == "a late cohort" else (data.time2 + 1.8).fillna(9)
+    cut = data.assign(time=np.minimum(data.time, end), event=data.event * (data.time < end))
+    with pytest.raises(ValueError, match="too thin") as caught:
+        fit_to(cut)
+    horizon = float(re.search(r"of ([\d.]+) would do", str(caught.value)).group(1))
+    values = [fit_to(each, horizon=horizon).value((1, 1)).estimate for each in (cut, data)]
+    assert_close(*values, 0.03)
+
+
+@LEARNERS
+def test_decliners_who_lack_the_later_covariates_are_still_stood_for(learner):
+    data = Survival(censoring=0.05).sample(30_000, 0)
+    declines = data.time2.notna() & (data.index % 10 < np.where(data.time2 > 0.9, 6, 1))
+    left = data.assign(A2=data.A2.mask(declines), x2=data.x2.mask(declines))
+    left = left.assign(time=data.time.mask(declines, data.time2), event=data.event * ~declines)
+    whole, fit = (DESIGN.fit(learner, each) for each in (data, left))
+    assert_close(fit.predict(NEW), whole.predict(NEW), 0.025)
+    assert_close(
+        fit.embedded_regimes().table.estimate, whole.embedded_regimes().table.estimate, 0.025
+    )
 
 
 def test_three_stages_at_fixed_times():
@@ -217,6 +258,8 @@ FIRST_THREE = DATA.index.isin(DATA.dropna().index[:3])
         ({"data": DATA.assign(event=DATA.event.mask(FIRST_THREE))}, "missing in 3 rows"),
         ({"data": DATA.assign(event=DATA.event.mask(FIRST_THREE, 2))}, "censoring in 3 rows"),
         ({"data": DATA.assign(time2=DATA.time2.fillna(DATA.time))}, "is the end of follow-up"),
+        ({"data": DATA.assign(time2=DATA.time2.fillna(0))}, "'time2' is zero in"),
+        ({"data": DATA.fillna({"time2": DATA.time, "A2": 1})}, "is the end of follow-up"),
         ({"horizon": None}, "needs horizon="),
         ({"horizon": -1}, "a positive time"),
         ({"horizon": 0.2}, "nobody had 'A2' before the horizon"),

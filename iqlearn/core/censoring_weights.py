@@ -1,14 +1,15 @@
 """Weights 1/K for censoring, where K is a row's chance of staying observed through its spell.
 
-At each censoring time u of a stratum, c rows are censored and r rows stay beyond it, so that events
-precede tied censorings. Without terms, K is Kaplan and Meier's:
+At each censoring time u of a stratum, some rows are censored and some stay beyond it; events
+precede tied censorings. A row's odds of being censored then are λ·ρ, with ρ = exp(xᵀγ), so that
 
-    K = Π (1 − c / (c + r)),    over start ≤ u < end
+    λ = (the number censored) / Σρ, over those who stay;    1/K = Π (1 + λ·ρ), over start ≤ u < end
 
-With terms x it is exp(−exp(xᵀγ)·Σ h), from Cox's model with Breslow's hazard h.
+Without terms x, K is Kaplan and Meier's. With them it is Cox's model, in the form that allows for
+tied times (Breslow, Biometrika 68, 1981).
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -18,10 +19,15 @@ from iqlearn.common import Array
 from iqlearn.core.distributions import chi_square
 from iqlearn.core.equations import Derivative
 from iqlearn.core.groups import indicators
-from iqlearn.core.row_weights import KnownWeight, RowWeight, WeightProduct
+from iqlearn.core.row_weights import RowWeight
 from iqlearn.core.steps import Fit, Fits, Step
 
 _ROUNDING = 1e-8
+_LARGE_ODDS = 0.15
+# Larger log odds would make a group's chance of staying no nearer to zero, and cost all precision.
+_REACH = 6
+# The precision of a prior with an SD of about 3. It keeps a group that is never censored finite.
+_PRIOR = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,22 +48,20 @@ class Spells:
         staying = np.cumsum(spans @ weights.T, axis=0)
         return exits @ weights.T, np.where(staying > _ROUNDING, staying, 0)
 
-    def summed(self, by_time: Array, *, with_exit: bool = False) -> Array:
-        """(B, n): the sum over the times that each row stays beyond, or is censored at too."""
-        spans, exits = self._matrices
-        total = -(spans.T @ (np.cumsum(by_time, axis=0) - by_time))
-        return np.asarray((total + exits.T @ by_time if with_exit else total).T)
+    def summed(self, by_time: Array) -> Array:
+        """(B, n): the sum of (times, B) values over the times that each row stays beyond."""
+        return np.asarray(-(self._matrices[0].T @ (np.cumsum(by_time, axis=0) - by_time)).T)
 
-    def hazard(self, weights: Array, relative: Array | None = None) -> Array:
-        """(times, B): Breslow's estimate, for a relative hazard of 1."""
-        censored, staying = self.risk_sets(weights if relative is None else weights * relative)
-        number = censored if relative is None else self._matrices[1] @ weights.T
-        return np.asarray(number / np.maximum(censored + staying, _ROUNDING))
+    def odds(self, weights: Array, relative: Array | float = 1.0) -> Array:
+        """(times, B): λ. It is 0 where nobody stays, as no row with a weight spans that time."""
+        staying = self.risk_sets(weights * relative)[1]
+        return np.asarray(self._matrices[1] @ weights.T / np.where(staying > 0, staying, np.inf))
 
-    def martingale_residuals(self, weights: Array, relative: Array | None = None) -> Array:
-        """(B, n): each row's censoring, less what was to be expected while it was at risk."""
-        expected = self.summed(self.hazard(weights, relative), with_exit=True)
-        return np.asarray(self.is_censored - expected * (1 if relative is None else relative))
+    def residuals(self, weights: Array, relative: Array | float = 1.0) -> tuple[Array, Array]:
+        """(B, n): each row's censoring less its odds so far, with mean zero; and those odds."""
+        odds = self.odds(weights, relative)
+        expected = relative * self.summed(odds)
+        return (self._matrices[1].T @ (1.0 * (odds > 0))).T - expected, expected
 
     def log_rank_pvalue(self, groups: Array) -> float:
         """That these groups have the same hazard of censoring, within each stratum."""
@@ -102,71 +106,68 @@ class CensoringStep(Step):
     terms: Array | None = None
 
     def fit(self, fits: Fits) -> Fit:
-        relative = self.relative_hazards(fits.weights)
-        hazard = self.spells.hazard(fits.weights, relative)
-        if relative is None:
-            # A time that nobody stays beyond is in the spell of no row that has a weight.
-            increments = -np.log1p(-np.where(hazard < 1 - _ROUNDING, hazard, 0))
-            log_weights = self.spells.summed(increments)
+        relative = self.relative_odds(fits.weights)
+        odds = self.spells.odds(fits.weights, relative)
+        if self.terms is None:
+            log_weights = self.spells.summed(np.log1p(odds))
         else:
-            log_weights = relative * self.spells.summed(hazard)
+            log_weights = self._log_product(odds, np.asarray(relative))
         # Nobody stands for more than the whole trial.
         weights = np.exp(np.minimum(log_weights, np.log(fits.weights.sum(axis=1, keepdims=True))))
         return Fit.regular(weights * ~self.spells.is_censored)
 
-    def martingale_residuals(self, weights: Array) -> Array:
-        return self.spells.martingale_residuals(weights, self.relative_hazards(weights))
+    def residuals(self, weights: Array) -> Array:
+        return self.spells.residuals(weights, self.relative_odds(weights))[0]
 
-    def relative_hazards(self, weights: Array) -> Array | None:
-        """Cox's score is Σw·x·M, for the martingale residuals M.
+    def _log_product(self, odds: Array, relative: Array) -> Array:
+        """Σ log(1 + λ·ρ). The many small terms count as equal ones with the same two moments."""
+        is_large = odds.max(axis=1) > _LARGE_ODDS
+        small = odds * ~is_large[:, None]
+        total, squares = (np.maximum(self.spells.summed(small**k), 1e-100) for k in (1, 2))
+        typical = np.minimum(squares / total, _LARGE_ODDS)
+        log_product = total / typical * np.log1p(typical * relative)
+        for time in np.flatnonzero(is_large):
+            spans_it = self.spells.summed(1.0 * (np.arange(len(odds)) == time)[:, None])[0] > 0.5
+            log_product[:, spans_it] += np.log1p(odds[time, :, None] * relative[:, spans_it])
+        return np.asarray(log_product)
 
-        Each step takes the information to be Σw·x·xᵀ·(expected censorings). That leaves out the
-        centring within risk sets, so it is too large, and the steps approach the root from below.
+    def relative_odds(self, weights: Array) -> Array | float:
+        """ρ, at the root of Σw·x·(residual).
+
+        Each step takes the information to be the covariance of x under the weights w·(odds so far).
+        That is not centred within each time, so it is too large, and the steps never overshoot.
         """
         if (terms := self.terms) is None:
-            return None
-        coef = np.zeros((len(weights), terms.shape[1]))
-        for _ in range(200):
-            relative = np.exp(np.clip(coef @ terms.T, -30, 30))
-            resid = self.spells.martingale_residuals(weights, relative)
-            expected = weights * (self.spells.is_censored - resid)
-            total = np.maximum(expected.sum(axis=1, keepdims=True), _ROUNDING)
-            sums = expected @ terms
-            information = np.stack([(terms.T * row) @ terms for row in expected])
-            information -= sums[:, :, None] * (sums / total)[:, None]
-            # A prior with an SD of about 3 keeps a group that is never censored finite.
-            scores = (weights * resid) @ terms - 0.1 * coef
-            step = np.linalg.solve(information + 0.1 * np.eye(len(coef.T)), scores[..., None])
-            coef += step[..., 0] / np.maximum(np.abs(step).max(axis=1), 1)
-            if np.abs(step).max() < 1e-5:
+            return 1.0
+        size = terms.shape[1]
+        coef, active = np.zeros((len(weights), size)), np.arange(len(weights))
+        for _ in range(30):
+            own, relative = (
+                weights[active],
+                np.exp(np.clip(coef[active] @ terms.T, -_REACH, _REACH)),
+            )
+            resid, expected = self.spells.residuals(own, relative)
+            expected = own * expected
+            sums, total = expected @ terms, np.maximum(expected.sum(axis=1), _ROUNDING)
+            information = np.stack([expected @ (terms * each[:, None]) for each in terms.T], axis=1)
+            information -= sums[:, :, None] * sums[:, None] / total[:, None, None]
+            scores = (own * resid) @ terms - _PRIOR * coef[active]
+            step = np.linalg.solve(information + _PRIOR * np.eye(size), scores[..., None])[..., 0]
+            change = np.abs(step).max(axis=1)
+            coef[active] += step / np.maximum(change, 1)[:, None]
+            if not len(active := active[change > 1e-3]):
                 break
-        return np.asarray(np.exp(np.clip(coef @ terms.T, -30, 30)))
+        return np.asarray(np.exp(np.clip(coef @ terms.T, -_REACH, _REACH)))
 
 
 @dataclass(frozen=True, eq=False)
 class CensoringWeight(RowWeight):
-    """Every resample refits it. The sandwich takes it as known, which errs on the wide side.
-
-    ``fitted`` is its value in the data.
-    """
+    """Its derivatives are left out, so the sandwich takes it as known."""
 
     step: CensoringStep
-    fitted: Array
-
-    @classmethod
-    def of(cls, step: CensoringStep, weights: Array) -> "CensoringWeight":
-        return cls(step, Fits(weights[None])[step].coef[0])
 
     def value(self, fits: Fits) -> Array:
         return fits[self.step].coef
 
     def log_derivatives(self, fits: Fits) -> list[Derivative]:
         return []
-
-    def on_coreset(self, rows: Array, fits: Fits) -> RowWeight:
-        """It varies as its refits to those rows do, about its value in the whole trial."""
-        terms = None if self.step.terms is None else self.step.terms[rows]
-        own = self.of(
-            replace(self.step, spells=self.step.spells[rows], terms=terms), fits.weights[0]
-        )
-        return WeightProduct([own, KnownWeight(self.fitted[rows] / np.maximum(own.fitted, 1))])

@@ -13,7 +13,7 @@ Talwalkar, Sarkar and Jordan, JRSS B 76, 2014) and calibration (Deville and Sär
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,9 +23,9 @@ from iqlearn.core.bootstrap import Units
 from iqlearn.core.distributions import whitener
 from iqlearn.core.least_squares import LeastSquares
 from iqlearn.core.regression_steps import RegressionStep
-from iqlearn.core.row_weights import RowWeight
+from iqlearn.core.row_weights import Refitted
 from iqlearn.core.sandwich import Sandwich, stack_equations
-from iqlearn.core.steps import Fits, Step
+from iqlearn.core.steps import Fits
 
 T = TypeVar("T")
 
@@ -49,21 +49,24 @@ class Coreset:
 
     def _copy(self, value: Any, copies: dict[int, Any]) -> Any:
         if isinstance(value, np.ndarray):
-            return value[self.rows] if value.shape[:1] == (self.size,) else value
+            axes = np.flatnonzero(np.array(value.shape) == self.size)
+            return value.take(self.rows, axes[0]) if len(axes) else value
         if type(value) in (tuple, list):
             return type(value)(self._copy(each, copies) for each in value)
         if isinstance(value, dict):
             return {key: self._copy(each, copies) for key, each in value.items()}
         if isinstance(value, LeastSquares):
             return copies.setdefault(id(value), value.of_rows(self.rows))
-        if not is_dataclass(value) and not isinstance(value, Step):
+        if not is_dataclass(value):
             return value
-        if isinstance(value, RowWeight) and (own := value.on_coreset(self.rows, self.fits)):
-            return copies.setdefault(id(value), own)
         if id(value) not in copies:
             copies[id(value)] = copy.copy(value)
-            fields = {name: self._copy(each, copies) for name, each in vars(value).items()}
-            vars(copies[id(value)]).update(fields)
+            # What was cached describes all the rows.
+            kept = {each.name: getattr(value, each.name) for each in fields(value)}
+            vars(copies[id(value)]).clear()
+            vars(copies[id(value)]).update(self._copy(kept, copies))
+            if isinstance(value, Refitted):
+                copies[id(value)] = copies[id(value)].anchored(self.fits)
         return copies[id(value)]
 
 

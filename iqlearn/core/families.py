@@ -39,6 +39,10 @@ class Family(ABC):
         """η, from μ. It is finite at the ends of the range."""
 
     @abstractmethod
+    def cumulant(self, linear: Array) -> Array:
+        """b(η), such that the log likelihood is y·η − b(η)."""
+
+    @abstractmethod
     def slope(self, mean: Array) -> Array | float:
         """dμ/dη, which is also the variance function."""
 
@@ -58,6 +62,9 @@ class Gaussian(Family):
 
     def link(self, mean: Array) -> Array:
         return mean
+
+    def cumulant(self, linear: Array) -> Array:
+        return np.asarray(linear**2 / 2)
 
     def slope(self, mean: Array) -> float:
         return 1.0
@@ -122,6 +129,9 @@ class Binomial(Curved):
     def link(self, mean: Array) -> Array:
         return np.asarray(np.log(np.maximum(mean, _TINY) / np.maximum(1 - mean, _TINY)))
 
+    def cumulant(self, linear: Array) -> Array:
+        return np.asarray(np.logaddexp(0, linear))
+
     def slope(self, mean: Array) -> Array:
         return np.asarray(mean * (1 - mean))
 
@@ -142,6 +152,9 @@ class Poisson(Curved):
 
     def link(self, mean: Array) -> Array:
         return np.asarray(np.log(np.maximum(mean, _TINY**2)))
+
+    def cumulant(self, linear: Array) -> Array:
+        return self.mean(linear)
 
     def slope(self, mean: Array) -> Array:
         return mean

@@ -10,11 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
 
 from iqlearn.common import Array
 from iqlearn.core.equations import Derivative, Equations, Scores
-from iqlearn.core.families import RIDGE, damping
+from iqlearn.core.families import BINOMIAL, RIDGE, damping
 from iqlearn.core.groups import membership
 from iqlearn.core.least_squares import LeastSquares
 from iqlearn.core.row_weights import RowWeight
@@ -68,6 +67,14 @@ class LogitStep(ProbabilityStep):
     def fit(self, fits: Fits) -> Fit:
         """Newton's method, from equal probabilities."""
         weights, basis = self.weights(fits), self.solver.basis
+        if len(self.is_category) == 2:
+            # The same equations, by a routine that takes a third of the time.
+            found = BINOMIAL.uncorrected().solve(
+                self.solver, weights, 1.0 * self.is_category[1:], None
+            )
+            return Fit(
+                self.is_category, (found.coef @ self.solver.to_basis.T)[:, None], found.singular
+            )
         coef = np.zeros((len(weights), len(self.is_category) - 1, self.solver.rank))
         singular = self.solver.solve(weights, np.zeros(len(basis)))[1]
         active = np.flatnonzero(~singular)
@@ -129,7 +136,9 @@ class InverseProbability(RowWeight):
 
 
 def _softmax(log_odds: Array) -> Array:
-    return np.asarray(special.softmax(np.insert(log_odds, 0, 0, axis=1), axis=1))
+    odds = np.ones((len(log_odds), log_odds.shape[1] + 1, log_odds.shape[2]))
+    np.exp(np.minimum(log_odds, 300), out=odds[:, 1:])
+    return np.asarray(odds / odds.sum(axis=1, keepdims=True))
 
 
 def _information(design: Array, probabilities: Array, weights: Array) -> Array:

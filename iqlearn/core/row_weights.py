@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,10 +22,6 @@ class RowWeight(ABC):
 
     def log_derivatives(self, fits: Fits) -> list[Derivative] | None:
         """Of one fit's log weights. Without them, whatever uses the weights is resampled."""
-        return None
-
-    def on_coreset(self, rows: Array, fits: Fits) -> "RowWeight | None":
-        """For some ``rows`` that stand for all under ``fits``, if taking its rows is not enough."""
         return None
 
 
@@ -61,3 +57,31 @@ class WeightProduct(RowWeight):
                 return None
             found += derivatives
         return found
+
+
+@dataclass(frozen=True, eq=False)
+class Refitted(RowWeight):
+    """A ``weight`` that resamples refit, but that the sandwich takes as known.
+
+    That errs on the wide side, and leaves a regression its small-sample rule. ``fitted`` is its
+    value in the data.
+    """
+
+    weight: RowWeight
+    fitted: Array
+
+    @classmethod
+    def of(cls, weight: RowWeight, base_weights: Array) -> "Refitted":
+        return cls(weight, weight.value(Fits(base_weights[None]))[0])
+
+    def value(self, fits: Fits) -> Array:
+        return self.weight.value(fits)
+
+    def log_derivatives(self, fits: Fits) -> list[Derivative]:
+        return []
+
+    def anchored(self, fits: Fits) -> "Refitted":
+        """Rescaled to be ``fitted`` under these fits, to a few rows that stand for all."""
+        own = self.weight.value(fits)[0]
+        ratio = KnownWeight(self.fitted / np.where(own > 0, own, 1))
+        return replace(self, weight=WeightProduct([self.weight, ratio]))

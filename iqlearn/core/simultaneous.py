@@ -35,6 +35,8 @@ class PairwiseComparisons:
         self._scores = -special.ndtri(own / 2)
         # The pooled part keeps an estimate with no events from having no error.
         covariance = error.jackknife.covariance() + error.pooled.covariance()
+        if error.spread is not None:
+            covariance += error.spread.T @ error.spread
         variances = np.add.outer(np.diag(covariance), np.diag(covariance)) - 2 * covariance
         scale = np.sqrt(np.where(variances > 1e-12 * covariance.max(), variances, np.inf))
         zeros = np.zeros(len(values))

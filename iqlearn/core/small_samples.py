@@ -25,6 +25,7 @@ from iqlearn.core.error_models import (
     StandardErrors,
 )
 from iqlearn.core.groups import cluster_sums
+from iqlearn.core.rubin import rubin
 
 # A unit is heavy if it can carry more than this share of Σk².
 _HEAVY = 1 / 500
@@ -100,6 +101,7 @@ class SmallSampleError(JointErrorModel):
     A few heavy weights make an estimate lopsided: most samples lack the rows that would pull it
     furthest. So given the ``skewness`` a = Σe³/(Σe²)^1.5 of the jackknife's errors e, the limit on
     the long side moves out by Johnson's a·(2z² + 1)/6 standard errors (JASA 73, 1978), at z = 1.96.
+    Estimates that are pooled over imputations have the ``spread`` of Rubin's rules too.
     """
 
     jackknife: Covariance
@@ -107,6 +109,7 @@ class SmallSampleError(JointErrorModel):
     noise: PooledNoise
     skewness: Array | float = 0.0
     least_df: float = 1.0
+    spread: Array | None = None
 
     @cached_property
     def each(self) -> StandardErrors:
@@ -128,7 +131,10 @@ class SmallSampleError(JointErrorModel):
         size = self.weights.effective_size(gradients)
         allowance = 2 * pooled * np.sqrt((self.noise.kurtosis - 1) / size)
         variance = np.clip(pooled, jackknife, jackknife + allowance)
-        return StandardErrors(np.sqrt(variance), np.clip(size, self.least_df, self.jackknife.df))
+        df = np.clip(size, self.least_df, self.jackknife.df)
+        if self.spread is not None:
+            return rubin(variance, df, self.spread @ gradients.T)
+        return StandardErrors(np.sqrt(variance), df)
 
     def standard_errors(self) -> Array:
         return self.each.errors

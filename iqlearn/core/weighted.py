@@ -27,3 +27,9 @@ def weighted_quantile(values: Array, weights: Array, levels: Array | float) -> A
 def effective_size(weights: Array) -> float:
     """Kish's (Σw)² / Σw²: the number of equal weights that these are worth."""
     return float(weights.sum() ** 2 / np.sum(weights**2)) if weights.any() else 0.0
+
+
+def nearest(values: Array, targets: Array) -> Array:
+    """The position of the value nearest to each target."""
+    order = np.argsort(values, kind="stable")
+    return np.asarray(order[((values[order][1:] + values[order][:-1]) / 2).searchsorted(targets)])

@@ -14,11 +14,11 @@ from iqlearn.common import Array, NotEstimableError, NotFollowedError, check_alp
 from iqlearn.core.groups import patterns
 from iqlearn.core.simultaneous import PairwiseComparisons
 from iqlearn.evaluation.aipw import NO_FOLLOWER
-from iqlearn.evaluation.influence import ValueEstimate, joint_error
+from iqlearn.evaluation.influence import ValueEstimate, joint_error, pool_values
 from iqlearn.evaluation.policy import Policy
 from iqlearn.evaluation.setting import Evaluation
 from iqlearn.evaluation.survival import RegimeCurve, survival_tables
-from iqlearn.evaluation.user_rule import NOBODY, not_yet_known
+from iqlearn.evaluation.user_rule import NOBODY, name_of, not_yet_known
 from iqlearn.evaluation.valuation import as_value, estimate_value
 from iqlearn.evaluation.value import Value
 from iqlearn.reporting import survival_plots, trial_plots
@@ -26,6 +26,9 @@ from iqlearn.reporting.canvas import Axes, Figure
 from iqlearn.reporting.summary import Section, Summary
 
 _MOST_REGIMES = 64
+
+# Gives a regime's arms their outcome model, if any.
+AsPolicy = Callable[[Sequence[Array]], Policy]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -72,7 +75,7 @@ class EmbeddedRegimes:
 
     def __getitem__(self, labels: Any) -> Value:
         if labels in self.not_followed:
-            raise NotFollowedError(f"Regime {_name(labels)}: {NO_FOLLOWER}")
+            raise NotFollowedError(f"Regime {name_of(labels)}: {NO_FOLLOWER}")
         return self._values[labels]
 
     def summary(self) -> Summary:
@@ -94,7 +97,7 @@ class EmbeddedRegimes:
                 "did. The data give no value for that, and cannot rule it out."
             )
         pairs = self.differences.rename(columns={"pvalue": "p-value"})
-        named = [[_name(pair[side]) for pair in pairs.index] for side in (0, 1)]
+        named = [[name_of(pair[side]) for pair in pairs.index] for side in (0, 1)]
         pairs.index = pd.MultiIndex.from_arrays(named, names=pairs.index.names)
         notes = [f"The {level} intervals hold for all pairs at once, and p-values are adjusted."]
         clear = {
@@ -124,7 +127,7 @@ class EmbeddedRegimes:
         -------
         Figure
         """
-        table = self.table.set_axis([_name(labels) for labels in self.table.index])
+        table = self.table.set_axis([name_of(labels) for labels in self.table.index])
         is_best = np.array([labels in self.best for labels in self.table.index])
         xlabel = f"{self._scale}, with {100 * (1 - self._alpha):g}% interval"
         return trial_plots.plot_forest(
@@ -172,7 +175,7 @@ class EmbeddedRegimes:
         Figure
         """
         alpha, curves = self._alpha if bands else None, self._survival_curves
-        drawn = [curve.drawn(_name(key), alpha) for key, curve in curves.items()]
+        drawn = [curve.drawn(name_of(key), alpha) for key, curve in curves.items()]
         band = f", with {100 * (1 - self._alpha):g}% pointwise bands" if bands else ""
         labels = self._time_label, f"Survival{band}", ", ".join(map(str, self.table.index.names))
         return survival_plots.plot_survival(drawn, labels, ax)
@@ -187,23 +190,12 @@ class EmbeddedRegimes:
         return self.summary().as_text()
 
 
-def compare_embedded(
-    evaluation: Evaluation,
-    as_policy: Callable[[Sequence[Array]], Policy],
-    by: Mapping[str, str],
-    alpha: float,
-    seed: int,
-) -> EmbeddedRegimes:
-    """``as_policy`` gives each regime's arms their outcome model, if any."""
-    check_alpha(alpha)
-    trial = evaluation.trial
-    names, by = list(trial.options.treatments), trial.by_treatment("by", by)
-    for name, given in by.items():
-        column, future = trial.table.spelling(given), evaluation.future(names.index(name) + 1)
-        if column in future:
-            raise not_yet_known(column, future[column], name)
+def _estimate_each(
+    evaluation: Evaluation, as_policy: AsPolicy, by: Mapping[str, str]
+) -> tuple[dict[Any, ValueEstimate | None], dict[Any, RegimeCurve]]:
+    """Each regime's value, if it was followed; and for a time to an event, its curve."""
     found: dict[Any, ValueEstimate | None] = {}
-    curves, follow_up = {}, trial.outcome.follow_up
+    curves = {}
     for labels, arms in enumerate_regimes(evaluation, by, evaluation.patients):
         if len(found) == _MOST_REGIMES:
             raise NotEstimableError(
@@ -211,15 +203,37 @@ def compare_embedded(
             )
         key = labels if len(labels) > 1 else labels[0]
         found[key] = None
-        with naming(f"Regime {_name(key)}"), suppress(NotFollowedError):
+        with naming(f"Regime {name_of(key)}"), suppress(NotFollowedError):
             policy = as_policy(arms)
             found[key] = estimate_value(evaluation, policy)
-            if follow_up:
+            if evaluation.trial.censoring:
                 curves[key] = RegimeCurve.of(evaluation, policy)
-    estimates = {key: estimate for key, estimate in found.items() if estimate}
+    return found, curves
+
+
+def compare_embedded(
+    by_imputation: Sequence[tuple[Evaluation, AsPolicy]],
+    by: Mapping[str, str],
+    alpha: float,
+    seed: int,
+) -> EmbeddedRegimes:
+    check_alpha(alpha)
+    evaluation = by_imputation[0][0]
+    trial, follow_up = evaluation.trial, evaluation.trial.outcome.follow_up
+    names, by = list(trial.options.treatments), trial.by_treatment("by", by)
+    for name, given in by.items():
+        column, future = trial.table.spelling(given), evaluation.future(names.index(name) + 1)
+        if column in future:
+            raise not_yet_known(column, future[column], name)
+    results = [_estimate_each(*each, by) for each in by_imputation]
+    (found, curves), estimates = results[0], {}
+    for key in found:
+        own = list(filter(None, (each.get(key) for each, _ in results)))
+        if len(own) == len(results):
+            estimates[key] = pool_values(own)
     if not estimates:
         raise NotEstimableError("No embedded regime was followed by patients of every kind.")
-    values = {key: as_value(evaluation, estimates[key], _name(key), seed) for key in estimates}
+    values = {key: as_value(evaluation, estimates[key], name_of(key), seed) for key in estimates}
     index = pd.Index(list(found), tupleize_cols=len(names) > 1).set_names(names)
     is_valued = [key in values for key in found]
     table = pd.DataFrame(np.nan, index, ["estimate", "se", "lower", "upper"])
@@ -232,6 +246,7 @@ def compare_embedded(
     differences[["lower", "upper"]] = (support - support).clip(
         differences[["lower", "upper"]].to_numpy()
     )
+    table.attrs["notes"] = list(evaluation.notes)
     return EmbeddedRegimes(
         table,
         differences,
@@ -280,8 +295,4 @@ def enumerate_regimes(
 
 
 def _names(regimes: Sequence[Any]) -> str:
-    return " or ".join(f"({_name(labels)})" for labels in regimes)
-
-
-def _name(labels: Any) -> str:
-    return ", ".join(map(str, labels)) if isinstance(labels, tuple) else str(labels)
+    return " or ".join(f"({name_of(labels)})" for labels in regimes)

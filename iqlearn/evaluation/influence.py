@@ -9,6 +9,7 @@ from iqlearn.common import Array
 from iqlearn.core.bootstrap import Units
 from iqlearn.core.error_models import Covariance
 from iqlearn.core.jackknife import LEFT_OUT, MOST_REFITS, leave_out
+from iqlearn.core.rubin import spread_of
 from iqlearn.core.small_samples import NoiseWeights, PooledNoise, SmallSampleError
 from iqlearn.core.steps import Fits
 from iqlearn.core.support import Support
@@ -30,6 +31,8 @@ class ValueEstimate:
         Each row's inverse-probability weight. A difference has none.
     limits
         Maps a margin to limits that are not symmetric, as a quantile's are not.
+    spread
+        (imputations,): that of Rubin's rules, if it is pooled.
     """
 
     value: float
@@ -42,6 +45,7 @@ class ValueEstimate:
     weights: Array | None = None
     limits: Callable[[float], Array] | None = None
     least_df: float = 1.0
+    spread: Array = field(default_factory=lambda: np.zeros(1))
 
     def described(self, weights: Array, noise: PooledNoise, support: Support) -> "ValueEstimate":
         value = float(support.clip(self.value))
@@ -54,13 +58,15 @@ class ValueEstimate:
         found = ValueEstimate(
             float(support.clip(value)), *scaled, self.noise, support, self.weights
         )
-        return replace(found, least_df=self.least_df)
+        return replace(found, least_df=self.least_df, spread=slope * self.spread)
 
     def log(self) -> "ValueEstimate":
         return self.transformed(np.log(self.value), 1 / self.value, UNBOUNDED)
 
     def __sub__(self, other: "ValueEstimate") -> "ValueEstimate":
         own, others = _instabilities([self, other])
+        if len({len(self.spread), len(other.spread)} - {1}) > 1:
+            raise ValueError("These values have different numbers of imputations.")
         return ValueEstimate(
             self.value - other.value,
             self.errors - other.errors,
@@ -70,7 +76,32 @@ class ValueEstimate:
             _largest_noise([self, other]),
             self.support - other.support,
             least_df=min(self.least_df, other.least_df),
+            spread=self.spread - other.spread,
         )
+
+
+def pool_values(estimates: Sequence[ValueEstimate]) -> ValueEstimate:
+    """Over imputations. Their mean error and the deviations from it make up the mean variance."""
+    first, size = estimates[0], len(estimates)
+    if size == 1:
+        return first
+    if first.refits:
+        raise ValueError("Plug-in values are not pooled over imputations. Use the default method.")
+    values, errors = (
+        np.array([getattr(each, name) for each in estimates]) for name in ("value", "errors")
+    )
+    own = _instabilities(estimates).reshape(-1, errors.shape[1])
+    weights = [each.weights for each in estimates if each.weights is not None]
+    return replace(
+        first,
+        value=float(values.mean()),
+        errors=errors.mean(axis=0),
+        k=np.mean([each.k for each in estimates], axis=0),
+        instability=np.vstack([errors - errors.mean(axis=0), own]) / np.sqrt(size),
+        weights=np.mean(weights, axis=0) if weights else None,
+        limits=None,
+        spread=spread_of(values),
+    )
 
 
 def joint_error(
@@ -98,7 +129,9 @@ def joint_error(
     skewness = is_mean * cubes / np.maximum(squares, 1e-200) ** 1.5
     jackknife = Covariance.of(covariance, len(units) - 1)
     least_df = min(each.least_df for each in estimates)
-    return SmallSampleError(jackknife, weights, _largest_noise(estimates), skewness, least_df)
+    error = SmallSampleError(jackknife, weights, _largest_noise(estimates), skewness, least_df)
+    spread = np.column_stack(np.broadcast_arrays(*(each.spread for each in estimates)))
+    return replace(error, spread=spread) if len(spread) > 1 else error
 
 
 def _with_refits(

@@ -23,6 +23,7 @@ class Key(NamedTuple):
 
     role: str
     arm: int | None = None
+    imputation: int = 0
 
 
 # The key of a regression that is itself a Q-function.

@@ -19,7 +19,7 @@ from iqlearn.evaluation.weighting import Weighting
 from iqlearn.trial.assignment import describe_propensities, read_assignments
 from iqlearn.trial.courses import Course, trace_courses
 from iqlearn.trial.eligibility import History
-from iqlearn.trial.flow import describe_follow_up
+from iqlearn.trial.flow import describe_losses
 from iqlearn.trial.future import future_columns
 from iqlearn.trial.interim_gaps import filled_numbers
 from iqlearn.trial.outcome import Outcome, TotalOutcome
@@ -106,7 +106,8 @@ class Evaluation:
         self.notes = [f"Method: {METHODS[method]}"]
         if method != "plugin":
             self.notes.append(f"Propensities: {describe_propensities(trial, self.assignments)}")
-        self.notes += describe_follow_up(trial)
+        has_outcome = ~np.isnan(self.cohort.outcome.values)
+        self.notes += describe_losses(trial, self.patients, has_outcome)
 
     @property
     def direction(self) -> int:
@@ -196,13 +197,17 @@ def _settle_method(trial: Trial, method: str | None) -> str:
     return method
 
 
+def entered(designs: Sequence[StageDesign]) -> Array:
+    """The patients who count at stage 1, from its designs."""
+    has_terms = np.logical_and.reduce([design.sample.features.covered for design in designs])
+    first = designs[0]
+    return np.asarray(has_terms & (first.sample.arms >= 0) & (first.trial.base_weights > 0))
+
+
 def rows_in_play(designs: Sequence[Sequence[StageDesign]]) -> Array:
     """Those that count at stage 1, or that some design uses."""
-    first = designs[0][0]
-    has_terms = np.logical_and.reduce([design.sample.features.covered for design in designs[0]])
-    entered = has_terms & (first.sample.arms >= 0) & (first.trial.base_weights > 0)
     used = [design.sample.used for stage in designs for design in stage]
-    return np.asarray(np.logical_or.reduce([entered, *used]))
+    return np.asarray(np.logical_or.reduce([entered(designs[0]), *used]))
 
 
 def _for_everyone(features: Features | None, history: History) -> Features | None:

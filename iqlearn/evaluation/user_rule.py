@@ -77,6 +77,10 @@ def is_labels_alone(trial: Trial, regime: Any) -> bool:
     )
 
 
+def name_of(labels: Any) -> str:
+    return ", ".join(map(str, labels)) if isinstance(labels, tuple) else str(labels)
+
+
 def name_rule(parts: Sequence[Any]) -> str:
     return ", ".join("a rule" if callable(each) or np.ndim(each) else str(each) for each in parts)
 

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from iqlearn.common import steps_of
 from iqlearn.evaluation.aipw import estimate_cdf, estimate_mean, estimate_probability
-from iqlearn.evaluation.influence import ValueEstimate
+from iqlearn.evaluation.influence import ValueEstimate, pool_values
 from iqlearn.evaluation.policy import Policy
 from iqlearn.evaluation.quantile import estimate_quantile
 from iqlearn.evaluation.setting import Evaluation
@@ -31,6 +31,10 @@ def estimate_value(evaluation: Evaluation, policy: Policy) -> ValueEstimate:
     return estimate_mean(evaluation, policy)
 
 
+def pooled_value(by_imputation: Sequence[tuple[Evaluation, Policy]]) -> ValueEstimate:
+    return pool_values([estimate_value(*each) for each in by_imputation])
+
+
 def as_value(
     evaluation: Evaluation, estimate: ValueEstimate, name: str, seed: int, notes: Sequence[str] = ()
 ) -> Value:
@@ -38,15 +42,20 @@ def as_value(
 
 
 def distribution_table(
-    evaluation: Evaluation, policy: Policy, at: ArrayLike | None, alpha: float, seed: int
+    by_imputation: Sequence[tuple[Evaluation, Policy]],
+    at: ArrayLike | None,
+    alpha: float,
+    seed: int,
 ) -> pd.DataFrame:
+    evaluation = by_imputation[0][0]
     outcome = evaluation.trial.outcome
     if at is None:
         lowest, highest = np.quantile(outcome.observed, [0.01, 0.99])
         at = np.linspace(lowest, highest, 31)
     grid, rows = np.unique(np.asarray(at, dtype=float)), []
     for y in steps_of(grid, "Estimating"):
-        value = as_value(evaluation, estimate_cdf(evaluation, policy, y), "", seed)
+        estimate = pool_values([estimate_cdf(*each, y) for each in by_imputation])
+        value = as_value(evaluation, estimate, "", seed)
         rows.append((value.estimate, *value.conf_int(alpha)))
     # Sorting makes each curve increase, and can only bring it closer to the truth (Chernozhukov,
     # Fernández-Val and Galichon, Biometrika 96, 2009).

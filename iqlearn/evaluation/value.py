@@ -10,6 +10,7 @@ import pandas as pd
 
 from iqlearn.common import NotEstimableError, count
 from iqlearn.core.estimates import Estimates
+from iqlearn.core.rubin import missing_information
 from iqlearn.core.weighted import effective_size
 from iqlearn.evaluation.influence import ValueEstimate, joint_error
 from iqlearn.evaluation.setting import Cohort
@@ -63,6 +64,12 @@ class Value:
         return float(self._estimates.pvalues.item() if self.se else self._estimate.value == 0)
 
     @property
+    def fmi(self) -> float:
+        """The fraction of missing information, if it is pooled over imputations; otherwise zero."""
+        spread = self._estimate.spread[:, None]
+        return missing_information(self._estimates.error, spread).item() if len(spread) > 1 else 0.0
+
+    @property
     def weights(self) -> "pd.Series[float]":
         """Each patient's inverse-probability weight: zero unless they followed the regime."""
         if self._estimate.weights is None:
@@ -111,11 +118,14 @@ class Value:
         lower, upper = self.conf_int(alpha)
         row = {"estimate": self.estimate, "std err": self.se, "lower": lower, "upper": upper}
         below = [f"The interval is {100 * (1 - alpha):g}%."]
+        if self.fmi:
+            below.append(f"The fraction of missing information is {self.fmi:.2f}.")
         is_difference = self._estimate.weights is None
         if is_difference:
             row["p-value"] = self.pvalue
         elif len(followed := self.weights[self.weights > 0]):
-            splits = ", in some split" if len(self._estimate.instability) else ""
+            some = "imputation" if self.fmi else "split"
+            splits = f", in some {some}" if len(self._estimate.instability) else ""
             extreme = int((followed > _EXTREME * followed.mean()).sum())
             below.append(
                 f"{len(followed):,} of {count(len(self.weights), 'patient')} followed the "

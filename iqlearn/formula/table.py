@@ -62,7 +62,7 @@ class Table:
         self.like = like
         self.keep_unused = keep_unused
         self._columns: dict[Hashable, Column] = {}
-        self._in_use: set[Hashable] = set()
+        self.in_use: set[Hashable] = set()
 
     @property
     def frame(self) -> pd.DataFrame:
@@ -81,7 +81,7 @@ class Table:
         return self._columns[name]
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = self.frame.columns.isin(self._in_use) | self.keep_unused
+        kept = self.frame.columns.isin(self.in_use) | self.keep_unused
         frame = _without_traces(self.frame.loc[:, kept])
         return {**vars(self), "_frame": frame, "occupied": self.occupied, "_columns": {}}
 
@@ -90,7 +90,7 @@ class Table:
 
     def keep(self, names: Iterable[Hashable]) -> None:
         """Mark columns as needed after a pickle round trip."""
-        self._in_use.update(names)
+        self.in_use.update(names)
 
     @cached_property
     def occupied(self) -> Array:

@@ -47,8 +47,8 @@ class AdaptiveBounds:
         covariance = coefficient_covariance(maxima[0].step, fits, cov_type) if is_pair else None
         if estimand.steps[0].link != GAUSSIAN or estimand.steps[0].sample.weight:
             raise ValueError(
-                "method='aci' is for least squares, without a link or censoring. Use the default, "
-                "'m_out_of_n'."
+                "method='aci' is for least squares, without a link or fitted weights. Use the "
+                "default, 'm_out_of_n'."
             )
         if covariance is None:
             raise ValueError(

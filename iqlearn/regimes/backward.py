@@ -16,13 +16,14 @@ from iqlearn.core.features import Sample
 from iqlearn.core.glm import GLMStep
 from iqlearn.core.regression_steps import RegressionStep
 from iqlearn.core.responses import Response
+from iqlearn.core.row_weights import Refitted
 from iqlearn.core.steps import Fits
 from iqlearn.formula.terms import Variable
 from iqlearn.regimes.best import Best
 from iqlearn.trial.interim_gaps import fill_gaps
 from iqlearn.trial.outcome import Outcome, reward_values, sole_support
 from iqlearn.trial.stage_design import StageDesign, design_regression, read_reward
-from iqlearn.trial.trial import Trial
+from iqlearn.trial.trial import Trial, has_propensity_formula
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,20 @@ class Plan:
     imputations: Sequence[Imputation] = ()
 
 
-def plan_stages(trial: Trial, formulas: Sequence[str]) -> list[Plan]:
+def read_rewards(trial: Trial, formulas: Sequence[str]) -> list[Outcome | None]:
+    rewards = []
+    for number in range(len(formulas), 0, -1):
+        with naming(f"Stage-{number} model"):
+            rewards.append(read_reward(trial, number, trial.parse(formulas[number - 1])))
+    return rewards[::-1]
+
+
+def plan_stages(
+    trial: Trial,
+    formulas: Sequence[str],
+    rewards: Sequence[Outcome | None],
+    weights: Sequence[Refitted | None],
+) -> list[Plan]:
     plans: list[Plan] = []
     later: list[Variable] = []
     # Who has a value to carry back from the later stages.
@@ -55,15 +69,21 @@ def plan_stages(trial: Trial, formulas: Sequence[str]) -> list[Plan]:
     for number in range(len(formulas), 0, -1):
         title, text = f"Stage-{number} model", formulas[number - 1]
         history, groups = trial.histories[number - 1], trial.later_groups(number)
-        with naming(title):
-            reward = read_reward(trial, number, trial.parse(text))
+        reward, weight = rewards[number - 1], weights[number - 1]
         needs = {"nothing to carry back": np.logical_or.reduce([carries, *groups])}
         if reward:
             carries = carries & reward.present
         plan = Plan(None, reward, history.skipped, carries)
         if history.eligible.any():
             design = design_regression(
-                title, trial, number, text, needs, fills_reward=bool(groups), later_rewards=later
+                title,
+                trial,
+                number,
+                text,
+                needs,
+                weight=weight,
+                fills_reward=bool(groups),
+                later_rewards=later,
             )
             if number > 1:
                 design = fill_gaps(design, _columns(trial, formulas[: number - 1]))
@@ -110,9 +130,14 @@ def backward_steps(
                 plan.design.trial.base_weights,
             )
             later += filling_error(gain, step, earlier[-1], weights)
-        if regret:
-            later += carried_residual(step, earlier, plan.have_response)
-        later += own_residual(step, plan.have_response)
+        if has_propensity_formula(plan.design.trial.options):
+            # The main effect cancels, so that it need not be right.
+            later += (response - step.prediction(step.sample.arms)).times(
+                step.sample.features.covered
+            )
+        else:
+            later += carried_residual(step, earlier, plan.have_response) if regret else Response()
+            later += own_residual(step, plan.have_response)
         if plan.skipped.any():
             later += carried.times(plan.skipped)
     return steps
@@ -121,7 +146,7 @@ def backward_steps(
 def own_residual(step: GLMStep, have_response: Array) -> Response:
     """For rows whose covariates were filled in: it undoes the error of their main effect.
 
-    Under censoring, those who have a residual are not typical, so none is used.
+    Under weights for staying, those who have a residual are not typical, so none is used.
     """
     filled = step.sample.features.filled
     if filled is None or step.sample.weight:
@@ -154,7 +179,7 @@ def carried_residual(step: GLMStep, earlier: Sequence[Sample], have_response: Ar
 
     A patient who has a prediction but no response would dilute those effects with a zero, and so
     takes the regression of the residuals on the step's main terms and the earlier ones. Under
-    censoring everybody takes that, as those who have a residual are not typical.
+    weights for staying everybody takes that, as those who have a residual are not typical.
     """
     sample, features, residual = step.sample, step.sample.features, step.residual()
     lost = features.covered & ~sample.used

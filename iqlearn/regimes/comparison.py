@@ -11,13 +11,14 @@ from iqlearn.common import Array, Seed, check_alpha, fixed_seed
 from iqlearn.core.bootstrap import Units
 from iqlearn.core.features import Sample
 from iqlearn.core.steps import Fits
-from iqlearn.evaluation.cross_fitting import FOLDS, assign_folds, cross_fitted_policy, fit_folds
+from iqlearn.evaluation.cross_fitting import FOLDS, assign_folds, fit_folds
 from iqlearn.evaluation.setting import rows_in_play
-from iqlearn.evaluation.valuation import as_value, estimate_value
+from iqlearn.evaluation.valuation import as_value, pooled_value
 from iqlearn.evaluation.value import Value
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.regime_results import RegimeResults, record_of
-from iqlearn.regimes.regime_values import evaluation_of
+from iqlearn.regimes.regime_values import CrossFitting, evaluations_of, policies_of
+from iqlearn.regimes.summaries import describe_patients
 from iqlearn.reporting.summary import Section, Summary
 from iqlearn.trial.outcome import TotalOutcome
 from iqlearn.trial.patient_order import resampling_units
@@ -122,17 +123,17 @@ def compare(
     units = resampling_units(designs, in_play)
     losses, values = {}, {}
     for name, fit in named.items():
-        evaluation = evaluation_of(fit, None, propensity, units)
-        policy = cross_fitted_policy(evaluation, fit, folds, None, seed)
-        losses[name] = _held_out_losses(
-            fit, units, next(assign_folds(fit.trial, units, folds, seed))
-        )
-        values[name] = as_value(evaluation, estimate_value(evaluation, policy), str(name), seed)
+        evaluations = evaluations_of(fit, None, propensity, units)
+        policies = policies_of(fit, evaluations, None, CrossFitting(folds=folds), seed)
+        assigned = next(assign_folds(fit.trial, units, folds, seed))
+        losses[name] = _held_out_losses(fit.imputed[0], units, assigned)
+        values[name] = as_value(evaluations[0], pooled_value(policies), str(name), seed)
     table = _loss_table(losses, first.trial.base_weights)
     table[["value", "lower", "upper"]] = [
         (value.estimate, *value.conf_int(alpha)) for value in values.values()
     ]
-    return Comparison(table, _agreement(named), values, _caveats(list(named.values())))
+    notes = [*_caveats(list(named.values())), *describe_patients(first)]
+    return Comparison(table, _agreement(named), values, notes)
 
 
 def _named(fits: tuple[Any, ...]) -> dict[Any, FittedRegime]:

@@ -1,9 +1,9 @@
 """The record of one fitted regression in a regime."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from iqlearn.core.least_squares import is_exact_fit
 from iqlearn.core.regression_steps import RegressionStep
 from iqlearn.core.steps import Fits
 from iqlearn.evaluation.q_functions import Key
-from iqlearn.regimes.estimands import Coefficients
+from iqlearn.regimes.estimands import Coefficients, Estimand
 from iqlearn.regimes.intervals import IntervalOptions, Resampling
 from iqlearn.regimes.nonregular import Nonregularity
 from iqlearn.regimes.omission import Omission
@@ -76,6 +76,11 @@ class Component:
         return [*(self.source.chain if self.source else ()), self.design]
 
     @property
+    def imputed(self) -> Sequence["Component"]:
+        """That of each imputation; without any, itself."""
+        return [self]
+
+    @property
     def coef(self) -> Array:
         return self.fits[self.step].coef
 
@@ -104,7 +109,7 @@ class Component:
         return is_exact_fit(self.step.fitted(self.fits), self.step.residuals(self.fits))
 
     @property
-    def estimand(self) -> Coefficients:
+    def estimand(self) -> Estimand:
         if self.regressor is not None:
             raise AttributeError(f"{self.design.title} has no coefficients. See its `estimator`.")
         return Coefficients(self.fits, self.options.cov_type, self.nonregularity, self.step)
@@ -127,7 +132,7 @@ class Component:
     def _error(self, options: IntervalOptions) -> tuple[JointErrorModel, dict[str, Any]]:
         estimand = self.estimand
         if options.method == "wald" and (covariance := estimand.linearised_error()):
-            return covariance, {"method": "wald"}
+            return cast(JointErrorModel, covariance), {"method": "wald"}
         return Resampling.plan(estimand, self.units, options).run(estimand)
 
     @cached_property

@@ -48,6 +48,24 @@ class Estimand(ABC):
     def on(self, coreset: Coreset) -> "Estimand":
         """The same estimand, of a large trial's few rows."""
 
+    @property
+    def parts(self) -> Sequence["Estimand"]:
+        """That of each imputation; without any, itself."""
+        return (self,)
+
+    @property
+    def spread(self) -> Array:
+        """(parts, *shape): that of Rubin's rules."""
+        return np.zeros((1, *self.shape))
+
+    def draw_errors(self, size: int, rng: np.random.Generator) -> Array | None:
+        """(size, *shape): joint draws of the linearised errors, if their covariances are known."""
+        return None
+
+    def of_interest(self, errors: Array) -> Array:
+        """Of some draws of its errors, those that a band must hold."""
+        return errors
+
     def intervals(self, error: ErrorModel, alpha: float) -> tuple[Array, Array, Array]:
         """The estimate, and its lower and upper limits."""
         estimate = self.estimate()
@@ -134,9 +152,9 @@ class QContrasts(Estimand):
     def on(self, coreset: Coreset) -> "QContrasts":
         return replace(self, fits=coreset.fits, q_function=coreset.restrict(self.q_function))
 
-    def of_interest(self, errors: Array) -> Array:
-        """Of the ``errors`` of its contrasts, those that a band must hold."""
-        return errors
+    def draw_errors(self, size: int, rng: np.random.Generator) -> Array | None:
+        delta = self.q_function.delta_method(self.fits, self.cov_type)
+        return delta.draw(self.terms, self.contrasts, size, rng) if delta else None
 
     def no_effect_share(self, fits: Fits) -> float:
         share = super().no_effect_share(fits)

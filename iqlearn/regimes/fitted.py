@@ -13,13 +13,14 @@ from iqlearn.core.steps import Fits, Step
 from iqlearn.evaluation.policy import OutcomeModel
 from iqlearn.evaluation.q_functions import QFunction
 from iqlearn.evaluation.targets import Target
+from iqlearn.formula.table import Table
 from iqlearn.regimes.component import Component
 from iqlearn.regimes.learner import Learner
 from iqlearn.regimes.omission import Omission
 from iqlearn.regimes.stage import Stage
 from iqlearn.trial.outcome import Outcome
 from iqlearn.trial.stage_design import StageDesign
-from iqlearn.trial.trial import Trial
+from iqlearn.trial.trial import Trial, has_propensity_formula
 
 
 class Check(NamedTuple):
@@ -59,7 +60,8 @@ class LearnedModel(ABC):
 class FittedRegime:
     """``learner`` holds the arguments, but no data. The notes say what the fit decided.
 
-    ``omissions`` are a stage's terms that a later model should not have left out.
+    ``omissions`` are a stage's terms that a later model should not have left out. A pooled fit has
+    ``members``, and if it imputed them itself, the ``incomplete`` table.
     """
 
     method: str
@@ -71,6 +73,13 @@ class FittedRegime:
     omissions: Sequence[Omission] = ()
     target_notes: Sequence[str] = ()
     notes: Sequence[str] = ()
+    members: Sequence["FittedRegime"] = ()
+    incomplete: Table | None = None
+
+    @property
+    def imputed(self) -> Sequence["FittedRegime"]:
+        """The fit to each imputation; without any, itself."""
+        return self.members or [self]
 
     def stage(self, number: int) -> Stage:
         check_choice("stage", number, range(1, len(self.stages) + 1))
@@ -78,7 +87,8 @@ class FittedRegime:
 
     @property
     def carries_residuals(self) -> bool:
-        return bool(self.omissions) or self.learner.pseudo_outcome == "regret"
+        is_robust = has_propensity_formula(self.learner)
+        return is_robust or bool(self.omissions) or self.learner.pseudo_outcome == "regret"
 
     @property
     def components(self) -> list[Component]:

@@ -1,7 +1,7 @@
 """The choice of an interval's method, and the error model that follows from it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, Literal
@@ -9,13 +9,13 @@ from typing import Any, Literal
 import numpy as np
 
 from iqlearn.common import Array, Seed, check_alpha, check_choice, check_reps, fixed_seed
-from iqlearn.core.bootstrap import Units, refit_rescued, resample
+from iqlearn.core.bootstrap import Draws, Units, refit_rescued, resample
 from iqlearn.core.coreset import Coreset, draw_coreset
 from iqlearn.core.error_models import Resamples
 from iqlearn.core.families import GAUSSIAN
 from iqlearn.core.simultaneous import simultaneous_band
 from iqlearn.regimes.aci import AdaptiveBounds, BoundedResamples
-from iqlearn.regimes.estimands import Estimand, QContrasts
+from iqlearn.regimes.estimands import Estimand
 
 METHODS = ("m_out_of_n", "wald", "percentile", "basic", "aci")
 # Summaries and bands take only the two that are somewhere the default.
@@ -75,42 +75,41 @@ class Resampling:
     m: int
     rng: Seed
     reasons: dict[str, float] = field(default_factory=dict)
-    coreset: Coreset | None = None
+    coresets: Sequence[Coreset | None] = (None,)
 
     @classmethod
     def plan(cls, estimand: Estimand, units: Units, options: IntervalOptions) -> "Resampling":
+        if len(estimand.parts) > 1 and (options.method == "aci" or options.xi == "auto"):
+            raise ValueError("method='aci' and xi='auto' are not derived for imputations.")
         seed, share = fixed_seed(options.rng), estimand.no_effect_share(estimand.fits)
         m, reasons = len(units), {"no_effect_share": share}
         if options.method == "m_out_of_n":
             xi = options.xi
             xi = _tune_xi(estimand, units, options.alpha, seed) if xi == "auto" else xi
             m, reasons = _resample_size(estimand, units, share, xi), {**reasons, "xi": xi}
-        coreset = None
-        if options.method != "aci":
-            rng = np.random.default_rng(seed).spawn(2)[1]
-            coreset = draw_coreset(estimand.steps, estimand.fits, units, rng)
-        return cls(options.method, options.reps, units, m, seed, reasons, coreset)
+        rng = np.random.default_rng(seed).spawn(2)[1]
+        coresets = [
+            None if options.method == "aci" else draw_coreset(part.steps, part.fits, units, rng)
+            for part in estimand.parts
+        ]
+        return cls(options.method, options.reps, units, m, seed, reasons, coresets)
 
     def run(self, estimand: Estimand) -> tuple[Resamples, dict[str, Any]]:
-        """The estimand's errors θ* − θ̂, and the details that users see."""
+        """The estimand's errors θ* − θ̂, and the details that users see.
+
+        With imputations, each has its share of the resamples, and θ̂ is their mean.
+        """
         n, df, sample = len(self.units), estimand.degrees_of_freedom, estimand.steps[0].sample
-        estimand = estimand.on(self.coreset) if self.coreset else estimand
-        draws = resample(
-            estimand.steps,
-            estimand.fits,
-            AdaptiveBounds(estimand) if self.method == "aci" else estimand.evaluate,
-            self.coreset.units if self.coreset else self.units,
-            m=self.m,
-            reps=self.reps,
-            rng=np.random.default_rng(self.rng),
-            width=math.prod(estimand.shape),
-        )
-        errors = draws.values
-        errors -= estimand.estimate()
-        details = {"method": self.method, "reps": self.reps, "n": n, "m": self.m}
-        details |= {**self.reasons, "singular": draws.singular}
-        if self.coreset:
-            details["refitted"] = len(self.coreset.units)
+        parts, rng = estimand.parts, np.random.default_rng(self.rng)
+        reps, shifts = math.ceil(self.reps / len(parts)), np.sqrt(len(parts)) * estimand.spread
+        draws = [self._draw(*each, reps, rng) for each in zip(parts, self.coresets, strict=True)]
+        errors = draws[0].values
+        if len(parts) > 1:
+            errors = np.concatenate(np.array([each.values for each in draws]) + shifts[:, None])
+        details = {"method": self.method, "reps": len(errors), "n": n, "m": self.m}
+        details |= {**self.reasons, "singular": sum(each.singular for each in draws)}
+        if self.coresets[0]:
+            details["refitted"] = len(self.coresets[0].units)
         if self.method == "aci":
             plain, lower, upper = np.moveaxis(errors, 1, 0)
             return BoundedResamples(plain, "basic", df, lower=lower, upper=upper), details
@@ -125,6 +124,23 @@ class Resampling:
             # A treatment's estimate rests on the clusters that had it, which may be few.
             error = replace(error, interval="t", t_df=max(sample.fewest_clusters - 1, 1))
         return error, details
+
+    def _draw(
+        self, estimand: Estimand, coreset: Coreset | None, reps: int, rng: np.random.Generator
+    ) -> Draws:
+        estimand = estimand.on(coreset) if coreset else estimand
+        draws = resample(
+            estimand.steps,
+            estimand.fits,
+            AdaptiveBounds(estimand) if self.method == "aci" else estimand.evaluate,
+            coreset.units if coreset else self.units,
+            m=self.m,
+            reps=reps,
+            rng=rng,
+            width=math.prod(estimand.shape),
+        )
+        draws.values[:] -= estimand.estimate()
+        return draws
 
 
 def confidence_intervals(
@@ -143,14 +159,15 @@ def confidence_intervals(
 
 
 def bands(
-    estimand: QContrasts, units: Callable[[], Units], options: IntervalOptions
+    estimand: Estimand, units: Callable[[], Units], options: IntervalOptions
 ) -> dict[str, tuple[Array, Array]]:
     """The limits of a band that covers the whole estimand at once, and the pointwise ones."""
     error = estimand.linearised_error() if options.method == "wald" else None
-    errors = None
-    if error and (delta := estimand.q_function.delta_method(estimand.fits, estimand.cov_type)):
-        rng = np.random.default_rng(options.rng)
-        errors = delta.draw(estimand.terms, estimand.contrasts, 10 * options.reps, rng)
+    errors = (
+        estimand.draw_errors(10 * options.reps, np.random.default_rng(options.rng))
+        if error
+        else None
+    )
     if errors is None:
         resampled, _ = Resampling.plan(estimand, units(), options).run(estimand)
         errors = resampled.errors

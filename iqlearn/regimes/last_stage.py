@@ -25,7 +25,10 @@ class LastStageResults(RegressionResults):
     @property
     def main_effect(self) -> "pd.Series[float]":
         """The fitted main effect of every row; missing where the row lacks a term."""
-        values = self._component.design.sample.features.main_effect(self._component.coef)
+        own = [
+            each.design.sample.features.main_effect(each.coef) for each in self._component.imputed
+        ]
+        values = np.mean(own, axis=0)
         return self._by_patient(values.T, ["main_effect"])["main_effect"]
 
     @property
@@ -82,7 +85,8 @@ class LastStageResults(RegressionResults):
         """(J − 1, n), missing unless both treatments are open to the patient."""
         features = self._component.design.sample.features.observed()
         is_open = features.options.T
-        contrasts = features.contrasts(self._component.coef)[:, 0]
+        own = [each.design.sample.features.contrasts(each.coef) for each in self._component.imputed]
+        contrasts = np.mean(own, axis=0)[:, 0]
         return np.where(is_open[:1] & is_open[1:], contrasts, np.nan)
 
     def _by_patient(self, values: Array, columns: list[Any]) -> pd.DataFrame:

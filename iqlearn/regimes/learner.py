@@ -7,10 +7,10 @@ from typing import Any, Generic, TypeVar
 
 import pandas as pd
 
-from iqlearn.common import check_choice
+from iqlearn.common import Seed, check_choice
 from iqlearn.core.sandwich import COV_TYPES
 from iqlearn.formula.table import check_frame
-from iqlearn.trial.trial import Trial, TrialOptions
+from iqlearn.trial.trial import Trial, TrialOptions, has_propensity_formula
 
 Formulas = TypeVar("Formulas")
 Self = TypeVar("Self", bound="Learner[Any]")
@@ -23,16 +23,16 @@ class Learner(TrialOptions, ABC, Generic[Formulas]):
     _: KW_ONLY
     pseudo_outcome: str = "auto"
     cov_type: str = "max"
+    rng: Seed = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_frame(self.data)
         check_choice("pseudo_outcome", self.pseudo_outcome, ("auto", "fitted", "regret"))
         check_choice("cov_type", self.cov_type, COV_TYPES)
-        if self.cov_type == "nonrobust" and (self.weights or self.cluster or self.horizon):
-            raise ValueError(
-                "cov_type='nonrobust' ignores weights, clusters and censoring. Leave it out."
-            )
+        is_weighted = self.horizon or self.dropout_model or has_propensity_formula(self)
+        if self.cov_type == "nonrobust" and (self.weights or self.cluster or is_weighted):
+            raise ValueError("cov_type='nonrobust' ignores weights and clusters. Leave it out.")
 
     @abstractmethod
     def fit(self, *, cov_type: str | None = None) -> Any: ...

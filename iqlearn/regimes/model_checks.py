@@ -4,20 +4,26 @@ from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from iqlearn.common import Array, count
+from iqlearn.core.association import association_pvalue
 from iqlearn.core.cooks_distance import largest_influence
-from iqlearn.core.score_tests import centred_squares, omitted_terms
+from iqlearn.core.groups import indicators, patterns
+from iqlearn.core.score_tests import Test, centred_squares, omitted_terms
 from iqlearn.regimes.component import Component
 from iqlearn.regimes.fitted import Check, FittedRegime
 from iqlearn.regimes.influential import count_flips
 from iqlearn.regimes.omission import OmittedColumns
 from iqlearn.regimes.stage import Stage
+from iqlearn.trial.stage_design import StageDesign
+
+_FEWEST_GAPS = 5
 
 
 def check_table(fit: FittedRegime, alpha: float, seed: int | None) -> pd.DataFrame:
     """Without a ``seed``, the checks that resample are left out."""
-    rows = {}
+    rows, fit = {}, fit.imputed[0]
     for component in fit.components:
         for name, test, advice in _checks(fit, component, seed):
             if test is not None:
@@ -37,6 +43,8 @@ def _checks(fit: FittedRegime, component: Component, seed: int | None) -> Iterat
         # Its test takes the noise to be normal.
         if component is fit.components[0] and fit.trial.outcome.is_plain:
             yield _influence(component, fit)
+    if component is fit.stage(component.design.stage).first_component:
+        yield _gaps(component.design, fit)
     if seed is not None:
         yield from fit.model.own_checks(component, seed)
 
@@ -71,6 +79,37 @@ def _earlier_terms(component: Component, earlier: Stage, carries_residuals: bool
     else:
         advice += '; or pass pseudo_outcome="regret".'
     return Check(f"stage-{earlier.number} terms", test, advice)
+
+
+def _gaps(design: StageDesign, fit: FittedRegime) -> Check:
+    """Of who lacks a term against their outcome, given their treatments and the other columns."""
+    trial, has_terms = fit.trial, design.sample.features.observed().covered
+    rows = (design.sample.arms >= 0) & trial.outcome.present & (trial.base_weights > 0)
+    name, advice = (
+        "gaps depend on the outcome",
+        'Pass missing="impute": the complete rows are not typical.',
+    )
+    if min(np.sum(rows & has_terms), np.sum(rows & ~has_terms)) < _FEWEST_GAPS:
+        return Check(name, None, advice)
+    names = dict.fromkeys(
+        column
+        for stage in fit.designs[: design.stage]
+        for each in stage
+        for column in each.formula.columns
+    )
+    columns = [design.history.table[each] for each in names]
+    known = [each.as_numbers()[rows] for each in columns if each.present[rows].all()]
+    paths = indicators(patterns(*(each.arms[rows] for each in trial.treatments[: design.stage])))
+    gaps = [~each.present[rows] for each in columns if not each.present[rows].all()]
+    lacks = 1.0 * np.column_stack(gaps or [~has_terms[rows]])
+    outcome = trial.outcome.values[rows, None]
+    clusters = None if trial.clusters is None else trial.clusters[rows]
+    pvalue = association_pvalue(
+        lacks, outcome, np.hstack([paths, *known]), trial.base_weights[rows], clusters
+    )
+    return Check(
+        name, Test(float(special.chdtri(lacks.shape[1], max(pvalue, 1e-300))), pvalue), advice
+    )
 
 
 def _influence(component: Component, fit: FittedRegime) -> Check:

@@ -7,25 +7,30 @@ from typing import Any
 
 import numpy as np
 
-from iqlearn.common import Array, count, warn
+from iqlearn.common import Array, count, fixed_seed, warn
 from iqlearn.core.glm import GLMStep
 from iqlearn.core.steps import Fits
 from iqlearn.evaluation.q_functions import Q, QFunction, RegressionQFunction
 from iqlearn.formula.table import Table
 from iqlearn.formula.terms import check_formula, update_formula
-from iqlearn.regimes.backward import Plan, backward_steps, plan_stages
+from iqlearn.regimes import doubly_robust
+from iqlearn.regimes.backward import Plan, backward_steps, plan_stages, read_rewards
 from iqlearn.regimes.best import Best
 from iqlearn.regimes.component import Component, FitOptions
+from iqlearn.regimes.extrapolation import Overlap
 from iqlearn.regimes.fitted import FittedRegime, LearnedModel
 from iqlearn.regimes.last_stage import view_of_stage
 from iqlearn.regimes.learner import Learner, without_data
 from iqlearn.regimes.nonregular import Nonregularity
 from iqlearn.regimes.omission import Omission, find_omission
+from iqlearn.regimes.pooling import impute_and_pool
 from iqlearn.regimes.regime_results import RegimeResults
 from iqlearn.regimes.regression_results import RegressionResults
 from iqlearn.regimes.stage import Stage
+from iqlearn.trial.assignment import declared_assignments
+from iqlearn.trial.dropout import with_dropout_model
 from iqlearn.trial.outcome import q_bounds
-from iqlearn.trial.trial import Trial, read_trial, treatment_names
+from iqlearn.trial.trial import Trial, has_propensity_formula, read_trial, treatment_names
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +46,13 @@ class QLearning(Learner[Sequence[str]]):
         One row for each patient. It is never changed.
     treatments : sequence of str
         The treatment column of each stage.
+    propensity : number or mapping, optional
+        As in :meth:`RegimeResults.value`, which inherits it. Formulas make the rules doubly robust:
+        their effects are right if, at each stage, either the propensity or the main effect is.
+    rng : int or Generator
+        For the imputations.
+    dropout_model, imputations
+        As in :class:`IQLearning`.
     family, horizon, stage_times
         As in :class:`IQLearning`. Every stage has the family's link, by quasi-likelihood.
     maximize, eligible, feasible, missing, weights, cluster, pseudo_outcome, functions, cov_type
@@ -55,6 +67,9 @@ class QLearning(Learner[Sequence[str]]):
     References
     ----------
     Murphy (2005). A generalization error for Q-learning. *Journal of Machine Learning Research* 6.
+
+    Wallace and Moodie (2015). Doubly-robust dynamic treatment regimen estimation via weighted least
+    squares. *Biometrics* 71.
 
     Examples
     --------
@@ -91,8 +106,7 @@ class QLearning(Learner[Sequence[str]]):
         """
         formulas = _as_list(self.formula)
         learner = replace(self, formula=formulas, cov_type=cov_type or self.cov_type)
-        trial = read_trial(Table(self.data), formulas, learner)
-        return QLearningResults(learn_backwards(learner, trial, formulas))
+        return QLearningResults(_learn(replace(learner, rng=fixed_seed(self.rng))))
 
     def _fill_dots(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         old = _as_list(self.formula)
@@ -100,6 +114,13 @@ class QLearning(Learner[Sequence[str]]):
         if new != old and len(new) == len(old):
             new = list(map(update_formula, old, new))
         return {**changes, "formula": new}
+
+
+def _learn(learner: QLearning) -> FittedRegime:
+    trial = read_trial(Table(learner.data), learner.formula, learner)
+    if learner.missing == "impute":
+        return impute_and_pool(learner, trial, [[each] for each in learner.formula], _learn)
+    return learn_backwards(learner, trial, learner.formula)
 
 
 @dataclass(frozen=True)
@@ -117,9 +138,19 @@ class _BackwardModel(LearnedModel):
 
 
 def learn_backwards(learner: Learner[Any], trial: Trial, formulas: Sequence[str]) -> FittedRegime:
-    plans, regret = plan_stages(trial, formulas), learner.pseudo_outcome == "regret"
+    rewards, is_robust = read_rewards(trial, formulas), has_propensity_formula(learner)
+    trial = with_dropout_model(trial, learner.dropout_model, rewards)
+    weights = [trial.staying_weight(stage) for stage in range(1, len(formulas) + 1)]
+    assignments = declared_assignments(trial, rewards)
+    if is_robust:
+        doubly_robust.check_is_derived(trial, learner.pseudo_outcome)
+        trial = doubly_robust.with_default_dropout(trial, formulas, rewards)
+        weights = doubly_robust.stage_weights(trial, assignments)
+    plans = plan_stages(trial, formulas, rewards, weights)
+    regret = is_robust or learner.pseudo_outcome == "regret"
     steps, fits = backward_steps(plans, trial.direction, regret), Fits(trial.base_weights[None])
-    omissions = _omissions(plans, steps, fits) if learner.pseudo_outcome == "auto" else []
+    is_tested = learner.pseudo_outcome == "auto" and not is_robust
+    omissions = _omissions(plans, steps, fits) if is_tested else []
     if omissions:
         regret, fits = True, Fits(fits.weights)
         steps = backward_steps(plans, trial.direction, regret)
@@ -137,6 +168,11 @@ def learn_backwards(learner: Learner[Any], trial: Trial, formulas: Sequence[str]
         if plan.imputations
     ]
     stages, kept = _stages(trial, model, fits, options), without_data(learner, trial)
+    if is_robust:
+        designs = [plan.design for plan in plans if plan.design]
+        notes += doubly_robust.describe_robustness(designs, assignments)
+        overlaps = [Overlap.of(each, fits) if each else None for each in assignments]
+        stages = tuple(replace(s, overlap=o) for s, o in zip(stages, overlaps, strict=True))
     omissions.sort(key=lambda omission: omission.earlier_stage)
     return FittedRegime("Q-learning", kept, trial, stages, model, omissions=omissions, notes=notes)
 

@@ -1,6 +1,6 @@
 """The public view of a fitted regime, whichever method learned it."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -9,8 +9,10 @@ from typing import Any, Literal, TypeVar
 import pandas as pd
 
 from iqlearn.common import Seed, check_alpha, check_choice, fixed_seed
+from iqlearn.evaluation.balance import Balance, assess_balance, plot_propensities
 from iqlearn.evaluation.cross_fitting import FOLDS
 from iqlearn.evaluation.embedded import EmbeddedRegimes
+from iqlearn.evaluation.sensitivity import Sensitivity, Shifts
 from iqlearn.evaluation.user_rule import is_labels_alone
 from iqlearn.evaluation.value import Value
 from iqlearn.regimes import q_intervals, summaries
@@ -19,7 +21,15 @@ from iqlearn.regimes.influential import influence_table
 from iqlearn.regimes.intervals import DEFAULT_METHODS, XI
 from iqlearn.regimes.learner import refit
 from iqlearn.regimes.model_checks import check_table
-from iqlearn.regimes.regime_values import CrossFitting, embedded_values, evaluation_of, regime_value
+from iqlearn.regimes.pooling import pool_records
+from iqlearn.regimes.regime_values import (
+    CrossFitting,
+    embedded_values,
+    evaluation_of,
+    evaluations_of,
+    regime_value,
+    sensitivity_of,
+)
 from iqlearn.regimes.regression_results import RegressionResults
 from iqlearn.regimes.regression_tables import regression_section, summary_options
 from iqlearn.regimes.report import build_report
@@ -27,6 +37,7 @@ from iqlearn.regimes.rule_plot import plot_rule
 from iqlearn.reporting import trial_plots
 from iqlearn.reporting.canvas import Axes, Figure
 from iqlearn.reporting.summary import Summary
+from iqlearn.trial.dropout import DropoutModel
 from iqlearn.trial.flow import flow_table
 
 Regime = TypeVar("Regime", bound="RegimeResults")
@@ -71,10 +82,14 @@ class RegimeResults:
         Returns
         -------
         Series
-            Labels, missing for a patient who lacks a covariate or is not eligible.
+            Labels, missing for a patient who lacks a covariate or is not eligible. A doubly robust
+            rule warns about new patients who lie outside the overlap.
         """
         fitted = self._fit.stage(stage)
-        return fitted.rule.recommend(fitted.patients(new))
+        recommended = fitted.rule.recommend(fitted.patients(new))
+        if fitted.overlap and new is not None:
+            fitted.overlap.warn_about(new, fitted.rule.reader)
+        return recommended
 
     def q_conf_int(
         self,
@@ -191,6 +206,7 @@ class RegimeResults:
         *,
         method: str | None = None,
         propensity: Any = None,
+        dropout_model: DropoutModel = None,
         cross_fit: bool = True,
         folds: int = FOLDS,
         splits: int | None = None,
@@ -214,6 +230,8 @@ class RegimeResults:
             probability of the treatment received. A number means equal allocation. By default,
             the observed share of each treatment, within earlier treatments, among the eligible; or
             if the models' terms predict the treatment, a logistic model on them.
+        dropout_model : str, list or mapping, optional
+            As in :class:`IQLearning`. It and ``propensity`` are by default the learner's.
         cross_fit : bool
             For the learned regime: score each fold by a regime learned without it. Judging a
             regime on its own training rows is optimistic.
@@ -234,9 +252,11 @@ class RegimeResults:
         regimes for sequential treatment decisions. *Biometrika* 100.
         """
         is_fixed = is_labels_alone(self._fit.trial, regime)
-        evaluation = evaluation_of(self._fit, method, propensity, labels_alone=is_fixed)
+        evaluations = evaluations_of(
+            self._fit, method, propensity, labels_alone=is_fixed, dropout_model=dropout_model
+        )
         options = CrossFitting(cross_fit, folds, splits)
-        return regime_value(self._fit, evaluation, regime, options, fixed_seed(rng))
+        return regime_value(self._fit, evaluations, regime, options, fixed_seed(rng))
 
     def embedded_regimes(
         self,
@@ -244,6 +264,7 @@ class RegimeResults:
         by: Mapping[str, str] | None = None,
         method: str | None = None,
         propensity: Any = None,
+        dropout_model: DropoutModel = None,
         alpha: float = 0.05,
         rng: Seed = 0,
     ) -> EmbeddedRegimes:
@@ -256,7 +277,7 @@ class RegimeResults:
         ----------
         by : mapping, optional
             For a treatment, a column whose values also make such groups.
-        method, propensity, rng
+        method, propensity, dropout_model, rng
             As in :meth:`value`.
         alpha : float
             One less the confidence level.
@@ -270,27 +291,107 @@ class RegimeResults:
         Ertefaie, Wu, Lynch and Nahum-Shani (2016). Identifying a set that contains the best
         dynamic treatment regimes. *Biostatistics* 17.
         """
-        evaluation = evaluation_of(self._fit, method, propensity, labels_alone=True)
-        return embedded_values(self._fit, evaluation, by or {}, alpha, fixed_seed(rng))
+        evaluations = evaluations_of(
+            self._fit, method, propensity, labels_alone=True, dropout_model=dropout_model
+        )
+        return embedded_values(self._fit, evaluations, by or {}, alpha, fixed_seed(rng))
 
-    def patient_flow(self) -> pd.DataFrame:
-        """How many patients took each path through the trial.
+    def sensitivity(
+        self,
+        shifts: Shifts = None,
+        *,
+        compare: Sequence[Any],
+        method: str | None = None,
+        propensity: Any = None,
+        dropout_model: DropoutModel = None,
+        alpha: float = 0.05,
+        rng: Seed = 0,
+    ) -> Sensitivity:
+        """The difference between two regimes, if those who were lost did worse or better.
+
+        Parameters
+        ----------
+        shifts : array or mapping, optional
+            How far the missing outcomes lie from their prediction, on the outcome's scale. A chance
+            stops at 0 and 1, so −1 makes every missing outcome a failure. A mapping gives the
+            shifts after each first treatment, or each tuple of treatments; other arms have none.
+            By default, up to two standard deviations either way.
+        compare : pair
+            Two regimes, each as in :meth:`value`. The difference is the first less the second.
+        method, propensity, dropout_model, rng
+            As in :meth:`value`.
+        alpha : float
+            One less the confidence level.
 
         Returns
         -------
-        DataFrame
-            For each path of treatments: its ``patients``, those ``with outcome``, those ``lost``.
-        """
-        return flow_table(self._fit.trial)
+        Sensitivity
 
-    def plot_flow(self) -> Figure:
-        """A diagram of :meth:`patient_flow`.
+        References
+        ----------
+        White, Horton, Carpenter and Pocock (2011). Strategy for intention to treat analysis in
+        randomised trials with missing outcome data. *BMJ* 342.
+        """
+        evaluations = evaluations_of(self._fit, method, propensity, dropout_model=dropout_model)
+        return sensitivity_of(self._fit, evaluations, shifts, compare, alpha, fixed_seed(rng))
+
+    def balance(self, *, propensity: Any = None) -> Balance:
+        """Each stage's covariate balance, effective sample sizes and overlap.
+
+        Parameters
+        ----------
+        propensity
+            As in :meth:`value`.
+
+        Returns
+        -------
+        Balance
+        """
+        return assess_balance(evaluation_of(self._fit.imputed[0], None, propensity))
+
+    def plot_overlap(self, *, propensity: Any = None) -> Figure:
+        """Each stage's propensities, by the treatment received. Lines mark the extreme ones.
+
+        Parameters
+        ----------
+        propensity
+            As in :meth:`value`.
 
         Returns
         -------
         Figure
         """
-        return trial_plots.plot_flow(self.patient_flow())
+        return plot_propensities(evaluation_of(self._fit.imputed[0], None, propensity))
+
+    def patient_flow(self, reasons: str | None = None) -> pd.DataFrame:
+        """How many patients took each path through the trial.
+
+        Parameters
+        ----------
+        reasons : str, optional
+            A column that says why a patient was lost.
+
+        Returns
+        -------
+        DataFrame
+            For each path of treatments: its ``patients``, those ``with outcome``, those ``lost``,
+            and those lost for each reason.
+        """
+        return flow_table(self._fit.trial, reasons)
+
+    def plot_flow(self, reasons: str | None = None) -> Figure:
+        """A diagram of :meth:`patient_flow`.
+
+        Parameters
+        ----------
+        reasons : str, optional
+            As there.
+
+        Returns
+        -------
+        Figure
+        """
+        return trial_plots.plot_flow(self.patient_flow(reasons))
 
     def update(self: Regime, **changes: Any) -> Regime:
         """Refit with some arguments changed.
@@ -306,7 +407,14 @@ class RegimeResults:
         RegimeResults
             Of the same kind.
         """
-        updated: Regime = refit(self._fit.learner, self._fit.trial.table.frame, changes)
+        fit = self._fit
+        if fit.members and not fit.incomplete:
+            if "data" in changes:
+                raise ValueError(
+                    "Each pooled fit has its own frame. Fit the new ones, and pool them."
+                )
+            return pool([type(self)(each).update(**changes) for each in fit.members])
+        updated: Regime = refit(fit.learner, (fit.incomplete or fit.trial.table).frame, changes)
         return updated
 
     def summary(
@@ -409,7 +517,7 @@ class RegimeResults:
             Cook's distance in each regression, and for each stage how many other patients'
             recommendations flip without that patient, or their cluster.
         """
-        return influence_table(self._fit)
+        return influence_table(self._fit.imputed[0])
 
     def report(
         self,
@@ -447,3 +555,38 @@ class RegimeResults:
 def record_of(results: RegimeResults) -> FittedRegime:
     """The record behind a view that the user hands back."""
     return results._fit  # noqa: SLF001
+
+
+def pool(fits: Iterable[Regime]) -> Regime:
+    """Pool fits of one model to frames that you have completed by multiple imputation.
+
+    Parameters
+    ----------
+    fits : sequence of RegimeResults
+        Two or more, with the same patients in the same order.
+
+    Returns
+    -------
+    RegimeResults
+        Of the same kind. Its regressions and values have ``fmi``, the fraction of missing
+        information. Residuals, checks and balance are the first imputation's.
+
+    References
+    ----------
+    Barnard and Rubin (1999). Small-sample degrees of freedom with multiple imputation.
+    *Biometrika* 86.
+
+    Examples
+    --------
+    >>> import iqlearn as iq
+    >>> trial = iq.load_dataset("weight_loss")
+    >>> gaps = trial.parent_BMI.mask(trial.index < 9)
+    >>> frames = [trial.assign(parent_BMI=gaps.fillna(value)) for value in (25, 35)]
+    >>> fits = [iq.QLearning("y ~ A1 * parent_BMI", each, treatments="A1").fit() for each in frames]
+    >>> bool(iq.pool(fits).stage(1).fmi["A1:parent_BMI"] > 0)
+    True
+    """
+    given = [] if isinstance(fits, RegimeResults) else list(fits)
+    if len(given) < 2 or not all(isinstance(each, RegimeResults) for each in given):
+        raise TypeError("pool takes a list of two or more fitted regimes.")
+    return type(given[0])(pool_records(list(map(record_of, given))))

@@ -7,6 +7,7 @@ import pandas as pd
 
 from iqlearn.common import Array, Seed, count
 from iqlearn.core.estimates import CoefficientResults, Estimates
+from iqlearn.core.rubin import missing_information
 from iqlearn.regimes import regression_tables as tables
 from iqlearn.regimes.component import Component
 from iqlearn.regimes.intervals import XI, IntervalOptions
@@ -59,6 +60,14 @@ class RegressionResults(CoefficientResults):
     def df_resid(self) -> int:
         """The rows used, less the coefficients."""
         return self._component.design.sample.solver.df_resid
+
+    @property
+    def fmi(self) -> "pd.Series[float]":
+        """Each coefficient's fraction of missing information, if it is pooled; otherwise zero."""
+        estimand = self._component.estimand
+        if len(estimand.parts) == 1:
+            return self._estimates.named(0.0)
+        return self._estimates.named(missing_information(self._estimates.error, estimand.spread))
 
     @property
     def estimator(self) -> Any:

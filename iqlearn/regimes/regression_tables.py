@@ -11,6 +11,7 @@ from iqlearn.core.error_models import Resamples
 from iqlearn.core.families import GAUSSIAN
 from iqlearn.core.glm import GLMFit, GLMStep
 from iqlearn.core.quantile_residuals import comparable_residuals
+from iqlearn.core.rubin import missing_information
 from iqlearn.core.steps import is_batched
 from iqlearn.formula.rows import describe_rows
 from iqlearn.regimes.component import Component
@@ -19,7 +20,12 @@ from iqlearn.reporting.diagnostics import Residuals
 from iqlearn.reporting.summary import COEFFICIENT_HEADINGS, Formats, Section
 from iqlearn.trial.eligibility import Decision
 
-_FORMATS: Formats = {"t": "ratio", "P>|t|": "pvalue", "p-value": "pvalue"}
+_FORMATS: Formats = {
+    "t": "ratio",
+    "P>|t|": "pvalue",
+    "p-value": "pvalue",
+    "missing info": "percent",
+}
 _MANY_SINGULAR = 0.05
 
 
@@ -73,6 +79,8 @@ def _coefficients(component: Component, options: IntervalOptions) -> tuple[pd.Da
         options = IntervalOptions(options.alpha, "wald")
     estimates, details = component.estimates_by(options)
     table = estimates.table(options.alpha)
+    if len(component.imputed) > 1:
+        table["missing info"] = missing_information(estimates.error, component.estimand.spread)
     subject = f"Standard errors and {100 * (1 - options.alpha):g}% intervals"
     if isinstance(estimates.error, Resamples):
         table = table.drop(columns="t").rename(columns=COEFFICIENT_HEADINGS | {"pvalue": "p-value"})
@@ -83,7 +91,7 @@ def _coefficients(component: Component, options: IntervalOptions) -> tuple[pd.Da
     if component.step.inputs:
         kind = "carry the uncertainty of the later stages"
     if component.design.sample.weight:
-        kind += ", with the censoring weights taken as known"
+        kind += ", with the fitted weights taken as known"
     if component.design.sample.clusters is not None:
         kind += ", by cluster"
     caveat = "" if is_smooth else " They can be too narrow if some patients have no later effect."

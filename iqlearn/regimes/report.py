@@ -12,7 +12,12 @@ from iqlearn.regimes.covariates import describe
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.intervals import IntervalOptions
 from iqlearn.regimes.model_checks import check_table
-from iqlearn.regimes.regime_values import CrossFitting, embedded_values, evaluation_of, regime_value
+from iqlearn.regimes.regime_values import (
+    CrossFitting,
+    embedded_values,
+    evaluations_of,
+    regime_value,
+)
 from iqlearn.regimes.regression_tables import regression_section
 from iqlearn.regimes.rule_plot import plot_rule
 from iqlearn.regimes.small_groups import LEAST_PATIENTS, has_small_level, small_group_names
@@ -37,11 +42,11 @@ def build_report(fit: FittedRegime, title: str, propensity: Any, alpha: float, r
     page.heading("How well do the strategies do?")
     page.text("A strategy's value is the result to expect if every patient followed it.")
     try:
-        evaluation = evaluation_of(fit, None, propensity)
-        learned = regime_value(fit, evaluation, None, CrossFitting(), fixed_seed(rng))
+        evaluations = evaluations_of(fit, None, propensity)
+        learned = regime_value(fit, evaluations, None, CrossFitting(), fixed_seed(rng))
         if fit.trial.censoring:
-            evaluation = evaluation_of(fit, None, propensity, labels_alone=True)
-        embedded = embedded_values(fit, evaluation, {}, alpha, fixed_seed(rng))
+            evaluations = evaluations_of(fit, None, propensity, labels_alone=True)
+        embedded = embedded_values(fit, evaluations, {}, alpha, fixed_seed(rng))
     except NotEstimableError as error:
         if propensity is not None:
             raise

@@ -72,13 +72,21 @@ class Reader:
     needs_first_treatment: bool
 
     def read(self, new: pd.DataFrame) -> Patients:
-        frame, decision = as_pandas(new), self.decisions[-1]
-        if not self.encoders:
-            return Patients.of(frame.index, {})
+        frame = as_pandas(new)
+        return Patients.of(frame.index, self.terms_of(frame))
+
+    def history_of(self, frame: pd.DataFrame, more: Schema | None = None) -> History:
+        """``more`` is how the fit read any other columns that are wanted."""
+        decision, stage_schema = self.decisions[-1], {**(more or {}), **self.stage_schema}
         with naming(f"Who can receive {decision.name!r}"):
-            table = Table(frame, like={**self.stage_schema, **self.schema})
-            history = eligibility(decision.eligible, self.decisions[:-1], table, self.stage_schema)
-            history = with_feasible_sets(history, decision)
+            table = Table(frame, like={**stage_schema, **self.schema})
+            history = eligibility(decision.eligible, self.decisions[:-1], table, stage_schema)
+            return with_feasible_sets(history, decision)
+
+    def terms_of(self, frame: pd.DataFrame) -> Terms:
+        if not self.encoders:
+            return {}
+        decision, history = self.decisions[-1], self.history_of(frame)
         terms = {}
         for key, (title, encoder) in self.encoders.items():
             with naming(title):
@@ -90,7 +98,7 @@ class Reader:
         if self.needs_first_treatment:
             first = self._first_arms(history)
             terms[Q] = replace(terms[Q], first_arms=first, covered=terms[Q].covered & (first >= 0))
-        return Patients.of(frame.index, terms)
+        return terms
 
     def _first_arms(self, history: History) -> Array:
         first = self.decisions[0]

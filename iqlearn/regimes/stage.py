@@ -13,9 +13,10 @@ from iqlearn.core.bootstrap import Units
 from iqlearn.core.families import GAUSSIAN
 from iqlearn.core.steps import Fits
 from iqlearn.core.support import PROBABILITY, Support
-from iqlearn.evaluation.q_functions import QFunction, take
+from iqlearn.evaluation.q_functions import QFunction, Terms, take
 from iqlearn.regimes.component import Component
-from iqlearn.regimes.estimands import LinkedContrasts, QContrasts
+from iqlearn.regimes.estimands import Estimand, LinkedContrasts, QContrasts
+from iqlearn.regimes.extrapolation import Overlap
 from iqlearn.regimes.intervals import XI, IntervalOptions, Intervals, confidence_intervals
 from iqlearn.regimes.nonregular import Nonregularity
 from iqlearn.regimes.rule import Patients, Reader, Rule
@@ -31,7 +32,8 @@ class Stage:
 
     A stage at which nobody was eligible has neither. With a threshold or quantile target it also
     has one for the ``probability``, which may depend on ``other_components`` too. The
-    means have ``bounds`` if a linear model could leave the outcome's range.
+    means have ``bounds`` if a linear model could leave the outcome's range. A doubly robust
+    stage knows its ``overlap``.
     """
 
     trial: Trial
@@ -45,6 +47,7 @@ class Stage:
     needs_first_treatment: bool = False
     other_components: Sequence[Component] = ()
     bounds: Support | None = None
+    overlap: Overlap | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # The rule knows a Categorical's unused levels, which may name rows that were filtered out.
@@ -89,12 +92,15 @@ class Stage:
         unfitted = Rule(self._reader(), None, None, self.trial.direction, outcome_range, bounds)
         return self._refitted(unfitted, self.fits)
 
+    @property
+    def training_terms(self) -> Terms:
+        return self.q_function.training_terms if self.components else {}
+
     def patients(self, new: pd.DataFrame | None) -> Patients:
         """New ones, or else the training rows."""
         if new is not None:
             return self.rule.reader.read(new)
-        terms = self.q_function.training_terms if self.components else {}
-        observed = {key: features.observed() for key, features in terms.items()}
+        observed = {key: features.observed() for key, features in self.training_terms.items()}
         return Patients.of(self.trial.table.frame.index, observed)
 
     def recommended(self) -> Array:
@@ -112,7 +118,7 @@ class Stage:
         default = "wald" if is_smooth else "m_out_of_n"
         return IntervalOptions(alpha, method or default, reps, rng, xi)
 
-    def estimand(self, patients: Patients, contrasts: Array) -> QContrasts:
+    def estimand(self, patients: Patients, contrasts: Array) -> Estimand:
         cov_type, kinks = self.first_component.options.cov_type, self.nonregularity
         estimand = QContrasts(
             self.fits, cov_type, kinks, self.q_function, patients.terms, contrasts

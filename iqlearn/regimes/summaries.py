@@ -8,12 +8,13 @@ import pandas as pd
 
 from iqlearn.common import count, quote
 from iqlearn.core.families import GAUSSIAN
+from iqlearn.evaluation.setting import entered
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.regression_tables import residual_panels
 from iqlearn.reporting import diagnostics
 from iqlearn.reporting.canvas import Figure
 from iqlearn.reporting.summary import Formats, Section, Summary
-from iqlearn.trial.flow import describe_follow_up
+from iqlearn.trial.flow import describe_losses
 from iqlearn.trial.outcome import TotalOutcome
 
 
@@ -41,15 +42,21 @@ def describe_regime(fit: FittedRegime) -> list[str]:
     lines = [f"Outcome: {TotalOutcome.of(fit.rewards).label} ({better} is better)"]
     if (family := fit.trial.outcome.family) != GAUSSIAN:
         lines.append(f"Models are for the {family.scale}; Q-values are on the outcome's scale")
-    lines += describe_follow_up(fit.trial)
+    lines += describe_patients(fit)
     lines += [line for treatment in treatments for line in treatment.describe()]
     lines += [f"Nobody was eligible for {each.name}" for each in treatments if not each.labels]
     named = {"Sampling weights": options.weights, "Clusters": options.cluster}
+    named |= {"Propensities": options.propensity, "Dropout model": options.dropout_model}
     lines += [f"{role}: {name}" for role, name in named.items() if name is not None]
     if fit.learner.pseudo_outcome == "regret":
         lines.append("Pseudo-outcome: regret")
     lines += [omission.note for omission in fit.omissions]
     return [*lines, *fit.target_notes]
+
+
+def describe_patients(fit: FittedRegime) -> list[str]:
+    has_outcome = ~np.isnan(TotalOutcome.of(fit.rewards).values)
+    return describe_losses(fit.trial, entered(fit.designs[0]), has_outcome)
 
 
 def plot_residuals(fit: FittedRegime) -> Figure:

@@ -33,7 +33,11 @@ def plot_flow(table: pd.DataFrame) -> Figure:
     """A tree from left to right, with a leaf for each row of the flow table."""
     names = list(table.index.names)
     paths = [tuple(row) for row in table.index.to_frame().to_numpy()]
-    figure = canvas.new_figure(2.2 * (len(names) + 2), 0.5 + 0.62 * len(paths))
+    reasons = table.iloc[:, 3:].rename(columns=lambda name: name.removeprefix("lost: "))
+    lines = max(
+        len(_ending(table.iloc[row], reasons.iloc[row]).split("\n")) for row in range(len(table))
+    )
+    figure = canvas.new_figure(2.2 * (len(names) + 2), 0.5 + (0.3 + 0.16 * lines) * len(paths))
     ax = figure.subplots()
     ax.set(xlim=(-0.45, len(names) + 1.45), ylim=(len(paths) - 0.5, -0.9))
     ax.set_axis_off()
@@ -51,8 +55,7 @@ def plot_flow(table: pd.DataFrame) -> Figure:
         label = fill(str(path[-1]), 24) if path else "Enrolled"
         box(depth, height, f"{label}\nn = {counts['patients']:,}", "#E3F0F8")
         if depth == len(names):
-            ending = f"{counts['with outcome']:,} with outcome\n{counts['lost']:,} lost"
-            box(depth + 1, height, ending, "white")
+            box(depth + 1, height, _ending(counts, reasons.iloc[leaves].sum()), "white")
             ends = [height]
         else:
             ends = [
@@ -67,6 +70,57 @@ def plot_flow(table: pd.DataFrame) -> Figure:
     draw(())
     for depth, name in enumerate([*names, "Outcome"], start=1):
         ax.text(depth, -0.75, literal(name), ha="center", va="center", fontweight="bold")
+    return figure
+
+
+def _ending(counts: "pd.Series[int]", reasons: "pd.Series[int]") -> str:
+    lines = [f"{counts['with outcome']:,} with outcome", f"{counts['lost']:,} lost"]
+    given = [fill(f"{name}: {number:,}", 28) for name, number in reasons.items() if number]
+    return "\n".join([*lines, *given])
+
+
+def plot_overlap(panels: Mapping[str, Mapping[str, Array]], extreme: float) -> Figure:
+    """For each propensity, its histogram in each treatment group."""
+    columns = min(len(panels), 3)
+    rows = -(-len(panels) // columns)
+    figure, edges = canvas.new_figure(4.2 * columns, 3.6 * rows), np.linspace(0, 1, 21)
+    for number, (name, groups) in enumerate(panels.items(), start=1):
+        ax = figure.add_subplot(rows, columns, number)
+        for group, (label, values) in enumerate(groups.items()):
+            sizes = np.histogram(values, edges)[0]
+            ax.stairs(sizes, edges, color=colour(group), alpha=0.2, fill=True)
+            ax.stairs(sizes, edges, color=colour(group), lw=1.4, label=literal(label))
+        for limit in (extreme, 1 - extreme):
+            ax.axvline(limit, **GUIDE)
+        ax.set_xlim(0, 1)
+        finish(ax, name, "Patients")
+        canvas.legend_below(ax)
+    return figure
+
+
+def plot_sensitivity(
+    table: pd.DataFrame, tipping_point: float | None, name: str, alpha: float, ax: Axes | None
+) -> Figure:
+    """The table is indexed by the shift. An infinite one is drawn just beyond the others."""
+    figure, ax = canvas.single_axes(ax, height=4.6)
+    shifts = table.index.to_numpy()
+    if np.isinf(shifts).any():
+        reach = 1.2 * np.abs(shifts[np.isfinite(shifts)]).max(initial=0) or 1
+        ax.set_xticks(np.clip(shifts, -reach, reach), [f"{each:g}" for each in shifts])
+        shifts = np.clip(shifts, -reach, reach)
+    level = f"{100 * (1 - alpha):g}% interval"
+    ax.fill_between(
+        shifts, table["lower"], table["upper"], color=colour(0), alpha=0.2, lw=0, label=level
+    )
+    ax.plot(shifts, table["estimate"], "o-", color=colour(0), markersize=4, label="Estimate")
+    ax.axhline(0, **GUIDE)
+    if tipping_point is not None:
+        ax.axvline(
+            tipping_point, color=colour(1), lw=1.2, label=f"Tipping point: {tipping_point:.3g}"
+        )
+    along = str(table.index.name).replace("shift", "Shift of the missing outcomes", 1)
+    finish(ax, along, "Difference in value", name)
+    canvas.legend_below(ax)
     return figure
 
 

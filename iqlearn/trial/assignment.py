@@ -15,7 +15,7 @@ from iqlearn.trial.calibration import check_propensities
 from iqlearn.trial.outcome import Outcome
 from iqlearn.trial.propensity_models import Assignment, by_default, by_formula
 from iqlearn.trial.stage_design import StageDesign
-from iqlearn.trial.trial import Trial
+from iqlearn.trial.trial import Trial, is_formula
 
 
 def read_assignments(
@@ -25,6 +25,31 @@ def read_assignments(
     rewards: Sequence[Outcome | None],
     fits: Fits,
 ) -> list[Assignment]:
+    given, assignments = propensities_by_treatment(trial, given), []
+    for stage, name in enumerate(trial.options.treatments, start=1):
+        with naming(f"Propensity of {name!r}"):
+            own = given.get(name)
+            assignments.append(read_assignment(trial, stage, own, designs, rewards, fits))
+    return assignments
+
+
+def declared_assignments(
+    trial: Trial, rewards: Sequence[Outcome | None]
+) -> list[Assignment | None]:
+    """Those that the trial's own options give."""
+    given = propensities_by_treatment(trial, trial.options.propensity)
+    assignments: list[Assignment | None] = [None] * len(trial.treatments)
+    for stage, name in enumerate(trial.options.treatments, start=1):
+        if given.get(name) is not None and trial.treatment(stage).labels:
+            with naming(f"Propensity of {name!r}"):
+                fits = Fits(trial.base_weights[None])
+                assignments[stage - 1] = read_assignment(
+                    trial, stage, given[name], [], rewards, fits
+                )
+    return assignments
+
+
+def propensities_by_treatment(trial: Trial, given: Any) -> dict[str, Any]:
     names = trial.options.treatments
     if not isinstance(given, Mapping):
         if isinstance(given, str) and sum(bool(each.labels) for each in trial.treatments) > 1:
@@ -32,11 +57,7 @@ def read_assignments(
                 f"propensity must say which treatment {given!r} is for: {{{names[0]!r}: ...}}."
             )
         given = dict.fromkeys(names, given)
-    given, assignments = trial.by_treatment("propensity", given), []
-    for stage, name in enumerate(names, start=1):
-        with naming(f"Propensity of {name!r}"):
-            assignments.append(_read_stage(trial, given.get(name), designs[:stage], rewards, fits))
-    return assignments
+    return trial.by_treatment("propensity", given)
 
 
 def describe_propensities(trial: Trial, assignments: Sequence[Assignment]) -> str:
@@ -47,14 +68,15 @@ def describe_propensities(trial: Trial, assignments: Sequence[Assignment]) -> st
     return "; ".join(f"{name}: {source}" for name, source in sources.items())
 
 
-def _read_stage(
+def read_assignment(
     trial: Trial,
+    stage: int,
     given: Any,
     designs: Sequence[Sequence[StageDesign]],
     rewards: Sequence[Outcome | None],
     fits: Fits,
 ) -> Assignment:
-    stage = len(designs)
+    """Only the default, for nothing ``given``, needs the ``designs``."""
     treatment, history = trial.treatment(stage), trial.histories[stage - 1]
     options = history.eligible[:, None] & np.ones(len(treatment.labels), dtype=bool)
     if history.feasible is not None:
@@ -63,9 +85,9 @@ def _read_stage(
     treated, has_one_option = np.flatnonzero(is_treated), options.sum(axis=1, keepdims=True) == 1
     if not len(treated):
         return Assignment(np.zeros(options.shape), WeightProduct([]))
-    if given is None or (isinstance(given, str) and "~" in given):
+    if given is None or is_formula(given):
         if given is None:
-            estimated = by_default(trial, designs, rewards, options, is_treated, fits)
+            estimated = by_default(trial, designs[:stage], rewards, options, is_treated, fits)
         else:
             later = [reward.variable for reward in rewards[stage - 1 :] if reward]
             estimated = by_formula(trial, stage, given, options, later, fits)

@@ -7,6 +7,7 @@ Censoring is modelled within each path of treatments, and on the models' columns
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from decimal import ROUND_DOWN, Context
+from typing import cast
 
 import numpy as np
 
@@ -16,25 +17,44 @@ from iqlearn.core.censoring_weights import CensoringStep, CensoringWeight, Spell
 from iqlearn.core.groups import crossed, indicators, patterns
 from iqlearn.core.kaplan_meier import KaplanMeier
 from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.row_weights import Refitted
 from iqlearn.core.steps import Fits
 from iqlearn.trial.eligibility import Treatment
 from iqlearn.trial.follow_up import FollowUp
 
-# Follow-up is too thin when the patients who are left must each stand for more than this share of
-# their group, and they are fewer than this.
-_LARGEST_SHARE, _FEWEST = 0.05, 5
+# Follow-up is too thin if so few are left that each must stand for over this share of an arm.
+_FEWEST, _LARGEST_SHARE = 5, 0.1
+# It is too if the weights fall short of a group's size by this share. A horizon that is offered in
+# its place must do better.
+_SHORTFALL, _SAFE_SHORTFALL = 0.05, 0.01
 
 
 @dataclass(frozen=True)
 class Censoring:
-    """By stage: the ``starts`` (stages, n) of those due its treatment, else +∞; and its weights.
+    """By stage: the ``starts`` (stages, n) of those due its treatment, else +∞; spells and weights.
 
     ``depends_on`` is what the data show censoring to depend on, besides the first treatment.
     """
 
     starts: Array
-    weights: Sequence[CensoringWeight]
+    spells: Sequence[Spells]
+    weights: Sequence[Refitted]
     depends_on: Sequence[str]
+
+    def with_terms(self, stage: int, columns: Array, base_weights: Array) -> "Censoring":
+        """With Cox's model on these (n, k) columns for one stage, whatever the tests said."""
+        spells, weights = self.spells[stage - 1], list(self.weights)
+        terms = _standardised(spells, columns[spells.strata >= 0])
+        weights[stage - 1] = _fitted(spells, terms, base_weights)
+        if _shortfall(spells, weights[stage - 1], base_weights) > _SHORTFALL:
+            raise ValueError(
+                "some patients had no chance of being followed to the horizon, so nobody can stand "
+                "for them. Choose an earlier horizon."
+            )
+        causes = [each for each in self.depends_on if f"stage-{stage}" not in each]
+        if terms is not None:
+            causes.append(f"the stage-{stage} dropout model's terms")
+        return replace(self, weights=weights, depends_on=causes)
 
 
 def model_censoring(
@@ -46,23 +66,65 @@ def model_censoring(
 ) -> Censoring:
     """``covariates`` holds each stage's (n, k) history."""
     arms = np.array([np.where(weights > 0, treatment.arms, -1) for treatment in treatments])
-    horizon = follow_up.horizon
-    while (limit := _thin_from(follow_up, starts, arms, horizon)) < horizon:
+    horizon, allowed = follow_up.horizon, _SHORTFALL
+    while horizon:
+        if (limit := _thin_from(follow_up, starts, arms, horizon)) >= horizon:
+            censoring = _model(follow_up, starts, arms, covariates, weights, horizon)
+            pairs = zip(censoring.spells, censoring.weights, strict=True)
+            if not (thin := [s for s, weight in pairs if _shortfall(s, weight, weights) > allowed]):
+                break
+            limit = np.quantile(thin[0].end[thin[0].is_censored], 0.8, method="lower").item()
+            allowed = _SAFE_SHORTFALL
         horizon = _rounded_down(limit)
     if horizon < follow_up.horizon:
         advice = f"A horizon of {horizon:g} would do." if horizon else "No horizon would do."
         raise ValueError(
-            f"Follow-up is too thin for a horizon of {follow_up.horizon:g}: in some arm or stage, "
-            f"too few patients are left to stand for those who were censored. {advice}"
+            f"Follow-up is too thin for a horizon of {follow_up.horizon:g}: in some arm, stage or "
+            f"kind of patient, too few are left to stand for those who were censored. {advice}"
         )
+    return censoring
+
+
+def _shortfall(spells: Spells, weight: Refitted, base_weights: Array) -> float:
+    """Under Cox's model, the share of a stage's patients for whom the weights leave nobody."""
+    rows = spells.strata >= 0
+    if cast(CensoringWeight, weight.weight).step.terms is None:
+        return 0.0
+    return float(1 - np.average(weight.fitted[rows], weights=base_weights[rows]))
+
+
+def _model(
+    follow_up: FollowUp,
+    starts: Array,
+    arms: Array,
+    covariates: Sequence[Array],
+    weights: Array,
+    horizon: float,
+) -> Censoring:
     by_path = _spells(follow_up, starts, arms, horizon)
-    causes, fitted = ["the later treatments"] if _differs_by_path(by_path, arms[0]) else [], []
-    for stage, spells in enumerate(map(_pooled_if_needed, by_path), start=1):
-        terms = _predictors(spells, covariates[stage - 1], weights)
+    causes = ["the later treatments"] if _differs_by_path(by_path, arms[0]) else []
+    by_stage, fitted = list(map(_pooled_if_needed, by_path)), []
+    for stage, spells in enumerate(by_stage, start=1):
+        history = np.column_stack([covariates[stage - 1], spells.start])
+        terms = _predictors(spells, history, weights)
         if terms is not None:
-            causes.append(f"the stage-{stage} covariates")
-        fitted.append(CensoringWeight.of(CensoringStep(spells, terms), weights))
-    return Censoring(starts, fitted, causes)
+            causes.append(f"the stage-{stage} history")
+        fitted.append(_fitted(spells, terms, weights))
+    return Censoring(starts, by_stage, fitted, causes)
+
+
+def _fitted(spells: Spells, terms: Array | None, weights: Array) -> Refitted:
+    return Refitted.of(CensoringWeight(CensoringStep(spells, terms)), weights)
+
+
+def _standardised(spells: Spells, columns: Array) -> Array | None:
+    """(n, k): what the columns of the rows in a stratum add to the strata, uncorrelated."""
+    rows = spells.strata >= 0
+    strata = indicators(spells.strata[rows])
+    basis = LeastSquares(np.hstack([strata, columns]), rows[rows]).basis[:, strata.shape[1] :]
+    terms = np.zeros((len(rows), basis.shape[1]))
+    terms[rows] = basis * np.sqrt(rows.sum())
+    return terms if terms.size and spells.is_censored.any() else None
 
 
 def _spells(follow_up: FollowUp, starts: Array, arms: Array, horizon: float) -> list[Spells]:
@@ -92,7 +154,7 @@ def _stranded_from(spells: Spells) -> float:
     for rows in (spells.strata == each for each in np.unique(spells.strata[spells.strata >= 0])):
         last = spells.end[rows].max()
         is_last_censored = spells.is_censored[rows & (spells.end == last)].any()
-        if is_last_censored and weights[rows].mean() < 1 - _LARGEST_SHARE:
+        if is_last_censored and weights[rows].mean() < 1 - _SHORTFALL:
             first = min(first, last)
     return first
 
@@ -138,10 +200,7 @@ def _predictors(spells: Spells, covariates: Array, weights: Array) -> Array | No
     strata, terms = indicators(spells.strata[rows]), None
     given = strata
     for columns in (covariates[rows], crossed(covariates[rows], spells.strata[rows])):
-        resid = CensoringStep(spells, terms).martingale_residuals(weights[None])[0, rows, None]
+        resid = CensoringStep(spells, terms).residuals(weights[None])[0, rows, None]
         if association_pvalue(resid, columns, given, weights[rows]) < SUGGESTIVE:
-            basis = LeastSquares(np.hstack([strata, columns]), rows[rows]).basis
-            terms = np.zeros((len(rows), basis.shape[1] - strata.shape[1]))
-            terms[rows] = basis[:, strata.shape[1] :] * np.sqrt(rows.sum())
-            given = np.hstack([strata, columns])
+            terms, given = _standardised(spells, columns), np.hstack([strata, columns])
     return terms

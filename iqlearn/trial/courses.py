@@ -10,10 +10,10 @@ from iqlearn.common import SUGGESTIVE, Array, NotEstimableError
 from iqlearn.core.association import association_pvalue
 from iqlearn.core.features import Features
 from iqlearn.core.groups import crossed, indicators, patterns
-from iqlearn.core.least_squares import LeastSquares
-from iqlearn.core.probabilities import InverseProbability, LogitStep, SharesStep
+from iqlearn.core.probabilities import InverseProbability, SharesStep
 from iqlearn.core.row_weights import KnownWeight, RowWeight, WeightProduct
 from iqlearn.trial.censoring import Censoring
+from iqlearn.trial.dropout import check_represented, inverse_staying, weights_by_group
 from iqlearn.trial.outcome import Outcome
 from iqlearn.trial.propensity_models import Assignment
 from iqlearn.trial.trial import Trial
@@ -78,11 +78,16 @@ def trace_courses(
         treated = known & (arms >= 0)
         factors: list[RowWeight] = [KnownWeight(treated & stays), assignment.weight]
         entry: list[RowWeight] = []
+        unexplained = treated
+        if modelled := trial.staying_weight(stage):
+            factors.append(modelled.weight)
+            unexplained = treated & (modelled.fitted > 0)
+            is_retained &= modelled.fitted > 0
         if not (treated & stays)[entered].all():
             before, after = _loss_designs(trial, features[: stage - 1], terms)
-            entry = [KnownWeight(known), _inverse_staying(before, entered, known, weights)]
-            factors.append(_inverse_staying(before[1:], known, treated, weights))
-            factors += _after_treatment(trial, stage, after, treated, stays)
+            entry = [KnownWeight(known), inverse_staying(before, entered, known, weights)]
+            factors.append(inverse_staying(before[1:], known, treated, weights))
+            factors += weights_by_group(trial, stage, lambda *_, d=after: d, unexplained, stays)
         courses.append(Course(arms, at_risk, WeightProduct(factors), WeightProduct(entry)))
         is_retained &= known | ~at_risk
     return courses
@@ -112,7 +117,9 @@ def _timed_course(
     past = [f.matrix(each.arms) for f, each in zip(features, earlier, strict=False) if f]
     past.append(np.where(due, censoring.starts[stage - 1], 0)[:, None])
     entry = [KnownWeight(known), _inverse_share(past, paths, due, known, trial.base_weights)]
-    history = [terms.main, terms.contrast, *past]
+    # Values that were filled in for those who declined cannot say why they did.
+    is_recorded = terms.observed().covered[known & ~treated].all()
+    history = [terms.main, terms.contrast, *past] if is_recorded else past
     staying = _inverse_share(history, paths, known, treated, trial.base_weights)
     factors = [KnownWeight(treated), staying, assignment.weight]
     weight = WeightProduct([*factors, censoring.weights[stage - 1], KnownWeight(goes_on)])
@@ -127,7 +134,9 @@ def _inverse_share(
         return WeightProduct([])
     stayed, columns, given = 1.0 * stays[among, None], np.hstack(terms), indicators(paths)
     if association_pvalue(stayed, columns[among], given[among], weights[among]) < SUGGESTIVE:
-        return _inverse_staying([[given, columns], [given]], among, stays, weights)
+        weight = inverse_staying([[given, columns], [given]], among, stays, weights)
+        check_represented(weight, weights)
+        return weight
     return InverseProbability(SharesStep(np.array([among & ~stays, among & stays]), paths))
 
 
@@ -175,39 +184,3 @@ def _loss_designs(
     after = [[within_arms, *past], [own, *past], [own], [arms_alone]]
     by_last_arm = crossed(covariates, trial.treatments[max(len(earlier) - 1, 0)].arms)
     return [[by_last_arm, *past], [covariates, *past], [covariates]], after
-
-
-def _after_treatment(
-    trial: Trial, stage: int, designs: Sequence[Sequence[Array]], treated: Array, stays: Array
-) -> list[RowWeight]:
-    """One factor for each group that some left after the stage's treatment."""
-    factors, weights = [], trial.base_weights
-    # Subgroups come first. Once a group's survivors stand for it, it is whole in the wider groups.
-    is_represented = stays
-    for group in (*trial.later_groups(stage), treated):
-        members = group & treated
-        if (members & ~is_represented).any() and (members & is_represented).any():
-            factors.append(_inverse_staying(designs, members, is_represented, weights))
-            is_represented = is_represented | members
-    if stranded := np.count_nonzero(treated & ~is_represented):
-        raise NotEstimableError(f"All {stranded:,} patients of stage {stage} were lost.")
-    return factors
-
-
-def _inverse_staying(
-    designs: Sequence[Sequence[Array]], among: Array, stays: Array, weights: Array
-) -> RowWeight:
-    """1 / P(staying), for the rows ``among`` that stayed. The others have no weight anyway.
-
-    The logistic model takes the first design with two losses and two stays a term, or a constant.
-    """
-    is_category = np.array([among & ~stays, among & stays])
-    fewer = is_category.sum(axis=1).min()
-    if not fewer:
-        return WeightProduct([])
-    for blocks in designs:
-        terms = np.column_stack([np.ones(len(among)), *blocks])
-        solver = LeastSquares(terms, among, weights)
-        if fewer >= 2 * solver.rank:
-            return InverseProbability(LogitStep(is_category, terms, solver))
-    return InverseProbability(SharesStep(is_category, np.zeros(len(among), dtype=int)))

@@ -112,7 +112,7 @@ class Decision:
         return list(dict.fromkeys([*self.eligibility_columns, *self.feasibility_columns]))
 
     def describe(self) -> list[str]:
-        lines = [f"{self.name} was randomised where {self.eligible.text}"] if self.eligible else []
+        lines = [f"{self.name} was due where {self.eligible.text}"] if self.eligible else []
         lines += [
             f"{self.name} = {self.labels[arm]} is feasible where {condition.text}"
             for arm, condition in self.feasible.items()

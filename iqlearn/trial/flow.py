@@ -1,13 +1,16 @@
 """How many patients took each path through the trial."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import SUGGESTIVE, count
+from iqlearn.common import Array, count
 from iqlearn.formula.encoder import NOT_RANDOMISED
 from iqlearn.trial.trial import Trial
+
+_MOST_REASONS = 12
 
 
 def describe_follow_up(trial: Trial) -> list[str]:
@@ -15,14 +18,12 @@ def describe_follow_up(trial: Trial) -> list[str]:
     follow_up = trial.outcome.follow_up
     if follow_up is None or trial.censoring is None:
         return []
-    spells = [weight.step.spells for weight in trial.censoring.weights]
+    spells = trial.censoring.spells
     events = np.sum(follow_up.ends_early & trial.outcome.present & (spells[0].strata >= 0))
     censored = sum(each.is_censored.sum() for each in spells)
     lines = [f"Up to {follow_up.horizon:g}: {count(events, 'event')}, and {censored:,} censored"]
     if causes := " and ".join(trial.censoring.depends_on):
-        lines.append(
-            f"Censoring depends on {causes} (p < {SUGGESTIVE:g}), and is weighted for that"
-        )
+        lines.append(f"Censoring is weighted for {causes}, on which it depends")
     for treatment, history in zip(trial.treatments[1:], trial.histories[1:], strict=True):
         if missed := np.sum(history.eligible & (treatment.arms < 0)):
             lines.append(
@@ -32,20 +33,71 @@ def describe_follow_up(trial: Trial) -> list[str]:
     return lines
 
 
-def flow_table(trial: Trial) -> pd.DataFrame:
+def describe_losses(trial: Trial, patients: Array, has_outcome: Array) -> list[str]:
+    """How many of the ``patients`` were lost, and where; and how many other rows were left out."""
+    line = f"Patients: {patients.sum():,}"
+    if left_out := np.sum(trial.table.occupied & ~patients):
+        line += f", besides {left_out:,} left out for lack of a first treatment, a term or a weight"
+    if trial.censoring:
+        return [line, *describe_follow_up(trial)]
+    observed, unplaced = patients & has_outcome, patients & ~has_outcome
+    lines = [f"{line}; {f'{unplaced.sum():,}' if unplaced.any() else 'none'} lost"]
+    for where, lost, alike in _places_of_loss(trial):
+        if size := np.sum(unplaced & lost):
+            lines.append(
+                f"Lost {where}: {size:,}; {np.sum(observed & alike):,} observed stand for them"
+            )
+            unplaced = unplaced & ~lost
+    return lines
+
+
+def _places_of_loss(trial: Trial) -> Iterator[tuple[str, Array, Array]]:
+    """In order: where, who would be lost there, and who is like them."""
+    everyone = np.ones(len(trial.table), dtype=bool)
+    later = list(zip(trial.treatments, trial.histories, strict=True))[1:]
+    for treatment, history in later:
+        unknown = ~history.eligible & ~history.skipped
+        yield f"before it was known if {treatment.name} was due", unknown, everyone
+        yield (
+            f"when {treatment.name} was due",
+            history.eligible & (treatment.arms < 0),
+            history.eligible,
+        )
+    for treatment, history in later[::-1]:
+        yield f"after {treatment.name}", history.eligible & everyone, history.eligible & everyone
+        everyone = everyone & history.skipped
+    name = trial.treatment(1).name
+    yield f"after {name}{f', and not due {later[0][0].name}' if later else ''}", everyone, everyone
+
+
+def flow_table(trial: Trial, reasons: str | None = None) -> pd.DataFrame:
+    """With a column of ``reasons``, the lost are counted by each of those too."""
     rows = trial.table.occupied
     arms: list[Any] = []
     levels: list[Any] = []
     for treatment, history in zip(trial.treatments, trial.histories, strict=True):
-        size = len(treatment.labels)
-        codes = np.select([treatment.arms >= 0, history.skipped], [treatment.arms, size], size + 1)
+        size, is_due = (
+            len(treatment.labels),
+            history.eligible & (treatment is not trial.treatments[0]),
+        )
+        kinds = [treatment.arms >= 0, history.skipped, is_due]
+        arms.append(np.select(kinds, [treatment.arms, size, size + 1], size + 2)[rows])
         skipped = "(not eligible)" if NOT_RANDOMISED in treatment.labels else NOT_RANDOMISED
-        arms.append(codes[rows])
-        levels.append(pd.Index([*treatment.labels, skipped, "(unknown)"], dtype=object))
+        levels.append(
+            pd.Index([*treatment.labels, skipped, "(due, but left)", "(unknown)"], dtype=object)
+        )
     paths, path = np.unique(np.column_stack(arms), axis=0, return_inverse=True)
-    patients = np.bincount(path.ravel())
     names = [each.name for each in trial.treatments]
     index = pd.MultiIndex(levels=levels, codes=list(paths.T), names=names).remove_unused_levels()
-    finished = np.bincount(path.ravel(), trial.outcome.present[rows]).astype(int)
-    counts = {"patients": patients, "with outcome": finished, "lost": patients - finished}
-    return pd.DataFrame(counts, index)
+    is_lost = ~trial.outcome.present
+    groups = {"patients": rows, "with outcome": ~is_lost, "lost": is_lost}
+    if reasons is not None:
+        labels = trial.table[reasons].labels
+        given = labels[is_lost & rows].remove_unused_categories().categories
+        if len(given) > _MOST_REASONS:
+            raise ValueError(f"{reasons!r} has over {_MOST_REASONS} reasons. Group them first.")
+        groups |= {f"lost: {each}": is_lost & (labels == each) for each in given}
+        if (unexplained := is_lost & rows & (labels.codes < 0)).any():
+            groups["lost: (no reason given)"] = unexplained
+    counts = {name: np.bincount(path.ravel(), each[rows]) for name, each in groups.items()}
+    return pd.DataFrame(counts, index).astype(int)

@@ -73,8 +73,15 @@ def read_follow_up(
         raise ValueError(f"{arguments['time'].label!r} is negative in {count(negative)}.")
     has_event = is_recorded
     if "event" in arguments:
-        codes, has_code = read_numbers(table, arguments["event"], functions)
-        has_event = _read_events(arguments["event"], codes, has_code)
+        event = arguments["event"]
+        if event.is_column and table[event.columns[0]].kind == "label":
+            labels = table[event.columns[0]].labels.categories
+            raise ValueError(
+                f"{event.label!r} holds labels: {quote(labels)}. "
+                f"Say which is the event, as in Surv(time, {event.label} == ...)."
+            )
+        codes, has_code = read_numbers(table, event, functions)
+        has_event = _read_events(event, codes, has_code)
         is_recorded = is_recorded & has_code
     if horizon is None:
         raise ValueError(

@@ -15,6 +15,7 @@ import pandas as pd
 from iqlearn.common import Array
 from iqlearn.core.groups import patterns
 from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.weighted import nearest
 from iqlearn.formula.column import Column
 from iqlearn.formula.table import StageTable
 from iqlearn.formula.variable import available
@@ -26,9 +27,13 @@ _EMPHASIS = 5
 
 
 def fill_gaps(design: StageDesign, earlier_columns: Iterable[Hashable]) -> StageDesign:
-    """For those who had the stage's treatment. ``earlier_columns`` help to predict the gaps."""
+    """For those who had the stage's treatment or, with a time to an event, were due it.
+
+    ``earlier_columns`` help to predict the gaps.
+    """
     features, history, trial = design.sample.features.observed(), design.history, design.trial
-    is_lacking = history.can_choose & ~features.covered & (design.sample.arms >= 0)
+    is_lacking = history.can_choose & ~features.covered
+    is_lacking &= (design.sample.arms >= 0) | (trial.censoring is not None)
     if not is_lacking.any():
         return design
     names = list(dict.fromkeys(design.encoder.columns))
@@ -78,9 +83,11 @@ def _sources(
         holders = complete[np.all([columns[name].present[complete] for name in missing], axis=0)]
         if not len(holders):
             continue
-        pools = [holders[path[holders] == path[takers[0]]] for path in paths]
+        is_treated = keys[-1][takers[0]] >= 0
+        alike = paths if is_treated else [patterns(*keys[1:-1])]
+        pools = [holders[path[holders] == path[takers[0]]] for path in alike]
         givers = next((pool for pool in pools if len(pool) >= least), holders)
-        if givers is pools[0]:
+        if givers is pools[0] and is_treated:
             known.append(trial.outcome.values[:, None])
         rows, size = np.concatenate([givers, takers]), len(givers)
         points = _standardised(np.hstack([values[rows] for values in known]))
@@ -93,7 +100,7 @@ def _sources(
                 values = columns[name].values
                 trend = _predicted(values[givers], terms)
                 moved = values[givers[donors]] + trend[size:] - trend[donors]
-                sources[name][takers] = holders[_nearest(values[holders], moved)]
+                sources[name][takers] = holders[nearest(values[holders], moved)]
     return sources
 
 
@@ -130,12 +137,6 @@ def _match(points: Array, givers: int) -> Array:
         )
         donors[sizes == size] = neighbours[crowd, turns[sizes == size] % givers]
     return donors
-
-
-def _nearest(values: Array, targets: Array) -> Array:
-    """The position of the value nearest to each target."""
-    order = np.argsort(values, kind="stable")
-    return np.asarray(order[((values[order][1:] + values[order][:-1]) / 2).searchsorted(targets)])
 
 
 def filled_numbers(design: StageDesign) -> Array:

@@ -29,6 +29,12 @@ def read_outcome(
     variable = cast(Variable, formula.outcome)
     outcome = Outcome(variable, *read_left_side(table, variable, functions))
     if family is None:
+        is_count = ((outcome.observed >= 0) & (outcome.observed % 1 == 0)).all()
+        if is_count and any("log(" in offset.label for offset in formula.offsets):
+            raise ValueError(
+                f"{formula.offsets[0].label} looks like the exposure of a count. Pass "
+                'family="poisson" for rates, or name the family that you mean.'
+            )
         is_event = np.isin(outcome.observed, (0, 1)).all()
         family = "binomial" if is_event and not has_rewards else "gaussian"
     outcome = replace(outcome, family=FAMILIES[family])

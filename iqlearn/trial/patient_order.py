@@ -19,9 +19,9 @@ def resampling_units(designs: Sequence[StageDesign], in_play: Array | None = Non
     trial = designs[0].trial
     if in_play is None:
         in_play = np.logical_or.reduce([design.sample.used for design in designs])
-    if trial.censoring:
-        # The weights of those who are used depend on those who were censored.
-        in_play = in_play | (trial.censoring.weights[0].step.spells.strata >= 0)
+    if trial.censoring or trial.dropout:
+        # The weights of those who are used depend on the others too.
+        in_play = in_play | ((trial.treatment(1).arms >= 0) & (trial.base_weights > 0))
     covariates = {
         (design.stage, name): design.history.table[name]
         for design in designs

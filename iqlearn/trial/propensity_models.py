@@ -23,11 +23,13 @@ class Assignment:
     """One stage's (n, J) ``propensities`` in the data, missing where unknown or not applicable.
 
     ``weight`` is one over that of the treatment received, as a function of any step that fits it.
+    ``design`` is that of the user's formula.
     """
 
     propensities: Array
     weight: RowWeight
     source: str = "the observed shares"
+    design: StageDesign | None = None
 
 
 def by_default(
@@ -70,20 +72,14 @@ def by_formula(
     name, (left, right) = trial.treatment(stage).name, split_sides(formula)
     if left and trial.table.spelling(left.strip("`")) != name:
         raise ValueError(f"{formula!r} is a model of {left!r}. Start it with '~'.")
-    sample = design_regression(
-        "its model",
-        trial,
-        stage,
-        f"~ {right}",
-        is_q=False,
-        is_weighted=False,
-        later_rewards=later_rewards,
-    ).sample
-    features = sample.features
+    design = design_regression(
+        "its model", trial, stage, f"~ {right}", is_q=False, later_rewards=later_rewards
+    )
+    sample, features = design.sample, design.sample.features
     if features.contrast.size:
         raise ValueError(f"{name!r} cannot predict itself. Leave it out of {formula!r}.")
     fitted = _logistic(features.main, sample.arms, sample.used, features.covered, options, fits)
-    return Assignment(*fitted, formula)
+    return Assignment(*fitted, formula, design)
 
 
 def _history(

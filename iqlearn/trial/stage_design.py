@@ -10,6 +10,7 @@ from iqlearn.common import Array, count, naming, quote
 from iqlearn.core.families import BINOMIAL, GAUSSIAN, POISSON
 from iqlearn.core.features import Features, Sample
 from iqlearn.core.least_squares import LeastSquares, identified_solver
+from iqlearn.core.row_weights import Refitted
 from iqlearn.formula.encoder import Encoder
 from iqlearn.formula.left_side import read_left_side
 from iqlearn.formula.rows import check_enough_rows, present_rows, settle_rows
@@ -19,7 +20,7 @@ from iqlearn.trial.eligibility import Decision, History, Treatment
 from iqlearn.trial.follow_up import FollowUp
 from iqlearn.trial.outcome import Outcome
 from iqlearn.trial.outcome_types import check_range
-from iqlearn.trial.trial import Trial
+from iqlearn.trial.trial import Trial, has_propensity_formula
 
 
 @dataclass(frozen=True)
@@ -92,14 +93,14 @@ def design_regression(
     needs: Mapping[str, Array] | None = None,
     *,
     is_q: bool = True,
-    is_weighted: bool = True,
+    weight: Refitted | None = None,
     fills_reward: bool = False,
     later_rewards: Sequence[Variable] = (),
 ) -> StageDesign:
     """A regression on the rows that are eligible, have its terms and reward, and meet ``needs``.
 
     Only one that ``is_q``, a part of the Q-value, needs the treatment or takes a reward or offset.
-    One that ``is_weighted`` has the stage's censoring weights, if the trial has any.
+    Any ``weight`` is zero for those who were lost, so it settles who has the reward.
     """
     with naming(title):
         formula = trial.parse(text)
@@ -124,17 +125,19 @@ def design_regression(
             )
         functions, missing = trial.functions, trial.missing
         every_need = {**trial.needs, **history.needs, **(needs or {})}
-        weight = trial.censoring.weights[stage - 1] if trial.censoring and is_weighted else None
-        if weight:
-            every_need["censored in this stage"] = weight.fitted > 0
-            formula = _with_time_so_far(formula, trial, stage) if is_q else formula
-        elif reward is not None and (not fills_reward or trial.missing == "raise"):
+        if trial.censoring and is_q:
+            formula = _with_time_so_far(formula, trial, stage)
+        if not weight and reward is not None and (not fills_reward or trial.missing == "raise"):
             every_need |= present_rows([reward.variable], trial.table, functions, missing)
             every_need["exposure missing"] = reward.present
         variables = [bare(treatment.name), *formula.variables]
         terms = present_rows(variables, history.table, functions, missing, history.eligible)
         for reason, met in terms.items():
             every_need[reason] = every_need[reason] & met if reason in every_need else met
+        if weight:
+            lost = "censored in this stage" if trial.censoring else "lost"
+            lost += ", or without a propensity" * has_propensity_formula(trial.options)
+            every_need[lost] = weight.fitted > 0
         used, left_out = settle_rows(trial.table, every_need)
         _check_arms(treatment, used)
 
@@ -273,10 +276,12 @@ def _implied_terms(formula: Formula, trial: Trial, stage: int) -> list[Term]:
     """For a factor in R, A:x without x gives every arm its own slope. Our codes need x for that.
 
     Only a column that itself holds −1 and 1 is a number, whose product with x has opposite slopes.
+    A doubly robust rule needs x even then.
     """
     terms = list(formula.terms)
     for position, treatment in enumerate(trial.treatments[:stage], start=1):
         is_number = set(treatment.labels) == {-1, 1} and not formula.has_nesting
+        is_number &= position < stage or not has_propensity_formula(trial.options)
         is_coded_by_patsy = position < stage and len(treatment.labels) != 2
         if not is_number and not is_coded_by_patsy:
             present = set(map(frozenset, terms))

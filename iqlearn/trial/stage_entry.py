@@ -1,6 +1,6 @@
 """With a time to an event: who lived to be due a later treatment, before the horizon."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,16 +60,35 @@ def read_entry(
         return declared, is_due
     if declared:
         _check_declared(name, declared, (is_in & enrolled, is_out & enrolled), due_at, follow_up)
-    elif np.sum(ends_then & follow_up.has_event) >= _NO_ACCIDENT and is_timed[enrolled].all():
-        raise ValueError(
-            f"{column!r} is the end of follow-up for patients who never had {name!r}, so it does "
-            "not tell who was due it. Leave it blank for those who were not, or use eligible=."
-        )
+    else:
+        _check_no_filler(name, column, due_at, enrolled & ~is_treated, enrolled, follow_up)
     shown = f"{column} < {follow_up.horizon:g}"
     text = f"!is.na(`{column}`) & `{column}` < {float(follow_up.horizon)!r}"
     if declared:
         shown, text = f"({declared.text}) & {shown}", f"({declared.expression}) & {text}"
     return Condition(text, table, functions, shown=shown), is_due
+
+
+def _check_no_filler(
+    name: str,
+    column: Hashable,
+    due_at: Array,
+    untreated: Array,
+    enrolled: Array,
+    follow_up: FollowUp,
+) -> None:
+    """A time that only fills a blank would make a patient due a treatment, or a decliner."""
+    is_always_alive = (due_at <= follow_up.time)[enrolled].all()
+    fillers = {
+        "zero": untreated & (due_at == 0),
+        "the end of follow-up": is_always_alive & (due_at == follow_up.time) & follow_up.has_event,
+    }
+    for filler, rows in fillers.items():
+        if rows.sum() >= _NO_ACCIDENT:
+            raise ValueError(
+                f"{column!r} is {filler} in {count(rows.sum())}, as if {name!r} was never due. "
+                "Leave it blank for those patients, or say who was due it with eligible=."
+            )
 
 
 def _check_declared(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array, count, quote
+from iqlearn.common import OVERWHELMING, Array, count, quote
 from iqlearn.core.groups import patterns
 from iqlearn.formula.column import is_nested, without_arrow_dictionary
 from iqlearn.formula.labels import position
@@ -51,6 +51,8 @@ def read_later_treatment(
     treatment = replace(_read_labels(name, history, declared=feasible), eligible=rule)
     if not outcome.follow_up:
         _check_everyone_treated(treatment, history, outcome.present & (earlier[0].arms >= 0))
+        if rule is not None:
+            _check_no_refusers(table, treatment, history, outcome.present)
     if not treatment.labels:
         if rule is not None:
             _check_nobody_treated(name, table, rule)
@@ -153,7 +155,37 @@ def _check_everyone_treated(treatment: Treatment, history: History, finished: Ar
 
 
 def _declare(treatment: Treatment) -> str:
-    return f'Say who was randomised, as in eligible={{"{treatment.name}": "R == 0"}}.'
+    return f'Say who was due it, as in eligible={{"{treatment.name}": "R == 0"}}.'
+
+
+def _check_no_refusers(
+    table: Table, treatment: Treatment, history: History, finished: Array
+) -> None:
+    """Look for a mark that all the eligible share with some others, none of whom has an outcome.
+
+    Those were probably due the treatment. Other ineligible patients cannot stand for them.
+    """
+    lost, kept = history.skipped & ~finished, history.skipped & finished
+    if lost.sum() < _NO_ACCIDENT or not kept.any() or not history.eligible.any():
+        return
+    for name, series in table.frame.items():
+        if is_nested(series):
+            continue
+        codes, levels = pd.factorize(without_arrow_dictionary(series))
+        own = np.unique(codes[history.eligible])
+        is_marked = codes == own[0] if len(own) == 1 else codes >= 0
+        size = np.sum(is_marked & lost)
+        is_chance = (lost.sum() / history.skipped.sum()) ** size > OVERWHELMING / table.frame.shape[
+            1
+        ]
+        if own[0] >= 0 and not (is_marked & kept).any() and size >= _NO_ACCIDENT and not is_chance:
+            mark = f"{name!r} equal to {levels.tolist()[own[0]]!r}" if len(own) == 1 else repr(name)
+            raise ValueError(
+                f"{count(size, 'patient')} who are not eligible have {mark}, as all the eligible "
+                f"do, and none has an outcome. If they were due {treatment.name!r} but left, they "
+                "are dropouts: make eligible= say who was due it, whether or not they had it. If "
+                f"they were not, drop {name!r}."
+            )
 
 
 def _check_feasible(treatment: Treatment, history: History) -> None:

@@ -13,6 +13,7 @@ from iqlearn.common import Array, check_choice, count, naming, quote, warn
 from iqlearn.core.bootstrap import Units
 from iqlearn.core.families import FAMILIES, POISSON
 from iqlearn.core.groups import patterns
+from iqlearn.core.row_weights import Refitted
 from iqlearn.formula.column import check_identifiers
 from iqlearn.formula.rows import present_rows
 from iqlearn.formula.table import Table
@@ -23,6 +24,8 @@ from iqlearn.trial.follow_up import FollowUp, read_follow_up
 from iqlearn.trial.outcome import Outcome
 from iqlearn.trial.outcome_types import read_outcome, survival_outcome
 from iqlearn.trial.treatments import read_first_treatment, read_later_treatment
+
+MOST_IMPUTATIONS = 200
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -40,6 +43,9 @@ class TrialOptions:
     family: str | None = None
     horizon: float | None = None
     stage_times: Mapping[str, str | float] | None = None
+    propensity: Any = None
+    dropout_model: Any = None
+    imputations: int = 20
 
     def __post_init__(self) -> None:
         if isinstance(self.treatments, Set):
@@ -47,11 +53,27 @@ class TrialOptions:
         if not np.iterable(self.treatments):
             raise TypeError(f"treatments must name each stage's column, not {self.treatments!r}.")
         check_choice("maximize", self.maximize, (True, False))
-        check_choice("missing", self.missing, ("drop", "raise"))
+        check_choice("missing", self.missing, ("drop", "raise", "impute"))
+        if self.imputations not in range(2, MOST_IMPUTATIONS + 1):
+            raise ValueError(
+                f"imputations must be a whole number from 2 to {MOST_IMPUTATIONS}, not "
+                f"{self.imputations!r}."
+            )
+        if self.imputations != TrialOptions.imputations and self.missing != "impute":
+            raise ValueError("imputations= is for missing='impute'.")
         check_choice("family", self.family, (*FAMILIES, None))
         horizon = 1 if self.horizon is None else self.horizon
         if isinstance(horizon, bool) or not isinstance(horizon, Real) or not 0 < horizon < np.inf:
             raise ValueError(f"horizon must be a positive time, not {horizon!r}.")
+
+
+def is_formula(propensity: object) -> bool:
+    return isinstance(propensity, str) and "~" in propensity
+
+
+def has_propensity_formula(options: TrialOptions) -> bool:
+    given = options.propensity
+    return any(map(is_formula, given.values() if isinstance(given, Mapping) else [given]))
 
 
 def treatment_names(options: TrialOptions) -> tuple[str, ...]:
@@ -61,7 +83,10 @@ def treatment_names(options: TrialOptions) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Trial:
-    """``weights`` have mean 1, and ``needs`` marks the rows that any regression may use."""
+    """``weights`` have mean 1, and ``needs`` marks the rows that any regression may use.
+
+    ``dropout`` has each stage's weight for staying observed, if it has a model of its own.
+    """
 
     table: Table
     options: TrialOptions
@@ -72,6 +97,7 @@ class Trial:
     clusters: Array | None
     needs: Mapping[str, Array]
     censoring: Censoring | None = None
+    dropout: Sequence[Refitted | None] | None = None
     warned: set[str] = field(default_factory=set)
 
     @property
@@ -90,6 +116,11 @@ class Trial:
     @property
     def base_weights(self) -> Array:
         return np.ones(len(self.table)) if self.weights is None else self.weights
+
+    def staying_weight(self, stage: int) -> Refitted | None:
+        """For censoring or dropout after the stage's treatment; zero for those then lost."""
+        weights = self.censoring.weights if self.censoring else self.dropout
+        return weights[stage - 1] if weights else None
 
     def parse(self, text: str) -> Formula:
         formula = _parse(text, self.table, self.options)
@@ -162,6 +193,9 @@ def read_trial(table: Table, formulas: Sequence[str], given: TrialOptions) -> Tr
         family=given.family,
         horizon=given.horizon,
         stage_times=copy.deepcopy(given.stage_times),
+        propensity=copy.deepcopy(given.propensity),
+        dropout_model=copy.deepcopy(given.dropout_model),
+        imputations=given.imputations,
     )
     if len(set(names)) < len(names):
         raise ValueError(f"treatments names one column twice: {quote(names)}.")
@@ -221,7 +255,7 @@ def _read_outcome(table: Table, formulas: Sequence[str], options: TrialOptions) 
         present_rows([variable, *exposures], table, functions, options.missing)
         return outcome
     times = _by_treatment("stage_times", options.stage_times or {}, names, table)
-    by_stage = {names.index(name) + 1: each for name, each in times.items()}
+    by_stage = {stage: times[name] for stage, name in enumerate(names[1:], 2) if name in times}
     follow_up = read_follow_up(table, variable, functions, options.horizon, by_stage)
     if set(times) != set(names[1:]):
         raise ValueError(

@@ -6,20 +6,25 @@ from typing import Any
 
 import pandas as pd
 
-from iqlearn.common import Seed, fixed_seed, quote, warn
+from iqlearn.common import fixed_seed, quote, warn
 from iqlearn.evaluation.targets import Target
 from iqlearn.formula.table import Table
 from iqlearn.formula.terms import check_formula, terms_alone, update_formula
+from iqlearn.regimes.backward import read_rewards
 from iqlearn.regimes.component import Component, FitOptions
+from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.iq import regressions, roles
 from iqlearn.regimes.iq.assembly import METHOD, Regressions, assemble, check_density_and_target
 from iqlearn.regimes.iq.iq_results import IQLearningResults
 from iqlearn.regimes.iq.model_options import Model, split_model, update_model
 from iqlearn.regimes.iq.stepwise import MeanResults, PerTreatment, Stage2Results, VarianceResults
 from iqlearn.regimes.learner import Learner, without_data
+from iqlearn.regimes.pooling import impute_and_pool
 from iqlearn.regimes.q_learning import learn_backwards
 from iqlearn.regimes.regression_results import RegressionResults, component_of
-from iqlearn.trial.trial import Trial, read_trial, treatment_names
+from iqlearn.trial.assignment import declared_assignments
+from iqlearn.trial.dropout import with_dropout_model
+from iqlearn.trial.trial import Trial, has_propensity_formula, read_trial, treatment_names
 
 _FLEXIBLE_MODELS = ("main", "contrast_mean", "contrast_variance", "main_variance")
 _STAGE1_MODELS = (*_FLEXIBLE_MODELS, "eligibility_model", "ineligible_model")
@@ -65,8 +70,8 @@ class IQLearning(Learner[str]):
         With ``eligible``: the logistic model for being randomised again, and the model for the
         outcome of those who are not. By default, the terms of ``main``.
     eligible : mapping, optional
-        Who was randomised at a later stage, as in ``{"A2": "R == 0"}``. The stage's columns are
-        ignored for the others, whatever they hold.
+        Who was due a later randomisation, as in ``{"A2": "R == 0"}``, even if they then left. The
+        stage's columns are ignored for the others, whatever they hold.
     feasible : mapping, optional
         For each restricted label, who could receive it: ``{"A2": {"switch": "A1 == 'drug'"}}``.
     weights, cluster : str, optional
@@ -78,8 +83,16 @@ class IQLearning(Learner[str]):
         omits stage-1 terms that the data call for (p < 0.001), and otherwise ``"fitted"``.
     maximize : bool
         ``False`` when smaller outcomes are better.
-    missing : {"drop", "raise"}
-        Whether each regression uses every row that can inform it, or any gap is an error.
+    missing : {"drop", "raise", "impute"}
+        Whether each regression uses every row that can inform it, any gap is an error, or gaps in
+        the covariates are multiply imputed and the results pooled.
+    imputations : int
+        How many, with ``missing="impute"``.
+    dropout_model : str, list or mapping, optional
+        A formula for who stays observed after a treatment, or one for each stage. It may name
+        columns that no other model has. The regressions and values are weighted by it.
+    propensity : number or mapping, optional
+        Known propensities, as in :meth:`RegimeResults.value`, which inherits them.
     functions : mapping, optional
         Extra names for formulas. Nothing is taken from the caller's variables.
     cov_type : {"max", "HC2", "HC3", "HC1", "HC0", "nonrobust"}
@@ -89,7 +102,7 @@ class IQLearning(Learner[str]):
     n_jobs : int, optional
         Workers for the refits that scikit-learn regressors and scipy families need in intervals.
     rng : int or Generator
-        For the folds of scikit-learn regressors, and any seed of theirs that is left open.
+        For imputations, the folds of scikit-learn regressors, and any seed of theirs left open.
 
     Notes
     -----
@@ -134,7 +147,6 @@ class IQLearning(Learner[str]):
     target: Target = None
     main_variance: Model = "~ 1"
     n_jobs: int | None = None
-    rng: Seed = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -148,6 +160,11 @@ class IQLearning(Learner[str]):
         for name in _FLEXIBLE_MODELS:
             split_model(getattr(self, name), terms)
         check_density_and_target(self.density, self.target)
+        if has_propensity_formula(self):
+            raise ValueError(
+                "IQ-learning has no doubly robust form. Use QLearning, or give the propensity "
+                "formulas to value() alone."
+            )
 
     def fit(self, *, cov_type: str | None = None) -> IQLearningResults:
         """Fit the regressions in turn.
@@ -162,20 +179,7 @@ class IQLearning(Learner[str]):
         IQLearningResults
         """
         learner = replace(self, cov_type=cov_type or self.cov_type, rng=fixed_seed(self.rng))
-        terms, regressor = split_model(self.main, None)
-        trial = read_trial(Table(self.data), [terms, self.formula], learner)
-        is_selective = trial.treatment(2).eligible is not None or trial.censoring is not None
-        for option in ("eligibility_model", "ineligible_model"):
-            if getattr(self, option) is not None and not is_selective:
-                raise ValueError(
-                    f"{option}= has no use without eligible=, as all are randomised again."
-                )
-        if not trial.histories[1].eligible.any() and self.target is None and regressor is None:
-            fit = learn_backwards(learner, trial, [terms, self.formula])
-            return IQLearningResults(replace(fit, method=METHOD))
-        parts = _fit_regressions(learner, trial).completed()
-        learner = without_data(learner, trial)
-        return IQLearningResults(assemble(learner, parts, self.density, self.target))
+        return IQLearningResults(_learn(learner))
 
     def _fill_dots(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         terms, filled = split_model(self.main, None)[0], dict(changes)
@@ -185,6 +189,32 @@ class IQLearning(Learner[str]):
             old = terms if old is None and name == "ineligible_model" else old
             filled[name] = update_model(old, changes[name], terms)
         return filled
+
+
+def _learn(learner: IQLearning) -> FittedRegime:
+    terms, regressor = split_model(learner.main, None)
+    formulas = [terms, learner.formula]
+    trial = read_trial(Table(learner.data), formulas, learner)
+    is_selective = trial.treatment(2).eligible is not None or trial.censoring is not None
+    for option in ("eligibility_model", "ineligible_model"):
+        if getattr(learner, option) is not None and not is_selective:
+            raise ValueError(
+                f"{option}= has no use without eligible=, as all are randomised again."
+            )
+    if learner.missing == "impute":
+        models = filter(None, (getattr(learner, name) for name in _STAGE1_MODELS))
+        first = [update_formula(terms, split_model(each, terms)[0]) for each in models]
+        return impute_and_pool(learner, trial, [first, [learner.formula]], _learn)
+    if not trial.histories[1].eligible.any() and learner.target is None and regressor is None:
+        fit = learn_backwards(learner, trial, formulas)
+        return replace(fit, method=METHOD)
+    if learner.dropout_model is not None or learner.propensity is not None:
+        rewards = read_rewards(trial, formulas)
+        declared_assignments(trial, rewards)
+        trial = with_dropout_model(trial, learner.dropout_model, rewards)
+    parts = _fit_regressions(learner, trial).completed()
+    learner = without_data(learner, trial)
+    return assemble(learner, parts, learner.density, learner.target)
 
 
 def _fit_options(learner: IQLearning) -> FitOptions:
@@ -249,10 +279,10 @@ def fit_stage2(
     learner = IQLearning(formula, data, treatments=treatments, main="~ 1", **options)
     # The next step may name any column, so a pickle of this one must keep them all.
     trial = read_trial(Table(data, keep_unused=True), ["~ 1", formula], learner)
-    if trial.censoring:
+    if trial.censoring or learner.dropout_model is not None or learner.missing == "impute":
         raise ValueError(
-            "Censoring weights depend on both stages' terms, so a Surv() outcome is fitted in one "
-            "call. Use IQLearning, and update() to change a model."
+            "Surv(), dropout_model= and imputation need both stages' terms, so they are fitted in "
+            "one call. Use IQLearning, and update() to change a model."
         )
     return Stage2Results(regressions.fit_outcome(trial, formula, _fit_options(learner)))
 

@@ -21,7 +21,11 @@ from iqlearn.regimes.iq.scipy_density import density_name
 from iqlearn.regimes.iq.stepwise import MeanResults, PerTreatment, Stage2Results, VarianceResults
 from iqlearn.regimes.last_stage import view_of_stage
 from iqlearn.regimes.regime_results import RegimeResults
-from iqlearn.regimes.regime_values import CrossFitting, evaluation_of, policy_of
+from iqlearn.regimes.regime_values import (
+    CrossFitting,
+    evaluations_of,
+    policies_of,
+)
 from iqlearn.regimes.regression_results import RegressionResults
 from iqlearn.reporting import diagnostics, trial_plots
 from iqlearn.reporting.canvas import Axes, Figure
@@ -50,7 +54,7 @@ class IQLearningResults(RegimeResults):
     @property
     def stage2(self) -> Stage2Results:
         """The stage-2 regression."""
-        return Stage2Results(self._model.stage2)
+        return Stage2Results(self._fit.stages[1].first_component)
 
     @property
     def main(self) -> RegressionResults:
@@ -73,7 +77,9 @@ class IQLearningResults(RegimeResults):
     @property
     def main_variance(self) -> VarianceResults:
         """The model for the spread of the main effect, which the outcome's distribution needs."""
-        return VarianceResults(self._model.main_variance)
+        return VarianceResults(
+            *self._components(roles.MAIN_VARIANCE) or [self._model.main_variance]
+        )
 
     @property
     def eligibility(self) -> RegressionResults | None:
@@ -88,7 +94,10 @@ class IQLearningResults(RegimeResults):
     @property
     def threshold(self) -> float | None:
         """The target's threshold; for a quantile, the best one that the model finds."""
-        return threshold_of(self._model) if self._fit.target else None
+        if self._fit.target is None:
+            return None
+        models = [cast(InteractiveModel, each.model) for each in self._fit.imputed]
+        return float(np.mean(np.array(list(map(threshold_of, models)))))
 
     @property
     def density(self) -> Any:
@@ -188,11 +197,13 @@ class IQLearningResults(RegimeResults):
         check_has_distribution(self._fit.trial.outcome)
         if method == "plugin" or model.main.design.reward:
             model.check_distribution_is_modelled()
-        evaluation = evaluation_of(self._fit, method, propensity)
-        policy = policy_of(
-            self._fit, evaluation, regime, CrossFitting(cross_fit, folds, splits), seed
+        evaluations, options = (
+            evaluations_of(self._fit, method, propensity),
+            CrossFitting(cross_fit, folds, splits),
         )
-        return distribution_table(evaluation, policy, at, alpha, seed)
+        return distribution_table(
+            policies_of(self._fit, evaluations, regime, options, seed), at, alpha, seed
+        )
 
     def plot_distribution(
         self, regimes: Mapping[str, Any] | None = None, *, ax: Axes | None = None, **options: Any

@@ -36,7 +36,7 @@ _FOLDS = 5
 def fit_outcome(trial: Trial, formula: str, options: FitOptions) -> Component:
     if not trial.histories[1].eligible.any():
         raise ValueError("Nobody was eligible at stage 2. IQLearning then fits stage 1 alone.")
-    design = design_regression("Stage-2 model", trial, 2, formula)
+    design = design_regression("Stage-2 model", trial, 2, formula, weight=trial.staying_weight(2))
     outcome = trial.outcome
     response = Response(outcome.values)
     step = GLMStep(design.sample, response, outcome.family, outcome.support, outcome.exposure)
@@ -148,7 +148,7 @@ def fit_ineligible(stage2: Component, formula: str) -> Component:
     _check_eligibility_declared(stage2, "a model for the ineligible")
     outcome = stage2.design.trial.outcome
     group = {"eligible or unknown": stage2.design.history.skipped}
-    needs = {f"{outcome.variable.label} missing": outcome.present}
+    needs = {f"{outcome.label} missing": outcome.present}
     design = _design("Model for the ineligible", stage2, formula, group, needs, is_q=True)
     response = Response(outcome.values + reward_values(design.reward))
     support = sole_support([design.reward, outcome])
@@ -228,7 +228,10 @@ def _design(
 ) -> StageDesign:
     """For a group, the terms are learned from every patient, as the fit must predict for all."""
     trial = source.design.trial
-    design = design_regression(title, trial, 1, formula, None if group else needs, is_q=is_q)
+    if len(source.imputed) > 1:
+        raise ValueError("A pooled regression cannot be built on. Change a model with update().")
+    own, weight = None if group else needs, trial.staying_weight(1)
+    design = design_regression(title, trial, 1, formula, own, is_q=is_q, weight=weight)
     return design.within(title, group, needs) if group else design
 
 

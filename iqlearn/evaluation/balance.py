@@ -1,0 +1,184 @@
+"""How alike the treatment groups are at each stage, before and after overlap weighting."""
+
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array
+from iqlearn.core.weighted import effective_size
+from iqlearn.evaluation.setting import Evaluation
+from iqlearn.formula.table import Table
+from iqlearn.reporting import trial_plots
+from iqlearn.reporting.canvas import Figure
+from iqlearn.reporting.summary import Section, Summary
+from iqlearn.trial.assignment import describe_propensities
+from iqlearn.trial.overlap import overlap_weights
+
+# Both are conventions.
+EXTREME_PROPENSITY, _IMBALANCE = 0.05, 0.1
+_MOST_PRODUCTS = 8
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Balance:
+    """Each stage's balance and overlap, among the patients who had a choice.
+
+    Attributes
+    ----------
+    table : DataFrame
+        For each treatment and term, the standardised difference in means: ``raw``, ``weighted``,
+        and whether that is ``flagged`` as beyond 0.1. It is the second level less the first or,
+        with more levels, the largest between any two.
+    overlap : DataFrame
+        For each treatment and level: its ``patients``, their ``effective_n`` under the weights,
+        and the ``share_extreme`` for whom some option has a propensity under 0.05.
+
+    Notes
+    -----
+    Overlap weights from a logistic model balance its own terms exactly. So read the other rows:
+    the squares, the products, and the columns that only the outcome models have.
+
+    References
+    ----------
+    Li, Morgan and Zaslavsky (2018). Balancing covariates via propensity score weighting. *Journal
+    of the American Statistical Association* 113.
+
+    Examples
+    --------
+    >>> import iqlearn as iq
+    >>> trial = iq.load_dataset("weight_loss")
+    >>> fit = iq.QLearning("y ~ A1 * parent_BMI", trial, treatments="A1").fit()
+    >>> fit.balance().table.loc["A1"].index.tolist()
+    ['parent_BMI', 'parent_BMI^2']
+    """
+
+    table: pd.DataFrame
+    overlap: pd.DataFrame
+    _notes: Sequence[str]
+
+    def summary(self) -> Summary:
+        """Both tables.
+
+        Returns
+        -------
+        Summary
+        """
+        table = self.table.assign(flagged=np.where(self.table.flagged, "yes", ""))
+        below = [f"Standardised differences in means. Those beyond {_IMBALANCE:g} are flagged."]
+        overlap = self.overlap.rename(columns=lambda name: name.replace("_", " "))
+        extreme = [f"Extreme: some option has a propensity under {EXTREME_PROPENSITY:g}."]
+        sections = [
+            Section("Overlap", overlap, self._notes, extreme, {"share extreme": "percent"}),
+            Section("Balance", table, below=below),
+        ]
+        return Summary("Balance and overlap", sections)
+
+    def __repr__(self) -> str:
+        return self.summary().as_text()
+
+
+def is_extreme(propensities: Array) -> Array:
+    """(n,): whether one of a patient's options is hardly ever given to the likes of them."""
+    return np.asarray(((propensities > 0) & (propensities < EXTREME_PROPENSITY)).any(axis=1))
+
+
+def assess_balance(evaluation: Evaluation) -> Balance:
+    differences, overlap = {}, {}
+    columns: dict[Hashable, None] = {}
+    for stage, treatment in enumerate(evaluation.trial.treatments, start=1):
+        assignment, table = (
+            evaluation.assignments[stage - 1],
+            evaluation.trial.histories[stage - 1].table,
+        )
+        designs = [*evaluation.designs[stage - 1], *filter(None, [assignment.design])]
+        columns |= dict.fromkeys(name for design in designs for name in design.formula.columns)
+        if not (rows := _with_choice(evaluation, stage)).any():
+            continue
+        sampling = evaluation.trial.base_weights * rows
+        weights = sampling * overlap_weights(assignment.propensities, treatment.arms)
+        groups = {arm: rows & (treatment.arms == arm) for arm in np.unique(treatment.arms[rows])}
+        for arm, members in groups.items():
+            overlap[treatment.name, treatment.labels[arm]] = {
+                "patients": int(members.sum()),
+                "effective_n": effective_size(weights[members]),
+                "share_extreme": is_extreme(assignment.propensities[members]).mean(),
+            }
+        # Only treatments that are options for the same patients can be compared.
+        is_open = assignment.propensities[rows] != 0
+        pairs = [
+            (groups[a], groups[b])
+            for a, b in itertools.combinations(groups, 2)
+            if (is_open[:, a] & is_open[:, b]).any()
+        ]
+        known = [name for name in columns if name != treatment.name]
+        for name, values in _terms(table, known, rows):
+            found = [_difference(values, pairs, each) for each in (sampling, weights)]
+            differences[treatment.name, name] = found
+    index = pd.MultiIndex.from_tuples(list(differences), names=["treatment", "term"])
+    balance = pd.DataFrame(list(differences.values()), index, ["raw", "weighted"], dtype=float)
+    index = pd.MultiIndex.from_tuples(list(overlap), names=["treatment", "level"])
+    notes = [f"Propensities: {describe_propensities(evaluation.trial, evaluation.assignments)}"]
+    balance["flagged"] = balance.weighted.abs() > _IMBALANCE
+    return Balance(balance, pd.DataFrame(list(overlap.values()), index), notes)
+
+
+def plot_propensities(evaluation: Evaluation) -> Figure:
+    """A panel for each stage's second level or, with more, for each level."""
+    panels = {}
+    for stage, treatment in enumerate(evaluation.trial.treatments, start=1):
+        propensities = evaluation.assignments[stage - 1].propensities
+        rows, labels = _with_choice(evaluation, stage), treatment.labels
+        for arm in range(1 if len(labels) == 2 else 0, len(labels)):
+            if (members := rows & (propensities[:, arm] > 0)).any():
+                panels[f"Propensity of {treatment.name} = {labels[arm]}"] = {
+                    f"Had {labels[each]}": propensities[members & (treatment.arms == each), arm]
+                    for each in np.unique(treatment.arms[members])
+                }
+    return trial_plots.plot_overlap(panels, EXTREME_PROPENSITY)
+
+
+def _with_choice(evaluation: Evaluation, stage: int) -> Array:
+    propensities, arms = (
+        evaluation.assignments[stage - 1].propensities,
+        evaluation.received[stage - 1],
+    )
+    if not propensities.size:
+        return np.zeros(len(arms), dtype=bool)
+    own = propensities[np.arange(len(arms)), arms]
+    return np.asarray((arms >= 0) & (own < 1) & (evaluation.trial.base_weights > 0))
+
+
+def _terms(table: Table, names: Sequence[Hashable], rows: Array) -> Iterator[tuple[str, Array]]:
+    """Each level and number, with the squares and products of the first few numbers."""
+    numbers = {}
+    for name in names:
+        column = table[name]
+        seen = pd.unique(column.values[rows & column.present])
+        if column.kind == "label":
+            levels = [each for each in column.labels.categories if each in seen]
+            for level in levels[1:] if len(levels) <= 2 else levels:
+                yield f"{name} = {level}", np.where(column.present, column.labels == level, np.nan)
+        elif len(seen) > 1:
+            numbers[name] = column.values, len(seen) > 2
+            yield str(name), column.values
+    first = list(numbers.items())[:_MOST_PRODUCTS]
+    yield from (
+        (f"{name}^2", values**2) for name, (values, is_curved) in numbers.items() if is_curved
+    )
+    for (one, (left, _)), (other, (right, _)) in itertools.combinations(first, 2):
+        yield f"{one}:{other}", left * right
+
+
+def _difference(values: Array, pairs: Sequence[tuple[Array, Array]], weights: Array) -> float:
+    """The largest of the pairs' differences in weighted means, over √((s₀² + s₁²)/2)."""
+    found = [0.0]
+    for pair in pairs:
+        groups = [rows & ~np.isnan(values) for rows in pair]
+        if min(rows.sum() for rows in groups) > 1:
+            means = [np.average(values[rows], weights=weights[rows]) for rows in groups]
+            sd = np.sqrt(np.mean([values[rows].var(ddof=1) for rows in groups]))
+            found.append((means[1] - means[0]) / max(sd, 1e-9 * np.abs(means).max(), 1e-300))
+    return float(max(found, key=abs))

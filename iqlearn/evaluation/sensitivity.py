@@ -1,0 +1,254 @@
+"""What the missing outcomes could do to the difference between two regimes.
+
+Under a regime, let p be the share of patients who are in some arm and lost, and m the mean outcome
+of those who stand for them. If the lost differ from those by δ, the value moves by
+
+    p·(clip(m + δ) − m)
+
+where the clip keeps their mean within the outcome's range. This is a pattern-mixture model.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from iqlearn.common import Array, check_choice, quote
+from iqlearn.core.families import BINOMIAL, GAUSSIAN
+from iqlearn.evaluation.aipw import final_weights
+from iqlearn.evaluation.influence import ValueEstimate, joint_error
+from iqlearn.evaluation.policy import Policy
+from iqlearn.evaluation.setting import Evaluation
+from iqlearn.evaluation.user_rule import name_of
+from iqlearn.formula.labels import position
+from iqlearn.reporting import trial_plots
+from iqlearn.reporting.canvas import Axes, Figure
+from iqlearn.reporting.summary import Section, Summary
+from iqlearn.trial.outcome import TotalOutcome
+from iqlearn.trial.trial import Trial
+
+# Numbers for all who were lost; or numbers by first treatment, or by path of treatments.
+Shifts = ArrayLike | Mapping[Any, ArrayLike] | None
+_STEPS_BETWEEN = 200
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Sensitivity:
+    """The difference between two regimes, as missing outcomes are shifted from their prediction.
+
+    Attributes
+    ----------
+    table : DataFrame
+        ``estimate``, ``se``, ``lower``, ``upper`` and ``pvalue``, indexed by the shifts.
+    tipping_point : float, dict or None
+        The least shift, among or between those given, at which the conclusion changes: the interval
+        comes to hold zero, or to leave it out. If several arms' shifts vary, it has each arm's.
+
+    Examples
+    --------
+    >>> import iqlearn as iq
+    >>> fit = iq.QLearning("y ~ A1", iq.load_dataset("adhd"), treatments="A1").fit()
+    >>> found = fit.sensitivity({"therapy": [0, -1, -2]}, compare=("therapy", "medication"))
+    >>> found.table.estimate.is_monotonic_decreasing
+    True
+    """
+
+    table: pd.DataFrame
+    tipping_point: float | dict[Any, float] | None
+    _name: str
+    _alpha: float
+    _notes: Sequence[str]
+
+    def summary(self) -> Summary:
+        """The table and the tipping point.
+
+        Returns
+        -------
+        Summary
+        """
+        point, level = self.tipping_point, f"{100 * (1 - self._alpha):g}%"
+        verdict = "The conclusion is the same at all these shifts."
+        if isinstance(point, dict):
+            shifts = ", ".join(f"{value:.3g} in {name_of(arm)}" for arm, value in point.items())
+            verdict = f"The conclusion changes at shifts of {shifts}."
+        elif point is not None:
+            verdict = f"The conclusion changes at a shift of {point:.3g}."
+        table = self.table.rename(columns={"pvalue": "p-value"})
+        below = [f"Each interval is {level}.", verdict]
+        section = Section(self._name, table, self._notes, below, {"p-value": "pvalue"})
+        return Summary("Sensitivity to the missing outcomes", [section])
+
+    def plot(self, *, ax: Axes | None = None) -> Figure:
+        """The difference and its interval against the shift, with the tipping point.
+
+        Parameters
+        ----------
+        ax : Axes, optional
+            Where to draw.
+
+        Returns
+        -------
+        Figure
+        """
+        shifts = self.table.index.to_frame(index=False)
+        column, point = shifts.nunique().idxmax(), self.tipping_point
+        if isinstance(point, dict):
+            point = list(point.values())[list(shifts).index(column)]
+        table = self.table.set_axis(pd.Index(shifts[column])).sort_index()
+        return trial_plots.plot_sensitivity(table, point, self._name, self._alpha, ax)
+
+    def __repr__(self) -> str:
+        return self.summary().as_text()
+
+
+@dataclass(frozen=True)
+class ShiftGrid:
+    """The (k, arms) ``values`` of the shifts. Each arm's key is a path; the empty one is all."""
+
+    keys: Sequence[Any]
+    values: Array
+
+    @classmethod
+    def of(cls, given: Shifts, outcome: TotalOutcome) -> "ShiftGrid":
+        if given is None:
+            reach = np.ptp(outcome.values[~np.isnan(outcome.values)])
+            reach = reach if outcome.support.is_binary else 2 * np.nanstd(outcome.values)
+            given = reach * np.linspace(-1, 1, 9)
+        by_arm = given if isinstance(given, Mapping) else {(): given}
+        columns = [np.atleast_1d(np.asarray(each, dtype=float)) for each in by_arm.values()]
+        sizes = {each.size for each in columns} - {1}
+        is_valid = all(
+            each.ndim == 1 and each.size and not np.isnan(each).any() for each in columns
+        )
+        if not columns or len(sizes) > 1 or not is_valid:
+            raise ValueError("shifts must be numbers, or for each arm one number or equally many.")
+        return cls(list(by_arm), np.column_stack(np.broadcast_arrays(*columns)))
+
+    @property
+    def index(self) -> "pd.Index[Any]":
+        names = [f"shift in {name_of(key)}" if key != () else "shift" for key in self.keys]
+        if len(names) == 1:
+            return pd.Index(self.values[:, 0], name=names[0])
+        return pd.MultiIndex.from_arrays(list(self.values.T), names=names)
+
+    def rows(self, trial: Trial) -> Array:
+        """(arms, n): who is in each."""
+        members = np.ones((len(self.keys), len(trial.table)), dtype=bool)
+        for rows, key in zip(members, self.keys, strict=True):
+            path = key if isinstance(key, tuple) else (key,)
+            if len(path) > len(trial.treatments):
+                raise ValueError(
+                    f"shifts names {key!r}, which is longer than a path of treatments."
+                )
+            for label, treatment in zip(path, trial.treatments, strict=False):
+                if position(label, treatment.labels) < 0:
+                    check_choice(f"A shift's {treatment.name}", label, treatment.labels)
+                rows &= treatment.arms == position(label, treatment.labels)
+        if (members.sum(axis=0) > 1).any():
+            raise ValueError(f"shifts names some patients twice, among {quote(self.keys)}.")
+        return members
+
+
+def lost_parts(evaluation: Evaluation, policy: Policy, arms: Array) -> list[ValueEstimate]:
+    """p and then m, for each of the (arms, n) groups."""
+    trial, outcome = evaluation.trial, evaluation.cohort.outcome.values
+    sampling, is_lost = trial.base_weights * evaluation.patients, np.isnan(outcome)
+    # The weight that each patient would have for their treatments, had nobody been lost.
+    for_treatments = np.mean([_treatment_weights(evaluation, each) for each in policy.arms], axis=0)
+    standing_in = (final_weights(evaluation, policy) - for_treatments) * ~is_lost * sampling
+    weighting, outcome = evaluation.weighting(policy.is_unknown), np.nan_to_num(outcome)
+    shares = sampling * for_treatments / (sampling @ for_treatments)
+    parts = []
+    for rows in arms:
+        share, mass = shares @ (rows & is_lost), standing_in @ rows
+        # Where next to nobody stands in, the arm's followers do.
+        weights = rows * (standing_in if mass > 1e-9 else shares * ~is_lost)
+        weights = weights / max(weights.sum(), 1e-300)
+        mean, by_stage = weights @ outcome, np.zeros(evaluation.received.shape)
+        by_stage[-1] = rows * sampling * final_weights(evaluation, policy) * (outcome - mean)
+        errors = weights * (outcome - mean) + (
+            weighting.estimation_effect(by_stage / mass) if mass > 1e-9 else 0
+        )
+        parts.append(ValueEstimate(float(share), shares * ((rows & is_lost) - share), 0 * shares))
+        parts.append(ValueEstimate(float(mean), errors, weights))
+    return parts
+
+
+def _treatment_weights(evaluation: Evaluation, arms: Array) -> Array:
+    weights = np.ones(arms.shape[1])
+    for wanted, received, assignment in zip(
+        arms, evaluation.received, evaluation.assignments, strict=True
+    ):
+        if assignment.propensities.size:
+            own = assignment.propensities[np.arange(len(received)), received]
+            counts = (received >= 0) & (own > 0)
+            weights *= np.where(counts, (wanted == received) / np.where(counts, own, 1), 1)
+    return weights
+
+
+def shifted_difference(
+    difference: ValueEstimate,
+    parts: Sequence[Sequence[ValueEstimate]],
+    grid: ShiftGrid,
+    evaluation: Evaluation,
+    alpha: float,
+    seed: int,
+) -> tuple[pd.DataFrame, float | dict[Any, float] | None]:
+    """The table and its tipping point. ``parts`` are the ``lost_parts`` of the two regimes."""
+    estimates = [difference, *parts[0], *parts[1]]
+    error = joint_error(estimates, evaluation.units, np.random.default_rng(seed))
+    share, mean = np.reshape([each.value for each in estimates[1:]], (2, -1, 2)).transpose(2, 0, 1)
+    low, high = _range_of(evaluation)
+    if not np.isfinite(np.clip(grid.values, low - high, high - low)).all():
+        raise ValueError("An infinite shift needs an outcome with bounds, such as 0 and 1.")
+
+    def table(shifts: Array) -> pd.DataFrame:
+        wanted, signs = mean + shifts[:, None], np.array([[1], [-1]])
+        moves = np.clip(wanted, low, high) - np.clip(mean, low, high)
+        is_clipped = ((wanted < low) | (wanted > high)) & (shifts[:, None] != 0)
+        slopes = np.stack([signs * moves, -signs * share * is_clipped], axis=-1)
+        found = error.of_gradients(np.insert(slopes.reshape(len(shifts), -1), 0, 1, axis=1))
+        estimate = difference.value + np.sum(signs * share * moves, axis=(1, 2))
+        lower, upper = map(difference.support.clip, found.limits(estimate, alpha))
+        columns = {"estimate": estimate, "se": found.errors, "lower": lower, "upper": upper}
+        return pd.DataFrame({**columns, "pvalue": found.pvalues(estimate)})
+
+    # No shift does more than one across the whole range.
+    shifts = np.clip(grid.values, low - high, high - low)
+    return table(shifts).set_axis(grid.index), _tipping_point(table, shifts, grid.keys)
+
+
+def _range_of(evaluation: Evaluation) -> tuple[float, float]:
+    support, family = evaluation.cohort.outcome.support, evaluation.trial.outcome.family
+    if family != GAUSSIAN:
+        return 0.0, 1.0 if family == BINOMIAL else np.inf
+    return (support.low, support.high) if support.is_binary else (-np.inf, np.inf)
+
+
+def _tipping_point(
+    table: Callable[[Array], pd.DataFrame], shifts: Array, keys: Sequence[Any]
+) -> float | dict[Any, float] | None:
+    """Along the shifts in order of the one that varies most, and out from no shift at all."""
+
+    def conclusions(points: Array) -> Array:
+        found = table(points)
+        return np.asarray(1 * (found.lower > 0) - 1 * (found.upper < 0))
+
+    varies = np.ptp(shifts, axis=0) > 0
+    path = shifts[np.argsort(shifts[:, np.ptp(shifts, axis=0).argmax()])]
+    points = np.vstack([path[:1], *(np.linspace(*pair, _STEPS_BETWEEN) for pair in pairwise(path))])
+    usual = conclusions(0 * path[:1])
+    if not len(changed := np.flatnonzero(conclusions(points) != usual)):
+        return None
+    nearest = changed[np.linalg.norm(points[changed], axis=1).argmin()]
+    point = points[nearest]
+    for neighbour in {max(nearest - 1, 0), min(nearest + 1, len(points) - 1)} - set(changed):
+        finer = np.linspace(points[neighbour], points[nearest], _STEPS_BETWEEN)
+        point = finer[np.argmax(conclusions(finer) != usual)]
+    if len(keys) == 1 or varies.sum() == 1:
+        return float(point[varies.argmax()])
+    return dict(zip(keys, point.tolist(), strict=True))

@@ -1,0 +1,276 @@
+"""One regime from fits to several imputations: Q-values are averaged, and then compared.
+
+The pooled record has the same form as any other. What describes rows, such as residuals and checks,
+is the first imputation's.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array, steps_of
+from iqlearn.core.coreset import Coreset
+from iqlearn.core.error_models import ErrorModel, JointErrorModel
+from iqlearn.core.families import Family
+from iqlearn.core.regression_steps import RegressionStep
+from iqlearn.core.rubin import RubinError, pooled_errors, spread_of
+from iqlearn.core.steps import Fits
+from iqlearn.evaluation.q_functions import QPredictor, Terms
+from iqlearn.formula.terms import terms_alone
+from iqlearn.regimes.component import Component
+from iqlearn.regimes.estimands import Estimand
+from iqlearn.regimes.fitted import FittedRegime
+from iqlearn.regimes.learner import Learner, without_data
+from iqlearn.regimes.rule import Patients, Reader, Rule
+from iqlearn.regimes.stage import Stage
+from iqlearn.trial.assignment import propensities_by_treatment
+from iqlearn.trial.dropout import dropout_formulas
+from iqlearn.trial.imputation import Imputer
+from iqlearn.trial.trial import Trial, TrialOptions, is_formula
+
+
+@dataclass(frozen=True)
+class PooledEstimand(Estimand):
+    """Its resamples are spread over the ``members``, and err about their mean."""
+
+    members: Sequence[Estimand]
+
+    @classmethod
+    def of(cls, members: Sequence[Estimand]) -> "PooledEstimand":
+        return cls(members[0].fits, members[0].cov_type, members[0].nonregularity, members)
+
+    @property
+    def parts(self) -> Sequence[Estimand]:
+        return self.members
+
+    @property
+    def steps(self) -> Sequence[RegressionStep]:
+        return self.members[0].steps
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.members[0].shape
+
+    def evaluate(self, fits: Fits) -> Array:
+        return np.asarray(np.mean([each.evaluate(fits) for each in self.members], axis=0))
+
+    def estimate(self) -> Array:
+        return np.asarray(self._estimates.mean(axis=0))
+
+    @property
+    def spread(self) -> Array:
+        return spread_of(self._estimates)
+
+    def linearised_error(self) -> ErrorModel | None:
+        errors = list(filter(None, (each.linearised_error() for each in self.members)))
+        if len(errors) < len(self.members):
+            return None
+        joint = [each for each in errors if isinstance(each, JointErrorModel)]
+        return RubinError(joint, self.spread) if joint else pooled_errors(errors, self.spread)
+
+    def draw_errors(self, size: int, rng: np.random.Generator) -> Array | None:
+        found = [each.draw_errors(1 + size // len(self.members), rng) for each in self.members]
+        if any(each is None for each in found):
+            return None
+        return np.concatenate(np.array(found) + np.sqrt(len(found)) * self.spread[:, None])
+
+    def on(self, coreset: Coreset) -> "PooledEstimand":
+        return self.of([each.on(coreset) for each in self.members])
+
+    def split(self, patients: int) -> Iterator["PooledEstimand"]:
+        yield from map(self.of, zip(*(each.split(patients) for each in self.members), strict=True))
+
+    def no_effect_share(self, fits: Fits) -> float:
+        return float(np.mean([each.no_effect_share(each.fits) for each in self.members]))
+
+    def limits(self, estimate: Array, error: ErrorModel, alpha: float) -> tuple[Array, Array]:
+        return self.members[0].limits(estimate, error, alpha)
+
+    def reported(self, estimate: Array, lower: Array, upper: Array) -> tuple[Array, Array, Array]:
+        return self.members[0].reported(estimate, lower, upper)
+
+    def of_interest(self, errors: Array) -> Array:
+        return self.members[0].of_interest(errors)
+
+    @cached_property
+    def _estimates(self) -> Array:
+        return np.array([each.estimate() for each in self.members])
+
+
+@dataclass(frozen=True, eq=False)
+class PooledComponent(Component):
+    members: Sequence[Component] = ()
+
+    @property
+    def imputed(self) -> Sequence[Component]:
+        return self.members
+
+    @property
+    def estimand(self) -> Estimand:
+        return PooledEstimand.of([each.estimand for each in self.members])
+
+
+def _merged(by_imputation: Iterable[Terms]) -> Terms:
+    return {
+        key._replace(imputation=number): features
+        for number, terms in enumerate(by_imputation)
+        for key, features in terms.items()
+    }
+
+
+def _own(terms: Terms, number: int) -> Terms:
+    return {
+        key._replace(imputation=0): each for key, each in terms.items() if key.imputation == number
+    }
+
+
+@dataclass(frozen=True)
+class PooledReader(Reader):
+    """Each imputation has its own knots and scales, and so its own terms."""
+
+    members: Sequence[Reader] = ()
+
+    def terms_of(self, frame: pd.DataFrame) -> Terms:
+        return _merged(each.terms_of(frame) for each in self.members)
+
+
+@dataclass(frozen=True)
+class PooledPredictor:
+    """The mean is on the scale of the link, as that of the coefficients is."""
+
+    members: Sequence[QPredictor]
+    family: Family
+
+    def q_values(self, terms: Terms) -> Array:
+        own = (each.q_values(_own(terms, number)) for number, each in enumerate(self.members))
+        return self.family.mean(np.asarray(sum(map(self.family.link, own))) / len(self.members))
+
+
+@dataclass(frozen=True, eq=False)
+class PooledStage(Stage):
+    members: Sequence[Stage] = ()
+
+    @cached_property
+    def rule(self) -> Rule:
+        rules, link = [each.rule for each in self.members], self.q_function.link
+
+        def pooled(predictors: Sequence[QPredictor | None]) -> QPredictor | None:
+            return PooledPredictor(list(filter(None, predictors)), link) if predictors[0] else None
+
+        mean, probability = pooled([r.mean for r in rules]), pooled([r.probability for r in rules])
+        reader = PooledReader(**vars(rules[0].reader), members=[rule.reader for rule in rules])
+        return replace(rules[0], reader=reader, mean=mean, probability=probability)
+
+    @property
+    def training_terms(self) -> Terms:
+        return _merged(each.training_terms for each in self.members)
+
+    def estimand(self, patients: Patients, contrasts: Array) -> Estimand:
+        own = (
+            replace(patients, terms=_own(patients.terms, each)) for each in range(len(self.members))
+        )
+        return PooledEstimand.of(
+            [s.estimand(p, contrasts) for s, p in zip(self.members, own, strict=True)]
+        )
+
+
+def pool_records(fits: Sequence[FittedRegime]) -> FittedRegime:
+    first = fits[0]
+    for number, fit in enumerate(fits[1:], start=2):
+        if fault := _difference(first, fit):
+            raise ValueError(
+                f"Fit {number} differs from the first in {fault}, so they cannot be pooled."
+            )
+    stages = tuple(map(_pool_stages, zip(*(fit.stages for fit in fits), strict=True)))
+    notes = [f"Pooled over {len(fits)} imputations; residuals and checks are the first one's"]
+    return replace(first, stages=stages, members=fits, notes=[*notes, *first.notes])
+
+
+def _pool_stages(stages: Sequence[Stage]) -> Stage:
+    if not stages[0].components:
+        return stages[0]
+    components = [
+        PooledComponent(**_fields_of(each[0]), members=each)
+        for each in zip(*(stage.components for stage in stages), strict=True)
+    ]
+    return PooledStage(**{**_fields_of(stages[0]), "components": components}, members=stages)
+
+
+def _fields_of(record: Any) -> dict[str, Any]:
+    return {each.name: getattr(record, each.name) for each in fields(record)}
+
+
+def _difference(one: FittedRegime, other: FittedRegime) -> str | None:
+    def aim(fit: FittedRegime) -> tuple[Any, ...]:
+        outcome = fit.trial.outcome
+        return (
+            fit.method,
+            fit.target,
+            fit.trial.direction,
+            outcome.family,
+            outcome.scale,
+            outcome.label,
+        )
+
+    def terms(fit: FittedRegime) -> list[Any]:
+        return [
+            (each.design.names, each.design.sample.solver.kept.tolist()) for each in fit.components
+        ]
+
+    if one.members or other.members or aim(one) != aim(other):
+        return "its method or aim"
+    if not one.trial.has_patients_of(other.trial):
+        return "its patients"
+    if [each.labels for each in one.trial.treatments] != [
+        each.labels for each in other.trial.treatments
+    ] or terms(one) != terms(other):
+        return "its terms"
+    pairs = zip(one.stages, other.stages, strict=True)
+    if any(a.components and (a.units.in_play != b.units.in_play).any() for a, b in pairs):
+        return "the rows that it uses"
+    return None
+
+
+def impute_and_pool(
+    learner: Learner[Any],
+    trial: Trial,
+    formulas: Sequence[Sequence[str]],
+    learn: Callable[[Any], FittedRegime],
+) -> FittedRegime:
+    """``formulas`` are each stage's, and ``learn`` fits a learner to complete data."""
+    if trial.clusters is not None:
+        raise ValueError(
+            "These imputations would ignore the clusters. Complete the frames with a multilevel "
+            "imputer, fit each, and pass the fits to iq.pool."
+        )
+    imputer = Imputer(trial, _with_other_models(trial, formulas))
+    plain = replace(learner, missing="drop", imputations=TrialOptions.imputations)
+    if not imputer.gaps:
+        fit = learn(plain)
+        notes = ["No covariate has a gap that can be imputed", *fit.notes]
+    else:
+        frames = imputer.frames(learner.imputations, np.random.default_rng(learner.rng))
+        rounds = steps_of(range(learner.imputations), "Imputing")
+        fit = pool_records([learn(replace(plain, data=next(frames))) for _ in rounds])
+        filled = ", ".join(f"{name} ({size:,})" for name, size in imputer.gaps.items())
+        notes = [f"Gaps imputed: {filled}", *fit.notes]
+    trial.table.keep(fit.trial.table.in_use)
+    return replace(fit, learner=without_data(learner, trial), notes=notes, incomplete=trial.table)
+
+
+def _with_other_models(trial: Trial, formulas: Sequence[Sequence[str]]) -> list[list[str]]:
+    """With those of the propensities and of dropout. One of these for all stages is the last's."""
+    options = trial.options
+    propensities = map(propensities_by_treatment(trial, options.propensity).get, options.treatments)
+    dropout = list(dropout_formulas(trial, options.dropout_model))
+    if isinstance(options.dropout_model, str):
+        dropout[:-1] = [None] * (len(dropout) - 1)
+    others = zip(formulas, propensities, dropout, strict=True)
+    return [
+        [*own, *(terms_alone(str(each)) for each in texts if is_formula(each))]
+        for own, *texts in others
+    ]

@@ -1,0 +1,187 @@
+"""Who stayed observed after each treatment, by logistic models; and the user's own such model."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array, NotEstimableError, count, naming, quote
+from iqlearn.core.groups import indicators
+from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.probabilities import InverseProbability, LogitStep, SharesStep
+from iqlearn.core.row_weights import KnownWeight, Refitted, RowWeight, WeightProduct
+from iqlearn.core.steps import Fits
+from iqlearn.formula.encoder import Encoder
+from iqlearn.formula.table import StageTable
+from iqlearn.formula.terms import Formula, columns_of, term_label
+from iqlearn.formula.variable import complete
+from iqlearn.trial.outcome import Outcome
+from iqlearn.trial.trial import Trial
+
+# One formula for every stage, or one for each: in order, or by treatment.
+DropoutModel = str | Sequence[str | None] | Mapping[str, str | None] | None
+
+
+def with_dropout_model(
+    trial: Trial, given: DropoutModel, rewards: Sequence[Outcome | None]
+) -> Trial:
+    """The trial, with a weight for each stage that has a formula."""
+    if given is None:
+        return trial
+    weights, censoring = list(trial.dropout or [None] * len(trial.treatments)), trial.censoring
+    for stage, text in enumerate(dropout_formulas(trial, given), start=1):
+        if text is None or not trial.treatment(stage).labels:
+            continue
+        with naming(f"Dropout model after {trial.treatment(stage).name!r}"):
+            formula = _parse(trial, text)
+            if censoring:
+                terms = _known_terms(trial, stage, formula, censoring.spells[stage - 1].strata >= 0)
+                censoring = censoring.with_terms(stage, terms, trial.base_weights)
+            else:
+                weight = _weight(trial, stage, formula, _stays(trial, stage, rewards))
+                weights[stage - 1] = Refitted.of(weight, trial.base_weights)
+    return replace(trial, censoring=censoring) if censoring else replace(trial, dropout=weights)
+
+
+def dropout_formulas(trial: Trial, given: DropoutModel) -> Sequence[str | None]:
+    names = trial.options.treatments
+    if given is None or isinstance(given, str):
+        return [given] * len(names)
+    if isinstance(given, Mapping):
+        return list(map(trial.by_treatment("dropout_model", given).get, names))
+    if not isinstance(given, list | tuple) or len(given) != len(names):
+        raise ValueError(f"dropout_model is a formula, or one for each of {quote(names)}.")
+    return given
+
+
+def _parse(trial: Trial, text: str) -> Formula:
+    formula = trial.parse(text)
+    if formula.outcome or formula.offsets:
+        raise ValueError(f"write it as '~ terms', with no left side or offset, not {text!r}.")
+    if trial.outcome.variable.is_determined_by(formula.columns):
+        raise ValueError(
+            "it uses the outcome, which those who were lost lack. For dropout that depends on the "
+            "outcome, see sensitivity()."
+        )
+    return formula
+
+
+def _stays(trial: Trial, stage: int, rewards: Sequence[Outcome | None]) -> Array:
+    """Who has every reward up to the next treatment that they were due, and had that."""
+    reward = rewards[stage - 1]
+    stays = reward.present if reward else np.ones(len(trial.table), dtype=bool)
+    if stage == len(trial.treatments):
+        return stays
+    passes = trial.histories[stage].skipped & _stays(trial, stage + 1, rewards)
+    return np.asarray(stays & ((trial.treatment(stage + 1).arms >= 0) | passes))
+
+
+def _weight(trial: Trial, stage: int, formula: Formula, stays: Array) -> RowWeight:
+    """Zero for the lost, and 1 for those who did not have the stage's treatment."""
+    treated = (trial.treatment(stage).arms >= 0) & (trial.base_weights > 0)
+
+    def designs(members: Array, is_lost: Array) -> list[list[Array]]:
+        arms = indicators(trial.treatment(stage).arms)
+        return [[_known_terms(trial, stage, formula, members, is_lost)], [arms]]
+
+    factors = weights_by_group(trial, stage, designs, treated, stays)
+    check_represented(WeightProduct(factors), trial.base_weights)
+    return WeightProduct([KnownWeight(stays | ~treated), *factors])
+
+
+def _known_terms(
+    trial: Trial, stage: int, formula: Formula, members: Array, is_lost: Array | None = None
+) -> Array:
+    """(n, k): the terms that are known of a group. A gap has a term of its own.
+
+    One formula serves every stage, so it leaves out later treatments, and whatever none of the lost
+    lived to have measured.
+    """
+    history, later = trial.histories[stage - 1], trial.options.treatments[stage:]
+    earlier: list[Hashable] = [each.name for each in trial.treatments[:stage]]
+    table = StageTable(trial.table, members, {name: history.table[name] for name in earlier}, None)
+    labels: dict[Hashable, Sequence[Hashable]] = {t.name: t.labels for t in trial.treatments}
+    blocks = [np.empty((len(table), 0))]
+    for term in filter(None, formula.terms):
+        if set(columns_of([term])) & set(later):
+            continue
+        has = members & complete(term, table, trial.functions)
+        if is_lost is None:
+            # Under censoring, a term that only those who reached a later stage have would leak.
+            if not has[members & ~_goes_on(trial, stage)].any():
+                continue
+        elif not has[is_lost].any():
+            continue
+        elif has[members & ~is_lost].all() and (gaps := np.sum(members & ~has)):
+            raise ValueError(
+                f"{term_label(term)} is missing for {count(gaps, 'patient')} who were lost, and "
+                "for nobody who stayed, so nobody could stand for them. Leave it out of this "
+                "stage's formula, or fill in the gaps."
+            )
+        if all(len(pd.unique(table[name].values[has])) > 1 for name in columns_of([term])):
+            encoder = Encoder([[term]], (), table, has, trial.functions, labels)
+            blocks += [encoder.encode(table, has).matrices[0], 1.0 * has[:, None]]
+    return np.hstack(blocks)
+
+
+def _goes_on(trial: Trial, stage: int) -> Array:
+    later = [history.eligible for history in trial.histories[stage:]]
+    return np.asarray(np.logical_or.reduce([np.zeros(len(trial.table), dtype=bool), *later]))
+
+
+def check_represented(weight: RowWeight, base_weights: Array) -> None:
+    """Refuse models of staying under which a twentieth of a group had no chance of it."""
+    fits = Fits(base_weights[None])
+    for step in (each for each in weight.inputs if isinstance(each, LogitStep)):
+        stranded = np.sum(step.used & (step.probabilities(fits)[0, 1] < 1e-6))
+        if stranded >= max(5, step.used.sum() / 20):
+            raise NotEstimableError(
+                f"the terms mark {count(stranded, 'patient')} who were all lost, so nobody like "
+                "them can stand for them. Leave out the term that marks them, or those patients."
+            )
+
+
+def weights_by_group(
+    trial: Trial,
+    stage: int,
+    designs: Callable[[Array, Array], Sequence[Sequence[Array]]],
+    treated: Array,
+    stays: Array,
+) -> list[RowWeight]:
+    """One factor for each group that some left after the stage's treatment.
+
+    ``designs`` gives the choice of models for a group's members, given who of them was lost.
+    """
+    factors, weights = [], trial.base_weights
+    # Subgroups come first. Once a group's survivors stand for it, it is whole in the wider groups.
+    is_represented = stays
+    for group in (*trial.later_groups(stage), treated):
+        members = group & treated
+        if (is_lost := members & ~is_represented).any() and (members & is_represented).any():
+            factors.append(
+                inverse_staying(designs(members, is_lost), members, is_represented, weights)
+            )
+            is_represented = is_represented | members
+    if stranded := np.count_nonzero(treated & ~is_represented):
+        raise NotEstimableError(f"All {stranded:,} patients of stage {stage} were lost.")
+    return factors
+
+
+def inverse_staying(
+    designs: Sequence[Sequence[Array]], among: Array, stays: Array, weights: Array
+) -> RowWeight:
+    """1 / P(staying), for the rows ``among`` that stayed. The others have no weight anyway.
+
+    The logistic model takes the first design with two losses and two stays a term, or a constant.
+    """
+    is_category = np.array([among & ~stays, among & stays])
+    fewer = is_category.sum(axis=1).min()
+    if not fewer:
+        return WeightProduct([])
+    for blocks in designs:
+        terms = np.column_stack([np.ones(len(among)), *blocks])
+        solver = LeastSquares(terms, among, weights)
+        if fewer >= 2 * solver.rank:
+            return InverseProbability(LogitStep(is_category, terms, solver))
+    return InverseProbability(SharesStep(is_category, np.zeros(len(among), dtype=int)))

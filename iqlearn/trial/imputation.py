@@ -1,0 +1,223 @@
+"""Completing a trial's frame: which cells may be filled, and what predicts them."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array, naming
+from iqlearn.core.chained_equations import ChainColumn, ChainedEquations
+from iqlearn.core.families import GAUSSIAN, POISSON, Family
+from iqlearn.core.groups import indicators, patterns
+from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.outcome_likelihood import OutcomeLikelihood, Product
+from iqlearn.formula.encoder import Encoder
+from iqlearn.formula.left_side import read_left_side
+from iqlearn.formula.table import Table
+from iqlearn.formula.terms import Formula, Term, Variable, columns_of, variables_of
+from iqlearn.formula.variable import LearnedVariable, available, complete
+from iqlearn.trial.patient_order import by_values
+from iqlearn.trial.trial import Trial
+
+_MOST_LEVELS = 20
+# Chains are drawn together, as far as this many rows in all allow.
+_ROWS_AT_ONCE = 2**17
+
+
+class Imputer:
+    """``formulas`` holds each stage's. Only their columns are filled, and only they predict.
+
+    A cell exists if the patient had the treatment of the first stage whose formulas name it.
+    Treatments, outcomes and whatever decides eligibility are never filled.
+    """
+
+    def __init__(self, trial: Trial, formulas: Sequence[Sequence[str]]) -> None:
+        self._trial = trial
+        parsed = [
+            list(_parse(trial, stage, texts)) for stage, texts in enumerate(formulas, start=1)
+        ]
+        terms = [term for stage in parsed for each in stage for term in (*each.terms, each.offsets)]
+        stages: dict[Hashable, int] = {}
+        for stage, of_stage in reversed(list(enumerate(parsed, start=1))):
+            stages |= {name: stage for each in of_stage for name in each.columns}
+        outcomes = [
+            trial.outcome.variable,
+            *(e.outcome for s in parsed[:-1] for e in s if e.outcome),
+        ]
+        settled = {name for each in outcomes for name in each.columns}
+        settled |= {name for each in trial.treatments for name in each.condition_columns}
+        self.names = sorted(set(stages) - set(trial.options.treatments), key=str)
+        columns = [trial.histories[stages[name] - 1].table[name] for name in self.names]
+        # In this order, the same seed fills the same cells alike however the frame is sorted.
+        self._order = order = by_values(
+            columns, trial, np.flatnonzero(trial.treatment(1).arms >= 0)
+        )
+        arms = np.array([each.arms for each in trial.treatments])
+        tables = [trial.histories[stages[name] - 1].table for name in self.names]
+        columns_in_order = []
+        for name, table in zip(self.names, tables, strict=True):
+            exists, own = arms[stages[name] - 1] >= 0, [t for t in terms if name in columns_of([t])]
+            column = _describe(
+                name, table, exists, own, trial.functions, is_settled=name in settled
+            )
+            columns_in_order.append(column)
+        curved = list(_curved_terms(terms, self.names, tables, columns_in_order, trial.functions))
+        family, response, exposure = _working_model(trial)
+        is_count = trial.outcome.family == POISSON  # A log link curves every column.
+        is_curved = {position for term in curved for position, _ in term}
+        self._columns = [
+            replace(column.of_rows(order), is_curved=position in is_curved or is_count)
+            for position, column in enumerate(columns_in_order)
+        ]
+        linear = [[(position, column.numbers)] for position, column in enumerate(self._columns)]
+        curved = [[(position, matrix[order]) for position, matrix in term] for term in curved]
+        # Those who were not due a treatment differ from those who left before it.
+        arms = (arms - np.array([history.skipped for history in trial.histories]))[:, order]
+        by_arm = np.hstack([indicators(each)[:, 1:] - 0.5 for each in arms])
+        likelihood = OutcomeLikelihood(
+            family,
+            response[order],
+            exposure[order],
+            [*linear, *curved],
+            indicators(patterns(*arms)),
+            by_arm,
+        )
+        outcome = _outcome_terms(trial, outcomes[1:], exposure > 0)[order]
+        self._equations = ChainedEquations(self._columns, outcome, arms, likelihood)
+
+    @property
+    def gaps(self) -> dict[Hashable, int]:
+        """The number of cells to fill in each column that has any."""
+        sizes = (int(column.gaps.sum()) for column in self._columns)
+        return {name: size for name, size in zip(self.names, sizes, strict=True) if size}
+
+    def frames(self, number: int, rng: np.random.Generator) -> Iterator[pd.DataFrame]:
+        frame, at_once = self._trial.table.frame, max(1, _ROWS_AT_ONCE // len(self._order))
+        for start in range(0, number, at_once):
+            chains = min(at_once, number - start)
+            drawn = self._equations.draw(chains, rng)
+            for chain in range(chains):
+                completed = frame.copy()
+                for position, sources in drawn.items():
+                    source = np.arange(len(frame))
+                    source[self._order] = self._order[sources[chain]]
+                    completed[self.names[position]] = frame[self.names[position]].array.take(source)
+                yield completed
+
+
+def _parse(trial: Trial, stage: int, texts: Sequence[str]) -> Iterator[Formula]:
+    if trial.treatment(stage).labels:
+        with naming(f"Stage-{stage} model"):
+            yield from map(trial.parse, texts)
+
+
+def _describe(
+    name: Hashable,
+    table: Table,
+    exists: Array,
+    terms: Sequence[Term],
+    functions: Mapping[str, Any],
+    *,
+    is_settled: bool,
+) -> ChainColumn:
+    """A number is modelled on the scale that the formulas use, if they use only one."""
+    column, variables = table[name], [each for each in variables_of(terms) if name in each.columns]
+    is_observed = exists & column.present
+    # A formula such as is.na(x) gives the gaps a meaning of their own.
+    gaps = exists & ~available(variables, table, functions)[name]
+    if is_settled or not is_observed.any():
+        gaps = np.zeros_like(gaps)
+    is_label = column.kind != "number" or any(name in each.declared_factors for each in variables)
+    if not is_label and len(np.unique(column.values[is_observed])) > 2:
+        values = column.values.copy()
+        if len(variables) == 1 and variables[0].columns == (name,) and not variables[0].moves_gaps:
+            rows = np.flatnonzero(is_observed)
+            learned = LearnedVariable(variables[0], table, rows, functions)
+            if learned.levels is None and learned.width == 1:
+                values[rows] = np.ravel(learned.checked(learned.evaluate(table, rows)))
+        return ChainColumn(_standardised(values[:, None], is_observed), is_observed, gaps)
+    codes = np.asarray(column.labels.codes)
+    levels = np.unique(codes[is_observed])
+    if gaps.any() and len(levels) > _MOST_LEVELS:
+        raise ValueError(
+            f"{name!r} has over {_MOST_LEVELS} levels, too many to impute. Merge some."
+        )
+    numbers = _standardised(1.0 * (codes[:, None] == levels[1:]), is_observed)
+    return ChainColumn(numbers, is_observed, gaps, codes)
+
+
+def _curved_terms(
+    terms: Sequence[Term],
+    names: Sequence[Hashable],
+    tables: Sequence[Table],
+    columns: Sequence[ChainColumn],
+    functions: Mapping[str, Any],
+) -> Iterator[Product]:
+    """The terms, treatments aside, that are not linear in one column's own numbers."""
+    for term in dict.fromkeys(tuple(each for each in t if each.columns[0] in names) for t in terms):
+        factors, is_linear = [], len(term) == 1
+        for variable in term:
+            position = names.index(variable.columns[0])
+            table, column = tables[position], columns[position]
+            rows = column.is_observed & complete([variable], table, functions)
+            if len(variable.columns) > 1 or not rows.any():
+                break
+            encoder = Encoder([[(variable,)]], (), table, rows, functions, {})
+            matrix = _standardised(encoder.encode(table, rows).matrices[0], rows)
+            is_linear &= (
+                LeastSquares(np.hstack([column.numbers, matrix]), rows)
+                .kept[column.numbers.shape[1] :]
+                .sum()
+                == 0
+            )
+            factors.append((position, matrix))
+        if term and len(factors) == len(term) and not is_linear:
+            yield factors
+
+
+def _working_model(trial: Trial) -> tuple[Family, Array, Array]:
+    """A family, a response and its exposure, which is zero without one.
+
+    For a time to an event, that is a constant hazard from the last treatment on.
+    """
+    outcome = trial.outcome
+    if (follow_up := outcome.follow_up) and trial.censoring:
+        last_start = np.max(
+            [each.start * (each.strata >= 0) for each in trial.censoring.spells], axis=0
+        )
+        time = np.maximum(
+            np.minimum(follow_up.time, follow_up.horizon) - last_start, 1e-3 * follow_up.horizon
+        )
+        return POISSON, follow_up.ends_early / time, time * follow_up.is_recorded
+    values = outcome.values
+    if outcome.family == GAUSSIAN:
+        values = _standardised(values[:, None], outcome.present)[:, 0]
+    return outcome.family, values, 1.0 * outcome.exposure * outcome.present
+
+
+def _outcome_terms(trial: Trial, rewards: Sequence[Variable], has_outcome: Array) -> Array:
+    """What the outcome says of each patient, with their rewards and weight."""
+    outcome = trial.outcome
+    columns = [outcome.values, np.broadcast_to(outcome.exposure, len(has_outcome))]
+    if outcome.family == POISSON:
+        columns.append(np.sqrt(outcome.values))
+    if follow_up := outcome.follow_up:
+        # The event and the time stand for the outcome (White and Royston, Stat. Med. 28, 2009).
+        columns = [1.0 * follow_up.ends_early, np.minimum(follow_up.time, follow_up.horizon)]
+    for reward in dict.fromkeys(rewards):
+        values, present = read_left_side(trial.table, reward, trial.functions)
+        columns += [values, 1.0 * present]
+    terms = _standardised(np.column_stack([*columns, trial.base_weights]), has_outcome)
+    return np.asarray(terms[:, terms.any(axis=0)])
+
+
+def _standardised(columns: Array, rows: Array) -> Array:
+    """Zero outside the rows."""
+    if not rows.any():
+        return np.zeros(columns.shape)
+    centred = np.where(rows[:, None], columns - columns[rows].mean(axis=0), 0)
+    return np.asarray(
+        centred / np.where(np.ptp(columns[rows], axis=0) > 0, centred[rows].std(axis=0), np.inf)
+    )
