@@ -8,7 +8,7 @@ imputation is measured against the fit to the same trial without gaps, which tak
 
 import sys
 import warnings
-from functools import cache, partial
+from functools import partial
 
 import incomplete_designs as designs
 import numpy as np
@@ -63,6 +63,23 @@ def imputed_q(rng, effect):
     }
 
 
+def imputed_responders(rng):
+    """It played no part in the choice of method."""
+    whole, gaps = designs.responder_gaps(400, rng)
+    fit = iq.IQLearning(data=gaps, missing="impute", rng=rng, **designs.RESPONDERS).fit()
+    ideal, new = (
+        iq.IQLearning(data=whole, **designs.RESPONDERS).fit(),
+        NEW.assign(smoker=NEW.x1 > 0),
+    )
+    truth = pd.Series({"smoker[T.True]": 0.7, "log(level)": 0.4, "A2": 0.1, "A2:log(level)": 0.6})
+    table = fit.stage2.conf_int().assign(estimate=fit.stage2.params).loc[truth.index]
+    q1 = limits(fit.q_conf_int(new, reps=REPS), designs.responder_gaps_q1(new))
+    return {
+        "stage-2 coefficients": np.c_[limits(table, truth), ideal.stage2.params[truth.index]],
+        "Q1": np.c_[q1, ideal.predict(new).stack()],
+    }
+
+
 def dropout(rng):
     shifts = (0.5, -1.0)
     data = designs.informative_dropout(400, rng, shifts)[1]
@@ -75,15 +92,8 @@ def dropout(rng):
     return {
         "Q1": limits(fit.q_conf_int(data[:1].assign(x=0), reps=REPS), q1),
         "value": limits(fit.value((1, 1)), q1[1]),
-        "shifted": limits(found.table, shifted_truth()),
+        "shifted": limits(found.table, designs.shifted_truth(shifts)),
     }
-
-
-@cache
-def shifted_truth():
-    whole = designs.informative_dropout(4_000_000, 0, (0.5, -1.0))[0]
-    means = whole.groupby("A1").y.mean()
-    return means[1] - means[-1]
 
 
 def robust(rng, right, stages, effect=1.0):
@@ -108,6 +118,7 @@ DESIGNS = {
     "imputed": partial(imputed, effect=1),
     "imputed_null": partial(imputed, effect=0),
     "imputed_q_null": partial(imputed_q, effect=0),
+    "imputed_responders": imputed_responders,
     "dropout": dropout,
     "robust_null": partial(robust, right="propensity", stages=2, effect=0),
 }

@@ -1,5 +1,7 @@
 """Trials with gaps, informative dropout or confounding, and their exact truths."""
 
+from functools import cache
+
 import numpy as np
 import pandas as pd
 from hard_designs import mean_abs, signs
@@ -36,6 +38,33 @@ def gaps_q1(new, effect=1.0):
     return main + effect * mean_abs(0.2 + 0.8 * x2, 0.8)
 
 
+RESPONDERS = {
+    "formula": "y ~ x1 + A1 * smoker + A2 * log(level)",
+    "main": "~ x1 + A1 * smoker",
+    "eligible": {"A2": "R == 0"},
+    "treatments": TREATMENTS,
+}
+
+
+def responder_gaps(n, rng):
+    """Both trials again. Only non-responders have the skewed column, and the label is a boolean."""
+    x1, (a1, a2), smoker = rng.normal(size=n), signs(rng, (2, n)), rng.random(n) < 0.4
+    responds, z = rng.random(n) < 0.35, rng.normal(0.4 * smoker)
+    y = x1 / 2 + 0.7 * smoker + a1 * (0.3 - smoker / 2) + rng.normal(size=n)
+    y += np.where(responds, 1, 0.4 * z + a2 * (0.1 + 0.6 * z))
+    columns = {"x1": x1, "smoker": pd.array(smoker), "A1": a1, "R": 1 * responds}
+    whole = pd.DataFrame({**columns, "level": np.exp(z), "A2": a2, "y": y})
+    lacks_level, lacks_smoker = rng.random((2, n)) < expit([-0.6 * y - 0.7, 0.6 * y - 2])
+    gaps = {"level": whole.level.mask(lacks_level), "smoker": whole.smoker.mask(lacks_smoker)}
+    return whole, whole.assign(**gaps)
+
+
+def responder_gaps_q1(new):
+    x1, smoker, a1 = new[["x1"]].to_numpy(), 1.0 * new[["smoker"]].to_numpy(), np.array([-1, 1])
+    later = 0.35 + 0.65 * (0.16 * smoker + mean_abs(0.1 + 0.24 * smoker, 0.6))
+    return x1 / 2 + 0.7 * smoker + a1 * (0.3 - smoker / 2) + later
+
+
 def informative_dropout(n, rng, shifts=(0.0, 0.0), is_binary=False):
     """The lost differ from their like by a shift for each first arm. Also the whole trial.
 
@@ -57,6 +86,13 @@ def informative_dropout(n, rng, shifts=(0.0, 0.0), is_binary=False):
     columns = {"x": x, "travel": travel, "A1": a1, "R": 1 * responds}
     whole = pd.DataFrame({**columns, "A2": np.where(responds, np.nan, a2), "y": y})
     return whole, whole.assign(A2=whole.A2.mask(leaves), y=whole.y.mask(is_lost))
+
+
+@cache
+def shifted_truth(shifts):
+    """The difference between the first treatments, which no second treatment changes."""
+    means = informative_dropout(4_000_000, 0, shifts)[0].groupby("A1").y.mean()
+    return means[1] - means[-1]
 
 
 def confounded(n, rng, stages=2, effect=1.0):

@@ -167,6 +167,15 @@ class ChainedEquations:
         return np.concatenate([model.groups[own], terms, products(model.arms[own], terms)], axis=2)
 
 
+def _remaining(share: Array) -> Array:
+    """The factor for the noise, when the draw of the coefficients has added a ``share`` of it.
+
+    In full, both would flatten the slopes on the column in a small trial (von Hippel, Sociological
+    Methods and Research 42, 2013).
+    """
+    return np.asarray(np.sqrt(np.maximum(1 - share, 0.5)))
+
+
 def _draw_numbers(
     column: ChainColumn, givers: Array, known: Array, wanted: Array, rng: np.random.Generator
 ) -> Array:
@@ -185,6 +194,7 @@ def _draw_numbers(
     sd = inflation * np.sqrt(np.mean(resid**2, axis=1, keepdims=True))
     coef = coef + sd[..., None] * np.linalg.cholesky(covariance) @ rng.normal(size=coef.shape)
     noise = np.take_along_axis(resid, rng.integers(size, size=wanted.shape[:2]), axis=1)
+    noise *= _remaining(np.sum((wanted @ covariance) * wanted, axis=2))
     observed = np.flatnonzero(column.is_observed)
     return np.asarray(
         observed[nearest(values[observed], (wanted @ coef)[..., 0] + inflation * noise)]
@@ -222,7 +232,11 @@ def _draw_labels(
             break
     factor = np.linalg.cholesky(precision).swapaxes(1, 2)
     coef += np.linalg.solve(factor, rng.normal(size=step.shape)).reshape(coef.shape)
-    log_odds = wanted @ coef @ contrasts
-    return np.asarray(
-        givers.ravel()[first][np.argmax(log_odds + rng.gumbel(size=log_odds.shape), axis=2)]
+    covariance = np.linalg.inv(precision).reshape(chains, terms, others, terms, others)
+    variance = np.sum((wanted @ np.einsum("mpjqj->mpq", covariance)) * wanted, axis=2) / others
+    # The difference of two Gumbel draws is logistic, with variance π²/3.
+    noise = (
+        rng.gumbel(size=(*variance.shape, len(first)))
+        * _remaining(3 * variance / np.pi**2)[..., None]
     )
+    return np.asarray(givers.ravel()[first][np.argmax(wanted @ coef @ contrasts + noise, axis=2)])
