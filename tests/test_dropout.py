@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from helpers import assert_close, learn_iq, learn_q
 from outcome_designs import Survival
+from scipy.special import expit
 
 import iqlearn as iq
 
@@ -42,6 +43,38 @@ def test_a_dropout_model_may_use_a_column_that_no_other_model_has(learn, model):
     assert_close([fit.value((1, 1), method=m).estimate for m in ("aipw", "ipw")], truth, 0.03)
     assert_close(default.value((1, 1), dropout_model=model).estimate, truth, 0.03)
     assert default.value((1, 1)).estimate > truth + 0.1
+
+
+def modified_by_travel(is_lost_early):
+    """The second treatment's effect depends on the column that only the dropout model has."""
+    whole = designs.informative_dropout(30_000, 0)[0].assign(R=0)
+    whole["A2"] = np.resize([1, -1], len(whole))
+    whole["y"] += whole.A2 * (0.3 + whole.travel)
+    is_lost = np.random.default_rng(1).random(len(whole)) < expit(whole.travel - 1)
+    return whole, whole.assign(y=whole.y.mask(is_lost), A2=whole.A2.mask(is_lost & is_lost_early))
+
+
+@pytest.mark.parametrize("is_lost_early", [True, False])
+@pytest.mark.parametrize(
+    ("learn", "options"),
+    [
+        (learn_q, {}),
+        (learn_iq, {}),
+        (learn_iq, {"target": iq.Threshold(1)}),
+        (learn_q, {"propensity": {"A2": "~ x"}}),
+    ],
+)
+def test_every_part_of_a_fit_is_weighted_for_earlier_losses_too(learn, options, is_lost_early):
+    whole, lost = modified_by_travel(is_lost_early)
+    ideal, fit = (
+        fit_to(whole, learn, **options),
+        fit_to(lost, learn, dropout_model=MODEL, **options),
+    )
+    for stage in (1, 2):
+        expected = ideal.predict(whole[:2], stage=stage)
+        assert_close(
+            fit.predict(whole[:2], stage=stage), expected, 0.015 if "target" in options else 0.06
+        )
 
 
 def test_a_dropout_model_for_censoring():

@@ -124,6 +124,31 @@ def test_curves_and_interactions_keep_their_size(terms, is_binary):
     assert (errors < whole.upper - whole.lower).all()
 
 
+def test_a_skewed_column_keeps_its_slope():
+    rng, size = np.random.default_rng(0), 20_000
+    x, arm = rng.exponential(size=size), rng.choice([-1, 1], size)
+    data = pd.DataFrame(
+        {"x": x, "A": arm, "y": x / 2 + 0.4 * arm * (x - 1) + rng.normal(size=size)}
+    )
+    gaps = data.assign(x=data.x.mask(rng.random(size) < expit(0.8 * data.y - 1.4)))
+    ideal = iq.QLearning("y ~ A * x", data, treatments="A").fit().stage(1).params
+    assert_close(
+        iq.QLearning("y ~ A * x", gaps, treatments="A", **FEW).fit().stage(1).params, ideal, 0.025
+    )
+
+
+def test_a_dropout_models_columns_are_filled_for_responders_too():
+    data = iq.load_dataset("recovery").assign(distance=lambda d: d.distance.mask(d.index % 7 == 0))
+    options = {"eligible": {"A2": "R == 0"}, "dropout_model": "~ distance + craving", **FEW}
+    data = data.assign(craving=data.craving.mask(data.A2.isna()))
+    fit = learn_q(data, "~ A1", "y ~ A1 + A2 * craving", **options)
+    for frame in frames_of(fit):
+        assert frame.distance.notna().all()
+        assert (frame.craving.notna() == data.A2.notna()).all()
+    plain = fit.update(missing="drop", dropout_model="~ . - craving")
+    assert "distance + craving) - craving" in " ".join(plain.summary().as_text().split())
+
+
 def test_only_cells_that_can_exist_are_filled_and_the_frame_is_untouched():
     data = iq.load_dataset("adhd").astype({"adherence": "Int64", "odd": "boolean"})
     data.loc[::7, ["adherence", "odd"]] = pd.NA
@@ -182,5 +207,7 @@ def test_what_cannot_be_pooled_is_refused():
             iq.pool([fit, other])
     with pytest.raises(ValueError, match="would ignore the clusters"):
         fit.update(data=GAPS.assign(c=GAPS.index // 10), cluster="c", **FEW)
+    with pytest.raises(ValueError, match="would not be doubly robust"):
+        fit.update(propensity={"A1": "~ x1"}, **FEW)
     with pytest.raises(ValueError, match="imputations= is for"):
         fit.update(imputations=5)

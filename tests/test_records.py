@@ -15,8 +15,9 @@ from iqlearn.evaluation.policy import fixed_policy
 from iqlearn.evaluation.setting import Evaluation
 from iqlearn.formula.table import Table
 from iqlearn.regimes.regime_results import record_of
+from iqlearn.trial.reading import read_trial
 from iqlearn.trial.stage_design import design_regression
-from iqlearn.trial.trial import TrialOptions, read_trial
+from iqlearn.trial.trial import TrialOptions
 
 PLAIN = (str, int, float, type(None), np.generic, pd.CategoricalDtype)
 ELIGIBLE = {"eligible": OPTIONS["eligible"]}

@@ -22,8 +22,9 @@ from iqlearn.core.responses import Response
 from iqlearn.core.steps import Fit, Fits, Step
 from iqlearn.evaluation.q_functions import RegressionQFunction
 from iqlearn.regimes.best import Best
-from iqlearn.regimes.estimands import Coefficients, LinkedContrasts, QContrasts
+from iqlearn.regimes.estimands import Coefficients, QContrasts
 from iqlearn.regimes.intervals import IntervalOptions, confidence_intervals
+from iqlearn.regimes.linked_contrasts import LinkedContrasts
 from iqlearn.regimes.regime_results import record_of
 from iqlearn.regimes.regime_values import evaluation_of
 from iqlearn.regimes.regression_results import component_of

@@ -43,7 +43,7 @@ sensitivity = imputed.sensitivity({"counselling": range(0, -21, -4)}, compare=(r
 print("\nTable 4", sensitivity.summary(), sep="\n")
 
 # Had the treatments not been randomised, propensity formulas would guard against confounding.
-robust = imputed.update(propensity={"A1": "~ severity + distance", "A2": "~ A1 + craving"})
+robust = weighted.update(propensity={"A1": "~ severity + distance", "A2": "~ A1 + severity"})
 print("\nTable 5", robust.balance().summary(), sep="\n")
 
 folder = Path("figures")

@@ -10,38 +10,16 @@ scikit-learn's imputer takes no categories, and statsmodels' draws from the glob
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import cast
 
 import numpy as np
-from scipy import linalg, special
 
 from iqlearn.common import Array
 from iqlearn.core.groups import patterns
-from iqlearn.core.outcome_likelihood import PRIOR, OutcomeLikelihood, Sources, products
-from iqlearn.core.weighted import nearest
+from iqlearn.core.imputation_draws import CANDIDATES, ChainColumn, LabelDraws, NumberDraws
+from iqlearn.core.outcome_likelihood import OutcomeLikelihood, Sources, products
 
 _CYCLES = 10
 _ROWS_A_TERM = 3
-_CANDIDATES = 24
-
-
-@dataclass(frozen=True)
-class ChainColumn:
-    """One column as (n, k) ``numbers``, standardised, and zero where it is missing or cannot exist.
-
-    To be imputed, it needs the rows that have it, its ``gaps`` and, for a label, each row's
-    position in ``codes``. It ``is_curved`` if the outcome is not linear in it within a path.
-    """
-
-    numbers: Array
-    is_observed: Array
-    gaps: Array
-    codes: Array | None = None
-    is_curved: bool = False
-
-    def of_rows(self, rows: Array) -> "ChainColumn":
-        codes = None if self.codes is None else self.codes[rows]
-        return ChainColumn(self.numbers[rows], self.is_observed[rows], self.gaps[rows], codes)
 
 
 @dataclass(frozen=True)
@@ -96,21 +74,19 @@ class ChainedEquations:
                     self._choose_among_candidates(position, sources, rng)
                     continue
                 for model in models:
-                    sources[position][:, model.takers] = self._propose(
-                        position, model, sources, 1, rng
-                    )
+                    sources[position][:, model.takers] = self._fit(
+                        position, model, sources, rng
+                    ).draw(rng)
         return sources
 
-    def _propose(
-        self, position: int, model: _Model, sources: Sources, number: int, rng: np.random.Generator
-    ) -> Array:
-        """(chains, number·takers), from one draw of each chain's parameters."""
+    def _fit(
+        self, position: int, model: _Model, sources: Sources, rng: np.random.Generator
+    ) -> NumberDraws | LabelDraws:
+        """The takers' distributions, under one draw of each chain's parameters."""
         column, design = self._columns[position], self._design(position, model, sources)
         known, wanted = np.split(design, [len(model.givers)], axis=1)
-        draw = _draw_numbers if column.codes is None else _draw_labels
-        return draw(
-            column, sources[position][:, model.givers], known, np.tile(wanted, (1, number, 1)), rng
-        )
+        kind = NumberDraws if column.codes is None else LabelDraws
+        return kind(column, sources[position][:, model.givers], known, wanted, rng)
 
     def _choose_among_candidates(
         self, position: int, sources: Sources, rng: np.random.Generator
@@ -118,14 +94,16 @@ class ChainedEquations:
         """The current value is one of them, which makes this an exact step however few they are."""
         log_likelihood = self._likelihood.draw(sources, rng)
         for model in self._proposals[position]:
-            proposed = self._propose(position, model, sources, _CANDIDATES, rng)
-            candidates = np.hstack([sources[position][:, model.takers], proposed])
-            rows = np.tile(model.takers, _CANDIDATES + 1)
+            current = sources[position][:, model.takers]
+            candidates, log_weights = self._fit(position, model, sources, rng).candidates(
+                current, rng
+            )
+            rows = np.tile(model.takers, CANDIDATES + 1)
             own = {each: source[:, rows] for each, source in sources.items()} | {
                 position: candidates
             }
-            scores = log_likelihood(rows, own) + rng.gumbel(size=candidates.shape)
-            shape = len(candidates), _CANDIDATES + 1, -1
+            scores = log_likelihood(rows, own) + log_weights + rng.gumbel(size=candidates.shape)
+            shape = len(candidates), CANDIDATES + 1, -1
             chosen = scores.reshape(shape).argmax(axis=1, keepdims=True)
             sources[position][:, model.takers] = np.take_along_axis(
                 candidates.reshape(shape), chosen, 1
@@ -165,78 +143,3 @@ class ChainedEquations:
         ]
         terms = np.concatenate([*others, model.outcome[own]], axis=2)
         return np.concatenate([model.groups[own], terms, products(model.arms[own], terms)], axis=2)
-
-
-def _remaining(share: Array) -> Array:
-    """The factor for the noise, when the draw of the coefficients has added a ``share`` of it.
-
-    In full, both would flatten the slopes on the column in a small trial (von Hippel, Sociological
-    Methods and Research 42, 2013).
-    """
-    return np.asarray(np.sqrt(np.maximum(1 - share, 0.5)))
-
-
-def _draw_numbers(
-    column: ChainColumn, givers: Array, known: Array, wanted: Array, rng: np.random.Generator
-) -> Array:
-    """Bayesian least squares. A giver's residual is the noise, and the nearest value is taken.
-
-    ``givers`` (chains, rows) are the rows that hold the values of the ``known`` ones.
-    """
-    (_, size, terms), values = known.shape, column.numbers[:, 0]
-    precision = known.swapaxes(1, 2) @ known + PRIOR * np.diag(np.arange(terms) > 0)
-    covariance = np.linalg.inv(precision)
-    coef = covariance @ known.swapaxes(1, 2) @ values[givers][..., None]
-    resid = values[givers] - (known @ coef)[..., 0]
-    # The prior leaves each coefficient only part of a degree of freedom.
-    df = size - terms + PRIOR * np.einsum("mjj->m", covariance[:, 1:, 1:])
-    inflation = np.sqrt(size / rng.chisquare(np.maximum(df, 3)))[:, None]
-    sd = inflation * np.sqrt(np.mean(resid**2, axis=1, keepdims=True))
-    coef = coef + sd[..., None] * np.linalg.cholesky(covariance) @ rng.normal(size=coef.shape)
-    noise = np.take_along_axis(resid, rng.integers(size, size=wanted.shape[:2]), axis=1)
-    noise *= _remaining(np.sum((wanted @ covariance) * wanted, axis=2))
-    observed = np.flatnonzero(column.is_observed)
-    return np.asarray(
-        observed[nearest(values[observed], (wanted @ coef)[..., 0] + inflation * noise)]
-    )
-
-
-def _draw_labels(
-    column: ChainColumn, givers: Array, known: Array, wanted: Array, rng: np.random.Generator
-) -> Array:
-    """A multinomial logit, drawn from the normal approximation to its posterior."""
-    _, first, position = np.unique(
-        cast(Array, column.codes)[givers], return_index=True, return_inverse=True
-    )
-    position = position.reshape(givers.shape)
-    (chains, _, terms), others = known.shape, len(first) - 1
-    if not others:
-        return np.full(wanted.shape[:2], givers[0, 0])
-    # Contrasts that sum to zero, so that the prior treats every level alike.
-    contrasts = linalg.helmert(len(first)) * np.sqrt(0.5)
-    coef = np.zeros((chains, terms, others))
-    for _ in range(50):
-        probability = special.softmax(known @ coef @ contrasts, axis=2)
-        mean = probability @ contrasts.T
-        scores = known.swapaxes(1, 2) @ (contrasts.T[position] - mean) - PRIOR * coef
-        precision = np.empty((chains, terms, others, terms, others))
-        for j, k in np.ndindex(others, others):
-            curvature = probability @ (contrasts[j] * contrasts[k]) - mean[..., j] * mean[..., k]
-            precision[:, :, j, :, k] = (known.swapaxes(1, 2) * curvature[:, None]) @ known
-        precision = precision.reshape(chains, terms * others, -1) + PRIOR * np.eye(terms * others)
-        step = np.linalg.solve(precision, scores.reshape(chains, -1, 1))
-        coef += (step / np.maximum(np.abs(step).max(axis=1, keepdims=True) / 2, 1)).reshape(
-            coef.shape
-        )
-        if np.abs(step).max() < 0.02:
-            break
-    factor = np.linalg.cholesky(precision).swapaxes(1, 2)
-    coef += np.linalg.solve(factor, rng.normal(size=step.shape)).reshape(coef.shape)
-    covariance = np.linalg.inv(precision).reshape(chains, terms, others, terms, others)
-    variance = np.sum((wanted @ np.einsum("mpjqj->mpq", covariance)) * wanted, axis=2) / others
-    # The difference of two Gumbel draws is logistic, with variance π²/3.
-    noise = (
-        rng.gumbel(size=(*variance.shape, len(first)))
-        * _remaining(3 * variance / np.pi**2)[..., None]
-    )
-    return np.asarray(givers.ravel()[first][np.argmax(wanted @ coef @ contrasts + noise, axis=2)])

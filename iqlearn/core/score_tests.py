@@ -93,7 +93,7 @@ def omitted_terms_in_few_clusters(
     The variance comes from the residuals with the k terms added, and T²·(G − k − 1) / (G·k) is
     referred to F(k, G − k − 1). If that leaves no degrees of freedom, patients are the units.
     """
-    solver, weights, resid = step.sample.solver, fits.weights[0], step.residuals(fits)
+    solver, weights, resid = step.sample.solver, step.sample.weights(fits)[0], step.residuals(fits)
     joint = LeastSquares(np.hstack([solver.basis, added]), rows, weights)
     new = joint.basis[rows, joint.kept[: solver.rank].sum() :]
     if not new.size or 2 * joint.rank > rows.sum():

@@ -99,7 +99,9 @@ class Sensitivity:
         if isinstance(point, dict):
             point = list(point.values())[list(shifts).index(column)]
         table = self.table.set_axis(pd.Index(shifts[column])).sort_index()
-        return trial_plots.plot_sensitivity(table, point, self._name, self._alpha, ax)
+        others = [str(name) for name in shifts if name != column and shifts[name].any()]
+        title = f"{self._name}\nWith the table's {', '.join(others)} too" if others else self._name
+        return trial_plots.plot_sensitivity(table, point, title, self._alpha, ax)
 
     def __repr__(self) -> str:
         return self.summary().as_text()
@@ -118,6 +120,8 @@ class ShiftGrid:
             reach = np.ptp(outcome.values[~np.isnan(outcome.values)])
             reach = reach if outcome.support.is_binary else 2 * np.nanstd(outcome.values)
             given = reach * np.linspace(-1, 1, 9)
+        if isinstance(given, pd.Series) and not isinstance(given.index, pd.RangeIndex):
+            given = given.to_dict()
         by_arm = given if isinstance(given, Mapping) else {(): given}
         columns = [np.atleast_1d(np.asarray(each, dtype=float)) for each in by_arm.values()]
         sizes = {each.size for each in columns} - {1}

@@ -53,7 +53,7 @@ def stage_weights(trial: Trial, assignments: Sequence[Assignment | None]) -> lis
     """Each stage's overlap weight, over the chance of staying observed to the end."""
     weights: list[Refitted | None] = []
     for stage, assignment in enumerate(assignments, start=1):
-        factors = [each.weight for each in (trial.dropout or ())[stage - 1 :] if each]
+        factors = [each.weight for each in trial.dropout or () if each]
         if assignment:
             factors.append(overlap_weight(trial, stage, assignment))
         weights.append(Refitted.of(WeightProduct(factors), trial.base_weights))

@@ -10,7 +10,8 @@ import pandas as pd
 from iqlearn.common import Seed, check_choice
 from iqlearn.core.sandwich import COV_TYPES
 from iqlearn.formula.table import check_frame
-from iqlearn.trial.trial import Trial, TrialOptions, has_propensity_formula
+from iqlearn.formula.terms import has_dot, update_formula
+from iqlearn.trial.trial import Trial, TrialOptions, has_propensity_formula, is_formula
 
 Formulas = TypeVar("Formulas")
 Self = TypeVar("Self", bound="Learner[Any]")
@@ -47,6 +48,20 @@ def without_data(learner: Self, trial: Trial) -> Self:
     return replace(learner, data=pd.DataFrame(), **vars(trial.options))
 
 
+def _with_dots_filled(old: Any, new: Any) -> Any:
+    """In one formula, or in a list or mapping of them."""
+    if isinstance(new, Mapping) and isinstance(old, Mapping):
+        return {key: _with_dots_filled(old.get(key), each) for key, each in new.items()}
+    if isinstance(new, list | tuple) and isinstance(old, list | tuple) and len(new) == len(old):
+        return list(map(_with_dots_filled, old, new))
+    is_update = is_formula(old) and is_formula(new) and has_dot(new)
+    return update_formula(old, new) if is_update else new
+
+
 def refit(learner: Learner[Any], data: pd.DataFrame, changes: Mapping[str, Any]) -> Any:
     filled = learner._fill_dots(changes)  # noqa: SLF001
+    for name in changes.keys() & {"dropout_model", "propensity"}:
+        filled[name] = _with_dots_filled(getattr(learner, name), changes[name])
+    if changes.get("missing", "impute") != "impute":
+        filled.setdefault("imputations", TrialOptions.imputations)
     return replace(learner, **{"data": data, **filled}).fit()

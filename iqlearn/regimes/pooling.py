@@ -27,10 +27,9 @@ from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.learner import Learner, without_data
 from iqlearn.regimes.rule import Patients, Reader, Rule
 from iqlearn.regimes.stage import Stage
-from iqlearn.trial.assignment import propensities_by_treatment
 from iqlearn.trial.dropout import dropout_formulas
 from iqlearn.trial.imputation import Imputer
-from iqlearn.trial.trial import Trial, TrialOptions, is_formula
+from iqlearn.trial.trial import Trial, TrialOptions, has_propensity_formula
 
 
 @dataclass(frozen=True)
@@ -247,7 +246,17 @@ def impute_and_pool(
             "These imputations would ignore the clusters. Complete the frames with a multilevel "
             "imputer, fit each, and pass the fits to iq.pool."
         )
-    imputer = Imputer(trial, _with_other_models(trial, formulas))
+    if has_propensity_formula(learner):
+        raise ValueError(
+            "These imputations need a right outcome model, so the rule would not be doubly robust. "
+            "Leave out missing='impute'; or complete the frames yourself, and use iq.pool."
+        )
+    dropout = learner.dropout_model
+    if isinstance(dropout, str):
+        imputer = Imputer(trial, formulas, terms_alone(dropout))
+    else:
+        pairs = zip(formulas, dropout_formulas(trial, dropout), strict=True)
+        imputer = Imputer(trial, [[*own, *filter(None, [text])] for own, text in pairs], None)
     plain = replace(learner, missing="drop", imputations=TrialOptions.imputations)
     if not imputer.gaps:
         fit = learn(plain)
@@ -260,17 +269,3 @@ def impute_and_pool(
         notes = [f"Gaps imputed: {filled}", *fit.notes]
     trial.table.keep(fit.trial.table.in_use)
     return replace(fit, learner=without_data(learner, trial), notes=notes, incomplete=trial.table)
-
-
-def _with_other_models(trial: Trial, formulas: Sequence[Sequence[str]]) -> list[list[str]]:
-    """With those of the propensities and of dropout. One of these for all stages is the last's."""
-    options = trial.options
-    propensities = map(propensities_by_treatment(trial, options.propensity).get, options.treatments)
-    dropout = list(dropout_formulas(trial, options.dropout_model))
-    if isinstance(options.dropout_model, str):
-        dropout[:-1] = [None] * (len(dropout) - 1)
-    others = zip(formulas, propensities, dropout, strict=True)
-    return [
-        [*own, *(terms_alone(str(each)) for each in texts if is_formula(each))]
-        for own, *texts in others
-    ]

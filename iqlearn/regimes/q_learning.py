@@ -30,7 +30,8 @@ from iqlearn.regimes.stage import Stage
 from iqlearn.trial.assignment import declared_assignments
 from iqlearn.trial.dropout import with_dropout_model
 from iqlearn.trial.outcome import q_bounds
-from iqlearn.trial.trial import Trial, has_propensity_formula, read_trial, treatment_names
+from iqlearn.trial.reading import read_trial
+from iqlearn.trial.trial import Trial, has_propensity_formula, treatment_names
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +141,7 @@ class _BackwardModel(LearnedModel):
 def learn_backwards(learner: Learner[Any], trial: Trial, formulas: Sequence[str]) -> FittedRegime:
     rewards, is_robust = read_rewards(trial, formulas), has_propensity_formula(learner)
     trial = with_dropout_model(trial, learner.dropout_model, rewards)
-    weights = [trial.staying_weight(stage) for stage in range(1, len(formulas) + 1)]
+    weights = [trial.regression_weight(stage) for stage in range(1, len(formulas) + 1)]
     assignments = declared_assignments(trial, rewards)
     if is_robust:
         doubly_robust.check_is_derived(trial, learner.pseudo_outcome)

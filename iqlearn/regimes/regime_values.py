@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from iqlearn.common import Array, check_alpha, count, steps_of
 from iqlearn.core.bootstrap import Units
 from iqlearn.evaluation.cross_fitting import FOLDS, cross_fitted_policy, in_sample_policy
@@ -144,7 +146,11 @@ def sensitivity_of(
         values[0] - values[1], parts, grid, first, alpha, seed
     )
     name = " - ".join(f"({_name(fit, regime)})" for regime in regimes)
-    return Sensitivity(table, tipping_point, name, alpha, first.notes)
+    is_lost = first.patients & np.isnan(first.cohort.outcome.values)
+    reach = (
+        f"Shifted: {np.sum(is_lost & arms.any(axis=0)):,} of the {is_lost.sum():,} who were lost"
+    )
+    return Sensitivity(table, tipping_point, name, alpha, [*first.notes, reach])
 
 
 def _name(fit: FittedRegime, regime: Any) -> str:

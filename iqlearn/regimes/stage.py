@@ -15,9 +15,10 @@ from iqlearn.core.steps import Fits
 from iqlearn.core.support import PROBABILITY, Support
 from iqlearn.evaluation.q_functions import QFunction, Terms, take
 from iqlearn.regimes.component import Component
-from iqlearn.regimes.estimands import Estimand, LinkedContrasts, QContrasts
+from iqlearn.regimes.estimands import Estimand, QContrasts
 from iqlearn.regimes.extrapolation import Overlap
 from iqlearn.regimes.intervals import XI, IntervalOptions, Intervals, confidence_intervals
+from iqlearn.regimes.linked_contrasts import LinkedContrasts
 from iqlearn.regimes.nonregular import Nonregularity
 from iqlearn.regimes.rule import Patients, Reader, Rule
 from iqlearn.trial.outcome import Outcome

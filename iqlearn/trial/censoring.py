@@ -85,10 +85,15 @@ def model_censoring(
     return censoring
 
 
+def has_terms(weight: Refitted) -> bool:
+    """Whether a stage's weight is from Cox's model."""
+    return cast(CensoringWeight, weight.weight).step.terms is not None
+
+
 def _shortfall(spells: Spells, weight: Refitted, base_weights: Array) -> float:
     """Under Cox's model, the share of a stage's patients for whom the weights leave nobody."""
     rows = spells.strata >= 0
-    if cast(CensoringWeight, weight.weight).step.terms is None:
+    if not has_terms(weight):
         return 0.0
     return float(1 - np.average(weight.fitted[rows], weights=base_weights[rows]))
 

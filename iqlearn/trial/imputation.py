@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array, naming
-from iqlearn.core.chained_equations import ChainColumn, ChainedEquations
+from iqlearn.core.chained_equations import ChainedEquations
 from iqlearn.core.families import GAUSSIAN, POISSON, Family
 from iqlearn.core.groups import indicators, patterns
+from iqlearn.core.imputation_draws import ChainColumn
 from iqlearn.core.least_squares import LeastSquares
 from iqlearn.core.outcome_likelihood import OutcomeLikelihood, Product
 from iqlearn.formula.encoder import Encoder
@@ -18,6 +19,7 @@ from iqlearn.formula.left_side import read_left_side
 from iqlearn.formula.table import Table
 from iqlearn.formula.terms import Formula, Term, Variable, columns_of, variables_of
 from iqlearn.formula.variable import LearnedVariable, available, complete
+from iqlearn.trial.outcome import Outcome
 from iqlearn.trial.patient_order import by_values
 from iqlearn.trial.trial import Trial
 
@@ -30,10 +32,11 @@ class Imputer:
     """``formulas`` holds each stage's. Only their columns are filled, and only they predict.
 
     A cell exists if the patient had the treatment of the first stage whose formulas name it.
+    A ``shared`` formula is every stage's: its cells exist as early as any are recorded.
     Treatments, outcomes and whatever decides eligibility are never filled.
     """
 
-    def __init__(self, trial: Trial, formulas: Sequence[Sequence[str]]) -> None:
+    def __init__(self, trial: Trial, formulas: Sequence[Sequence[str]], shared: str | None) -> None:
         self._trial = trial
         parsed = [
             list(_parse(trial, stage, texts)) for stage, texts in enumerate(formulas, start=1)
@@ -42,6 +45,10 @@ class Imputer:
         stages: dict[Hashable, int] = {}
         for stage, of_stage in reversed(list(enumerate(parsed, start=1))):
             stages |= {name: stage for each in of_stage for name in each.columns}
+        for formula in _parse(trial, 1, [shared] if shared else []):
+            terms += formula.terms
+            for name in formula.columns:
+                stages[name] = min(stages.get(name, len(formulas)), _first_recorded(trial, name))
         outcomes = [
             trial.outcome.variable,
             *(e.outcome for s in parsed[:-1] for e in s if e.outcome),
@@ -68,9 +75,14 @@ class Imputer:
         is_count = trial.outcome.family == POISSON  # A log link curves every column.
         is_curved = {position for term in curved for position, _ in term}
         self._columns = [
-            replace(column.of_rows(order), is_curved=position in is_curved or is_count)
+            replace(
+                column.of_rows(order),
+                is_curved=position in is_curved or is_count or _is_skewed(column),
+            )
             for position, column in enumerate(columns_in_order)
         ]
+        others = _other_terms(trial, outcomes[1:])[order]
+        self._columns.append(ChainColumn(others, order >= 0, order < 0))
         linear = [[(position, column.numbers)] for position, column in enumerate(self._columns)]
         curved = [[(position, matrix[order]) for position, matrix in term] for term in curved]
         # Those who were not due a treatment differ from those who left before it.
@@ -84,13 +96,13 @@ class Imputer:
             indicators(patterns(*arms)),
             by_arm,
         )
-        outcome = _outcome_terms(trial, outcomes[1:], exposure > 0)[order]
-        self._equations = ChainedEquations(self._columns, outcome, arms, likelihood)
+        outcome = _outcome_terms(trial.outcome, exposure > 0)
+        self._equations = ChainedEquations(self._columns, outcome[order], arms, likelihood)
 
     @property
     def gaps(self) -> dict[Hashable, int]:
         """The number of cells to fill in each column that has any."""
-        sizes = (int(column.gaps.sum()) for column in self._columns)
+        sizes = (int(column.gaps.sum()) for column in self._columns[:-1])
         return {name: size for name, size in zip(self.names, sizes, strict=True) if size}
 
     def frames(self, number: int, rng: np.random.Generator) -> Iterator[pd.DataFrame]:
@@ -111,6 +123,16 @@ def _parse(trial: Trial, stage: int, texts: Sequence[str]) -> Iterator[Formula]:
     if trial.treatment(stage).labels:
         with naming(f"Stage-{stage} model"):
             yield from map(trial.parse, texts)
+
+
+def _first_recorded(trial: Trial, name: Hashable) -> int:
+    """The first stage after which some who went no further have the column."""
+    has_it = trial.table.series(name).notna().to_numpy() & (trial.treatment(1).arms >= 0)
+    for stage, history in enumerate(trial.histories[1:], start=1):
+        stopped = history.skipped if history.skipped.any() else trial.treatments[stage].arms < 0
+        if (has_it & stopped).any():
+            return stage
+    return len(trial.treatments)
 
 
 def _describe(
@@ -197,20 +219,30 @@ def _working_model(trial: Trial) -> tuple[Family, Array, Array]:
     return outcome.family, values, 1.0 * outcome.exposure * outcome.present
 
 
-def _outcome_terms(trial: Trial, rewards: Sequence[Variable], has_outcome: Array) -> Array:
-    """What the outcome says of each patient, with their rewards and weight."""
-    outcome = trial.outcome
-    columns = [outcome.values, np.broadcast_to(outcome.exposure, len(has_outcome))]
-    if outcome.family == POISSON:
-        columns.append(np.sqrt(outcome.values))
+def _outcome_terms(outcome: Outcome, has_outcome: Array) -> Array:
+    columns = [outcome.values]
     if follow_up := outcome.follow_up:
         # The event and the time stand for the outcome (White and Royston, Stat. Med. 28, 2009).
         columns = [1.0 * follow_up.ends_early, np.minimum(follow_up.time, follow_up.horizon)]
+    return _standardised(np.column_stack(columns), has_outcome)
+
+
+def _other_terms(trial: Trial, rewards: Sequence[Variable]) -> Array:
+    """The rewards and the sampling weight, which may say something of a gap too."""
+    columns = [trial.base_weights]
     for reward in dict.fromkeys(rewards):
         values, present = read_left_side(trial.table, reward, trial.functions)
         columns += [values, 1.0 * present]
-    terms = _standardised(np.column_stack([*columns, trial.base_weights]), has_outcome)
+    terms = _standardised(np.column_stack(columns), trial.treatment(1).arms >= 0)
     return np.asarray(terms[:, terms.any(axis=0)])
+
+
+def _is_skewed(column: ChainColumn) -> bool:
+    """Such a number's mean is far from linear in the outcome."""
+    if column.codes is not None or not column.gaps.any():
+        return False
+    z = column.numbers[column.is_observed]
+    return bool(abs(np.mean(z**3)) > 0.5 or np.mean(z**4) > 4)
 
 
 def _standardised(columns: Array, rows: Array) -> Array:

@@ -100,7 +100,7 @@ def design_regression(
     """A regression on the rows that are eligible, have its terms and reward, and meet ``needs``.
 
     Only one that ``is_q``, a part of the Q-value, needs the treatment or takes a reward or offset.
-    Any ``weight`` is zero for those who were lost, so it settles who has the reward.
+    Any ``weight`` is zero for those who were lost, if the stage has a model of that.
     """
     with naming(title):
         formula = trial.parse(text)
@@ -127,7 +127,12 @@ def design_regression(
         every_need = {**trial.needs, **history.needs, **(needs or {})}
         if trial.censoring and is_q:
             formula = _with_time_so_far(formula, trial, stage)
-        if not weight and reward is not None and (not fills_reward or trial.missing == "raise"):
+        is_modelled = weight is not None and trial.staying_weight(stage) is not None
+        if (
+            not is_modelled
+            and reward is not None
+            and (not fills_reward or trial.missing == "raise")
+        ):
             every_need |= present_rows([reward.variable], trial.table, functions, missing)
             every_need["exposure missing"] = reward.present
         variables = [bare(treatment.name), *formula.variables]

@@ -1,6 +1,5 @@
 """A trial's data, with the choices that hold for every regression on them."""
 
-import copy
 from collections.abc import Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from numbers import Real
@@ -9,21 +8,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array, check_choice, count, naming, quote, warn
+from iqlearn.common import Array, check_choice, quote, warn
 from iqlearn.core.bootstrap import Units
 from iqlearn.core.families import FAMILIES, POISSON
 from iqlearn.core.groups import patterns
-from iqlearn.core.row_weights import Refitted
-from iqlearn.formula.column import check_identifiers
-from iqlearn.formula.rows import present_rows
+from iqlearn.core.row_weights import Refitted, WeightProduct
 from iqlearn.formula.table import Table
-from iqlearn.formula.terms import Formula, bare, parse_formula, split_sides
-from iqlearn.trial.censoring import Censoring, model_censoring
+from iqlearn.formula.terms import Formula, parse_formula
+from iqlearn.trial.censoring import Censoring, has_terms
 from iqlearn.trial.eligibility import History, Treatment
-from iqlearn.trial.follow_up import FollowUp, read_follow_up
 from iqlearn.trial.outcome import Outcome
-from iqlearn.trial.outcome_types import read_outcome, survival_outcome
-from iqlearn.trial.treatments import read_first_treatment, read_later_treatment
 
 MOST_IMPUTATIONS = 200
 
@@ -122,8 +116,18 @@ class Trial:
         weights = self.censoring.weights if self.censoring else self.dropout
         return weights[stage - 1] if weights else None
 
+    def regression_weight(self, stage: int) -> Refitted | None:
+        """With those for reaching the stage, which may depend on columns that its model lacks."""
+        weights = [self.staying_weight(each) for each in range(1, stage + 1)]
+        if self.censoring:
+            weights[:-1] = [each for each in weights[:-1] if each and has_terms(each)]
+        given = list(filter(None, weights))
+        if len(given) < 2:
+            return next(iter(given), None)
+        return Refitted.of(WeightProduct([each.weight for each in given]), self.base_weights)
+
     def parse(self, text: str) -> Formula:
-        formula = _parse(text, self.table, self.options)
+        formula = parse_in(text, self.table, self.options)
         if self.outcome.family == POISSON and formula.outcome == self.outcome.variable:
             # They are the outcome's exposure.
             formula = replace(formula, offsets=())
@@ -136,7 +140,7 @@ class Trial:
 
     def by_treatment(self, option: str, given: Any) -> dict[str, Any]:
         """An option's dict, keyed by the treatments' names."""
-        return _by_treatment(option, given, self.options.treatments, self.table)
+        return keyed_by_treatment(option, given, self.options.treatments, self.table)
 
     def treatment(self, stage: int) -> Treatment:
         check_choice("stage", stage, range(1, len(self.treatments) + 1))
@@ -177,159 +181,16 @@ def _groupings(trial: Trial) -> list[Array]:
     return [pd.factorize(first_arms)[0], pd.factorize(clusters)[0], trial.base_weights]
 
 
-def read_trial(table: Table, formulas: Sequence[str], given: TrialOptions) -> Trial:
-    """``formulas`` holds the main one of each stage, or of the last stages."""
-    names, functions = tuple(map(table.spelling, treatment_names(given))), given.functions or {}
-    # Copies, so that changing an argument afterwards cannot change the fit.
-    options = TrialOptions(
-        treatments=names,
-        maximize=given.maximize,
-        eligible=copy.deepcopy(given.eligible),
-        feasible=copy.deepcopy(given.feasible),
-        missing=given.missing,
-        weights=table.spelling(given.weights),
-        cluster=table.spelling(given.cluster),
-        functions=dict(functions),
-        family=given.family,
-        horizon=given.horizon,
-        stage_times=copy.deepcopy(given.stage_times),
-        propensity=copy.deepcopy(given.propensity),
-        dropout_model=copy.deepcopy(given.dropout_model),
-        imputations=given.imputations,
-    )
-    if len(set(names)) < len(names):
-        raise ValueError(f"treatments names one column twice: {quote(names)}.")
-    eligible = _by_treatment("eligible", options.eligible or {}, names, table)
-    feasible = _by_treatment("feasible", options.feasible or {}, names, table)
-    with naming(f"Stage-{len(names)} model"):
-        outcome = _read_outcome(table, formulas, options)
-    if eligible.get(names[0]) or feasible.get(names[0]):
-        raise ValueError(
-            "eligible= and feasible= are for later stages. Analyse patients who had other first "
-            "options separately."
-        )
-    with naming("Stage-1 treatment"):
-        first, history = read_first_treatment(names[0], table)
-    enrolled = (first.arms >= 0) | outcome.present
-    if outcome.follow_up and (gaps := np.sum(enrolled & ~outcome.follow_up.is_recorded)):
-        raise ValueError(
-            f"{outcome.variable.label} is missing in {count(gaps)}, and dropping them could bias "
-            "the result. Censor each at the last time that they were known to have had no event."
-        )
-    weights = None if options.weights is None else _read_weights(table, options.weights, enrolled)
-    clusters = None if options.cluster is None else _read_clusters(table, options.cluster, enrolled)
-    treatments, histories = [first], [history]
-    for stage, name in enumerate(names[1:], start=2):
-        with naming(f"Stage-{stage} treatment"):
-            treatment, history = read_later_treatment(
-                name,
-                table,
-                treatments,
-                eligible=eligible.get(name),
-                feasible=feasible.get(name) or {},
-                functions=functions,
-                outcome=outcome,
-                clusters=clusters,
-                later_treatments=names[stage:],
-            )
-        treatments.append(treatment)
-        histories.append(history)
-    needs = {} if weights is None else {"weight of zero": weights > 0}
-    trial = Trial(
-        table, options, outcome, tuple(treatments), tuple(histories), weights, clusters, needs
-    )
-    return _with_censoring(trial, outcome.follow_up, formulas) if outcome.follow_up else trial
-
-
-def _read_outcome(table: Table, formulas: Sequence[str], options: TrialOptions) -> Outcome:
-    formula, functions = _parse(formulas[-1], table, options), options.functions or {}
-    variable, names = formula.outcome, options.treatments
-    if variable is None:
-        raise ValueError(f"the formula needs the outcome on its left: 'y {formulas[-1]}'.")
-    if not variable.is_survival:
-        if options.horizon is not None or options.stage_times is not None:
-            raise ValueError("horizon= and stage_times= are for an outcome Surv(time, event).")
-        has_rewards = any(split_sides(text)[0] for text in formulas[:-1])
-        outcome = read_outcome(table, formula, functions, options.family, has_rewards=has_rewards)
-        exposures = formula.offsets if outcome.family == POISSON else ()
-        present_rows([variable, *exposures], table, functions, options.missing)
-        return outcome
-    times = _by_treatment("stage_times", options.stage_times or {}, names, table)
-    by_stage = {stage: times[name] for stage, name in enumerate(names[1:], 2) if name in times}
-    follow_up = read_follow_up(table, variable, functions, options.horizon, by_stage)
-    if set(times) != set(names[1:]):
-        raise ValueError(
-            f"with Surv(), stage_times= gives the time of each treatment after the first, as in "
-            f'{{"{names[-1]}": "time2"}}. Here that is {quote(names[1:]) or "none"}.'
-        )
-    return survival_outcome(variable, follow_up, options.family)
-
-
-def _with_censoring(trial: Trial, follow_up: FollowUp, formulas: Sequence[str]) -> Trial:
-    """Those who were due a treatment and did not have it are lost then, whatever followed."""
-    table, present = trial.table, trial.outcome.present.copy()
-    starts, covariates = [], []
-    history: dict[Hashable, Array] = {}
-    for stage, text in enumerate(formulas, start=1):
-        is_due, view = trial.histories[stage - 1].eligible, trial.histories[stage - 1].table
-        starts.append(np.where(is_due, follow_up.decision_times(table, stage), np.inf))
-        present &= ~is_due | (trial.treatment(stage).arms >= 0)
-        with naming(f"Stage-{stage} model"):
-            columns = _parse(text, table, trial.options).columns
-            known = [name for name in columns if name not in trial.options.treatments]
-            history |= {name: view[name].as_numbers() for name in known}
-        covariates.append(np.hstack([np.empty((len(table), 0)), *history.values()]))
-    censoring = model_censoring(
-        follow_up, np.array(starts), trial.treatments, covariates, trial.base_weights
-    )
-    outcome = replace(trial.outcome, values=trial.outcome.values * present, present=present)
-    if np.ptp(outcome.observed) == 0:
-        raise ValueError(f"{outcome.label} is the same for all. Choose another horizon.")
-    return replace(trial, outcome=outcome, censoring=censoring)
-
-
-def _by_treatment(option: str, given: Any, names: Sequence[str], table: Table) -> dict[str, Any]:
+def keyed_by_treatment(
+    option: str, given: Any, names: Sequence[str], table: Table
+) -> dict[str, Any]:
     if not isinstance(given, Mapping) or not set(map(table.spelling, given)) <= set(names):
         raise ValueError(f"{option} must be a dict with keys among {quote(names)}, not {given!r}.")
     return {table.spelling(name): each for name, each in given.items()}
 
 
-def _parse(text: str, table: Table, options: TrialOptions) -> Formula:
+def parse_in(text: str, table: Table, options: TrialOptions) -> Formula:
     columns, bookkeeping = table.frame.columns, (options.weights, options.cluster)
     formula = parse_formula(text, columns, options.functions or {}, not_in_dot=bookkeeping)
     table.keep(formula.mentioned)
     return formula
-
-
-def _check_recorded(table: Table, option: str, name: str, enrolled: Array) -> None:
-    if not isinstance(name, str):
-        raise TypeError(f"{option} must be the name of a column, not {type(name).__name__}.")
-    with naming(option):
-        if gaps := np.sum(enrolled & ~table.complete(bare(name).columns)):
-            raise ValueError(
-                f"{name!r} is missing in {count(gaps)}. Fill them in, or remove those rows."
-            )
-
-
-def _read_weights(table: Table, name: str, enrolled: Array) -> Array:
-    _check_recorded(table, "weights", name, enrolled)
-    if table[name].kind == "label" or table[name].doubt:
-        raise ValueError(f"weights: {table[name].doubt or f'{name!r} must hold numbers'}.")
-    weights = np.where(enrolled, table[name].values, 0)
-    if (weights < 0).any() or not weights.any():
-        bad = count(np.sum(enrolled & (weights <= 0)))
-        raise ValueError(f"weights: {name!r} must be positive, but is not in {bad}.")
-    return np.asarray(weights / weights[weights > 0].mean())
-
-
-def _read_clusters(table: Table, name: str, enrolled: Array) -> Array:
-    _check_recorded(table, "cluster", name, enrolled)
-    check_identifiers("cluster", name, table.series(name))
-    labels = table[name].labels
-    if labels.categories.isin(["", "."]).any():
-        raise ValueError(f"cluster: {name!r} has blank cells. Fill them in, or remove those rows.")
-    if len(np.unique(labels.codes[enrolled])) < 5:
-        raise ValueError(
-            f"cluster: {name!r} has under five levels. Put it in the formulas as a term."
-        )
-    return np.asarray(np.maximum(labels.codes, 0), dtype=np.intp)

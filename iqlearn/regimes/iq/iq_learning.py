@@ -24,7 +24,8 @@ from iqlearn.regimes.q_learning import learn_backwards
 from iqlearn.regimes.regression_results import RegressionResults, component_of
 from iqlearn.trial.assignment import declared_assignments
 from iqlearn.trial.dropout import with_dropout_model
-from iqlearn.trial.trial import Trial, has_propensity_formula, read_trial, treatment_names
+from iqlearn.trial.reading import read_trial
+from iqlearn.trial.trial import Trial, has_propensity_formula, treatment_names
 
 _FLEXIBLE_MODELS = ("main", "contrast_mean", "contrast_variance", "main_variance")
 _STAGE1_MODELS = (*_FLEXIBLE_MODELS, "eligibility_model", "ineligible_model")

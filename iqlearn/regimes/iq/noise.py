@@ -118,7 +118,7 @@ class NoiseModel:
     def of(cls, step: RegressionStep, fits: Fits, *, by_arm: bool = False) -> "NoiseModel":
         """Test each way in which the noise may differ, and allow for those that the data show."""
         sample, used = step.sample, step.sample.used
-        resid, weights = step.residuals(fits)[used], fits.weights[0, used]
+        resid, weights = step.residuals(fits)[used], sample.weights(fits)[0, used]
         if resid.std() <= 1e-9 * fits[step].response[0, used].std():
             return cls(step, NoiseForm(by_arm))
         arms, earlier = sample.arms[used], sample.features.first_arms
@@ -155,7 +155,9 @@ class NoiseModel:
         distributions = {}
         for first, arm in itertools.product(self.form.first_arms or (0,), arms):
             rows = self._rows(first, arm)
-            distributions[first, arm] = TabulatedCdf.of(resid[:, rows], fits.weights[:, rows])
+            distributions[first, arm] = TabulatedCdf.of(
+                resid[:, rows], self.step.sample.weights(fits)[:, rows]
+            )
         return FittedNoise(self.form, scale, distributions)
 
     def _rows(self, first: int, arm: int) -> Array:

@@ -137,7 +137,7 @@ class PairedDistribution:
 
     def _residuals(self, path: cdfs.Path, rows: Array, fits: Fits) -> Points:
         resid = [self.quantities[key].standardized(fits, rows) for key in path.quantities]
-        return Points(np.array(resid), fits.weights[:, rows])
+        return Points(np.array(resid), self.quantities[MAIN].variance.sample.weights(fits)[:, rows])
 
     def _points(self, own: _PathRows, fits: Fits) -> Points:
         residuals = self._residuals(own.path, own.rows, fits)

@@ -36,7 +36,9 @@ _FOLDS = 5
 def fit_outcome(trial: Trial, formula: str, options: FitOptions) -> Component:
     if not trial.histories[1].eligible.any():
         raise ValueError("Nobody was eligible at stage 2. IQLearning then fits stage 1 alone.")
-    design = design_regression("Stage-2 model", trial, 2, formula, weight=trial.staying_weight(2))
+    design = design_regression(
+        "Stage-2 model", trial, 2, formula, weight=trial.regression_weight(2)
+    )
     outcome = trial.outcome
     response = Response(outcome.values)
     step = GLMStep(design.sample, response, outcome.family, outcome.support, outcome.exposure)
@@ -230,7 +232,7 @@ def _design(
     trial = source.design.trial
     if len(source.imputed) > 1:
         raise ValueError("A pooled regression cannot be built on. Change a model with update().")
-    own, weight = None if group else needs, trial.staying_weight(1)
+    own, weight = None if group else needs, trial.regression_weight(1)
     design = design_regression(title, trial, 1, formula, own, is_q=is_q, weight=weight)
     return design.within(title, group, needs) if group else design
 

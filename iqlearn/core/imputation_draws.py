@@ -1,0 +1,149 @@
+"""One column's regression in a stack of chains, and draws of its missing values from it."""
+
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+from scipy import linalg, special
+
+from iqlearn.common import Array
+from iqlearn.core.outcome_likelihood import PRIOR
+from iqlearn.core.weighted import nearest
+
+CANDIDATES = 24
+
+
+@dataclass(frozen=True)
+class ChainColumn:
+    """One column as (n, k) ``numbers``, standardised, and zero where it is missing or cannot exist.
+
+    To be imputed, it needs the rows that have it, its ``gaps`` and, for a label, each row's
+    position in ``codes``. It ``is_curved`` unless it is about linear in the outcome, within
+    a path.
+    """
+
+    numbers: Array
+    is_observed: Array
+    gaps: Array
+    codes: Array | None = None
+    is_curved: bool = False
+
+    def of_rows(self, rows: Array) -> "ChainColumn":
+        codes = None if self.codes is None else self.codes[rows]
+        return ChainColumn(self.numbers[rows], self.is_observed[rows], self.gaps[rows], codes)
+
+
+def _remaining(share: Array) -> Array:
+    """The factor for the noise, when the draw of the coefficients has added a ``share`` of it.
+
+    In full, both would flatten the slopes on the column in a small trial (von Hippel, Sociological
+    Methods and Research 42, 2013).
+    """
+    return np.asarray(np.sqrt(np.maximum(1 - share, 0.5)))
+
+
+class NumberDraws:
+    """Bayesian least squares. A giver's residual is the noise, and the nearest value is taken.
+
+    ``givers`` (chains, rows) are the rows that hold the values of the ``known`` ones.
+    """
+
+    def __init__(
+        self,
+        column: ChainColumn,
+        givers: Array,
+        known: Array,
+        wanted: Array,
+        rng: np.random.Generator,
+    ) -> None:
+        (chains, size, terms), values = known.shape, column.numbers[:, 0]
+        precision = known.swapaxes(1, 2) @ known + PRIOR * np.diag(np.arange(terms) > 0)
+        covariance = np.linalg.inv(precision)
+        coef = covariance @ known.swapaxes(1, 2) @ values[givers][..., None]
+        resid = values[givers] - (known @ coef)[..., 0]
+        # The prior leaves each coefficient only part of a degree of freedom.
+        df = size - terms + PRIOR * np.einsum("mjj->m", covariance[:, 1:, 1:])
+        self._resid = resid * np.sqrt(size / rng.chisquare(np.maximum(df, 3)))[:, None]
+        self._sd = np.maximum(np.sqrt(np.mean(self._resid**2, axis=1, keepdims=True)), 1e-9)
+        error = np.linalg.cholesky(covariance) @ rng.normal(size=(chains, terms, 1))
+        self._mean = (wanted @ (coef + self._sd[..., None] * error))[..., 0]
+        self._scale = _remaining(np.sum((wanted @ covariance) * wanted, axis=2))
+        self._values, self._observed = values, np.flatnonzero(column.is_observed)
+
+    def draw(self, rng: np.random.Generator) -> Array:
+        chosen = rng.integers(self._resid.shape[1], size=self._mean.shape)
+        return self._nearest(self._mean + self._scale * np.take_along_axis(self._resid, chosen, 1))
+
+    def candidates(self, current: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+        """The ``current`` and more, with log weights. Tails are drawn oftener, and weigh less."""
+        size, chances = CANDIDATES * current.shape[1], self._emphasis(self._resid)
+        pairs = zip(self._resid, chances / chances.sum(axis=1, keepdims=True), strict=True)
+        noise = np.array([rng.choice(resid, size, p=own) for resid, own in pairs])
+        mean, scale = (np.tile(each, CANDIDATES) for each in (self._mean, self._scale))
+        own = (self._values[current] - self._mean) / self._scale
+        log_weights = -np.log(self._emphasis(np.hstack([own, noise])))
+        return np.hstack([current, self._nearest(mean + scale * noise)]), log_weights
+
+    def _emphasis(self, resid: Array) -> Array:
+        return np.asarray(1 + np.abs(resid / self._sd) ** 2)
+
+    def _nearest(self, values: Array) -> Array:
+        return np.asarray(self._observed[nearest(self._values[self._observed], values)])
+
+
+class LabelDraws:
+    """A multinomial logit, drawn from the normal approximation to its posterior."""
+
+    def __init__(
+        self,
+        column: ChainColumn,
+        givers: Array,
+        known: Array,
+        wanted: Array,
+        rng: np.random.Generator,
+    ) -> None:
+        _, first, position = np.unique(
+            cast(Array, column.codes)[givers], return_index=True, return_inverse=True
+        )
+        position = position.reshape(givers.shape)
+        (chains, _, terms), others = known.shape, len(first) - 1
+        self._holders = givers.ravel()[first]
+        if not others:
+            self._log_odds = self._scale = np.zeros((*wanted.shape[:2], 1))
+            return
+        # Contrasts that sum to zero, so that the prior treats every level alike.
+        contrasts = linalg.helmert(len(first)) * np.sqrt(0.5)
+        coef = np.zeros((chains, terms, others))
+        for _ in range(50):
+            probability = special.softmax(known @ coef @ contrasts, axis=2)
+            mean = probability @ contrasts.T
+            scores = known.swapaxes(1, 2) @ (contrasts.T[position] - mean) - PRIOR * coef
+            precision = np.empty((chains, terms, others, terms, others))
+            for j, k in np.ndindex(others, others):
+                curvature = (
+                    probability @ (contrasts[j] * contrasts[k]) - mean[..., j] * mean[..., k]
+                )
+                precision[:, :, j, :, k] = (known.swapaxes(1, 2) * curvature[:, None]) @ known
+            precision = precision.reshape(chains, terms * others, -1) + PRIOR * np.eye(
+                terms * others
+            )
+            step = np.linalg.solve(precision, scores.reshape(chains, -1, 1))
+            coef += (step / np.maximum(np.abs(step).max(axis=1, keepdims=True) / 2, 1)).reshape(
+                coef.shape
+            )
+            if np.abs(step).max() < 0.02:
+                break
+        factor = np.linalg.cholesky(precision).swapaxes(1, 2)
+        coef += np.linalg.solve(factor, rng.normal(size=step.shape)).reshape(coef.shape)
+        covariance = np.linalg.inv(precision).reshape(chains, terms, others, terms, others)
+        variance = np.sum((wanted @ np.einsum("mpjqj->mpq", covariance)) * wanted, axis=2) / others
+        # The difference of two Gumbel draws is logistic, with variance π²/3.
+        self._scale = _remaining(3 * variance / np.pi**2)[..., None]
+        self._log_odds = wanted @ coef @ contrasts
+
+    def draw(self, rng: np.random.Generator) -> Array:
+        noise = self._scale * rng.gumbel(size=self._log_odds.shape)
+        return np.asarray(self._holders[np.argmax(self._log_odds + noise, axis=2)])
+
+    def candidates(self, current: Array, rng: np.random.Generator) -> tuple[Array, float]:
+        return np.hstack([current, *(self.draw(rng) for _ in range(CANDIDATES))]), 0.0

@@ -1,0 +1,50 @@
+"""Intervals for Q-values and effects that are found on the scale of a link."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from iqlearn.common import Array
+from iqlearn.regimes.estimands import QContrasts
+
+_ANGLES = 48
+
+
+@dataclass(frozen=True)
+class LinkedContrasts(QContrasts):
+    """Q-values and effects under a link, on whose scale η errors are nearly symmetric.
+
+    A Q-value's limits are those of its η. For an effect, the ``contrasts`` are each treatment's η
+    and then the differences. The limits of η₀, η₁ and η₁ − η₀ fix an ellipse, and the effect's are
+    the least and greatest of μ(η₁) − μ(η₀) on it. They hold zero just when those of η₁ − η₀ do.
+    """
+
+    @classmethod
+    def of(cls, plain: QContrasts) -> "LinkedContrasts":
+        arms = np.eye(plain.contrasts.shape[1])
+        contrasts = np.vstack([arms, plain.contrasts]) if plain.is_effect else plain.contrasts
+        return cls(**{**vars(plain), "contrasts": contrasts})
+
+    def of_interest(self, errors: Array) -> Array:
+        return errors[..., self.contrasts.shape[1] :] if self.is_effect else errors
+
+    def reported(self, estimate: Array, lower: Array, upper: Array) -> tuple[Array, Array, Array]:
+        mean = self.q_function.link.mean
+        if not self.is_effect:
+            return mean(estimate), mean(lower), mean(upper)
+        differences = slice(self.contrasts.shape[1], None)
+        first, second = (
+            find(self.contrasts[differences], axis=1) for find in (np.argmin, np.argmax)
+        )
+        centre, margin = (upper + lower) / 2, (upper - lower) / 2
+        own, other, between = margin[:, first], margin[:, second], margin[:, differences]
+        # The correlation of η₀ with η₁ − η₀, by the law of cosines.
+        cosine = (other**2 - own**2 - between**2) / np.maximum(2 * own * between, 1e-300)
+        phase = np.arccos(np.clip(cosine, -1, 1))
+        middle = (centre[:, first] + centre[:, second] - centre[:, differences]) / 2
+        least, greatest = np.full((2, *between.shape), [[[np.inf]], [[-np.inf]]])
+        for angle in np.linspace(0, 2 * np.pi, _ANGLES, endpoint=False):
+            linear = middle + own * np.cos(angle + phase)
+            effect = mean(linear + centre[:, differences] + between * np.cos(angle)) - mean(linear)
+            least, greatest = np.minimum(least, effect), np.maximum(greatest, effect)
+        return mean(estimate[:, second]) - mean(estimate[:, first]), least, greatest
