@@ -11,19 +11,17 @@ from iqlearn.common import Array, count, warn
 from iqlearn.core.probabilities import LogitStep
 from iqlearn.core.steps import Fits
 from iqlearn.evaluation.balance import EXTREME_PROPENSITY, is_extreme
-from iqlearn.formula.encoder import Encoder
-from iqlearn.formula.table import Schema, as_pandas
+from iqlearn.formula.table import as_pandas
 from iqlearn.regimes.rule import Reader
 from iqlearn.trial.propensity_models import Assignment
-from iqlearn.trial.stage_design import encode_features
+from iqlearn.trial.stage_design import StageDesign, encode_features
 
 
 @dataclass(frozen=True)
 class Overlap:
-    """A propensity model as plain data: each set of options, and its coefficients."""
+    """A propensity model: its ``design``, and each set of options with its coefficients."""
 
-    encoder: Encoder
-    schema: Schema
+    design: StageDesign
     models: Sequence[tuple[Array, Array]]
 
     @classmethod
@@ -38,14 +36,16 @@ class Overlap:
             for step in assignment.weight.inputs
             if isinstance(step, LogitStep)
         ]
-        return cls(design.encoder, design.history.table.schema(design.encoder.columns), models)
+        return cls(design, models)
 
     def warn_about(self, new: pd.DataFrame, reader: Reader) -> None:
         """It is silent if the patients lack the propensity's columns, which no rule needs."""
-        history, decision = reader.history_of(as_pandas(new), self.schema), reader.decisions[-1]
-        if not all(map(history.table.has, self.schema)):
+        encoder = self.design.encoder
+        schema = self.design.history.table.schema(encoder.columns)
+        history, decision = reader.history_of(as_pandas(new), schema), reader.decisions[-1]
+        if not all(map(history.table.has, schema)):
             return
-        features = encode_features(self.encoder, history, decision)
+        features = encode_features(encoder, history, decision)
         outside = np.zeros(len(features.covered), dtype=bool)
         for arms, coef in self.models:
             log_odds = np.insert(features.main @ coef.T, 0, 0, axis=1)
