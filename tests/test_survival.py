@@ -260,6 +260,7 @@ FIRST_THREE = DATA.index.isin(DATA.dropna().index[:3])
         ({"data": DATA.assign(time2=DATA.time2.fillna(DATA.time))}, "is the end of follow-up"),
         ({"data": DATA.assign(time2=DATA.time2.fillna(0))}, "'time2' is zero in"),
         ({"data": DATA.fillna({"time2": DATA.time, "A2": 1})}, "is the end of follow-up"),
+        ({"stage_times": {"A2": 30}}, "after the event or censoring in"),
         ({"horizon": None}, "needs horizon="),
         ({"horizon": -1}, "a positive time"),
         ({"horizon": 0.2}, "nobody had 'A2' before the horizon"),

@@ -17,7 +17,7 @@ from iqlearn.core.outcome_likelihood import OutcomeLikelihood, Product
 from iqlearn.formula.encoder import Encoder
 from iqlearn.formula.left_side import read_left_side
 from iqlearn.formula.table import Table
-from iqlearn.formula.terms import Formula, Term, Variable, columns_of, variables_of
+from iqlearn.formula.terms import Formula, Term, Variable, variables_of
 from iqlearn.formula.variable import LearnedVariable, available, complete
 from iqlearn.trial.outcome import Outcome
 from iqlearn.trial.patient_order import by_values
@@ -38,72 +38,30 @@ class Imputer:
 
     def __init__(self, trial: Trial, formulas: Sequence[Sequence[str]], shared: str | None) -> None:
         self._trial = trial
-        parsed = [
-            list(_parse(trial, stage, texts)) for stage, texts in enumerate(formulas, start=1)
-        ]
-        terms = [term for stage in parsed for each in stage for term in (*each.terms, each.offsets)]
-        stages: dict[Hashable, int] = {}
-        for stage, of_stage in reversed(list(enumerate(parsed, start=1))):
-            stages |= {name: stage for each in of_stage for name in each.columns}
-        for formula in _parse(trial, 1, [shared] if shared else []):
-            terms += formula.terms
-            for name in formula.columns:
-                stages[name] = min(stages.get(name, len(formulas)), _first_recorded(trial, name))
-        outcomes = [
-            trial.outcome.variable,
-            *(e.outcome for s in parsed[:-1] for e in s if e.outcome),
-        ]
-        settled = {name for each in outcomes for name in each.columns}
+        terms, stages, rewards = _read_formulas(trial, formulas, shared)
+        self._names = sorted(set(stages) - set(trial.options.treatments), key=str)
+        tables = [trial.histories[stages[name] - 1].table for name in self._names]
+        settled = {name for each in (trial.outcome.variable, *rewards) for name in each.columns}
         settled |= {name for each in trial.treatments for name in each.condition_columns}
-        self.names = sorted(set(stages) - set(trial.options.treatments), key=str)
-        columns = [trial.histories[stages[name] - 1].table[name] for name in self.names]
+        columns = []
+        for name, table in zip(self._names, tables, strict=True):
+            exists = trial.treatment(stages[name]).arms >= 0
+            columns.append(
+                _describe(name, table, exists, terms, trial.functions, is_settled=name in settled)
+            )
+        self._sizes = [int(column.gaps.sum()) for column in columns]
         # In this order, the same seed fills the same cells alike however the frame is sorted.
-        self._order = order = by_values(
-            columns, trial, np.flatnonzero(trial.treatment(1).arms >= 0)
-        )
-        arms = np.array([each.arms for each in trial.treatments])
-        tables = [trial.histories[stages[name] - 1].table for name in self.names]
-        columns_in_order = []
-        for name, table in zip(self.names, tables, strict=True):
-            exists, own = arms[stages[name] - 1] >= 0, [t for t in terms if name in columns_of([t])]
-            column = _describe(
-                name, table, exists, own, trial.functions, is_settled=name in settled
-            )
-            columns_in_order.append(column)
-        curved = list(_curved_terms(terms, self.names, tables, columns_in_order, trial.functions))
-        family, response, exposure = _working_model(trial)
-        is_count = trial.outcome.family == POISSON  # A log link curves every column.
-        is_curved = {position for term in curved for position, _ in term}
-        self._columns = [
-            replace(
-                column.of_rows(order),
-                is_curved=position in is_curved or is_count or _is_skewed(column),
-            )
-            for position, column in enumerate(columns_in_order)
-        ]
-        others = _other_terms(trial, outcomes[1:])[order]
-        self._columns.append(ChainColumn(others, order >= 0, order < 0))
-        linear = [[(position, column.numbers)] for position, column in enumerate(self._columns)]
-        curved = [[(position, matrix[order]) for position, matrix in term] for term in curved]
-        # Those who were not due a treatment differ from those who left before it.
-        arms = (arms - np.array([history.skipped for history in trial.histories]))[:, order]
-        by_arm = np.hstack([indicators(each)[:, 1:] - 0.5 for each in arms])
-        likelihood = OutcomeLikelihood(
-            family,
-            response[order],
-            exposure[order],
-            [*linear, *curved],
-            indicators(patterns(*arms)),
-            by_arm,
-        )
-        outcome = _outcome_terms(trial.outcome, exposure > 0)
-        self._equations = ChainedEquations(self._columns, outcome[order], arms, likelihood)
+        values = [table[name] for name, table in zip(self._names, tables, strict=True)]
+        self._order = by_values(values, trial, np.flatnonzero(trial.treatment(1).arms >= 0))
+        curved = list(_curved_terms(terms, self._names, tables, columns, trial.functions))
+        everyone = np.ones(len(trial.table), dtype=bool)
+        columns.append(ChainColumn(_other_terms(trial, rewards), everyone, ~everyone))
+        self._equations = _equations(trial, columns, curved, self._order)
 
     @property
     def gaps(self) -> dict[Hashable, int]:
         """The number of cells to fill in each column that has any."""
-        sizes = (int(column.gaps.sum()) for column in self._columns[:-1])
-        return {name: size for name, size in zip(self.names, sizes, strict=True) if size}
+        return {name: size for name, size in zip(self._names, self._sizes, strict=True) if size}
 
     def frames(self, number: int, rng: np.random.Generator) -> Iterator[pd.DataFrame]:
         frame, at_once = self._trial.table.frame, max(1, _ROWS_AT_ONCE // len(self._order))
@@ -115,8 +73,57 @@ class Imputer:
                 for position, sources in drawn.items():
                     source = np.arange(len(frame))
                     source[self._order] = self._order[sources[chain]]
-                    completed[self.names[position]] = frame[self.names[position]].array.take(source)
+                    name = self._names[position]
+                    completed[name] = frame[name].array.take(source)
                 yield completed
+
+
+def _read_formulas(
+    trial: Trial, formulas: Sequence[Sequence[str]], shared: str | None
+) -> tuple[list[Term], dict[Hashable, int], list[Variable]]:
+    """Every term and offset, the stage from which each column exists, and the rewards."""
+    terms: list[Term] = []
+    stages: dict[Hashable, int] = {}
+    rewards = []
+    for stage, texts in enumerate(formulas, start=1):
+        for formula in _parse(trial, stage, texts):
+            terms += [*formula.terms, *((offset,) for offset in formula.offsets)]
+            stages = dict.fromkeys(formula.columns, stage) | stages
+            if formula.outcome and stage < len(formulas):
+                rewards.append(formula.outcome)
+    for formula in _parse(trial, 1, [shared] if shared else []):
+        terms += formula.terms
+        for name in formula.columns:
+            stages[name] = min(stages.get(name, len(formulas)), _first_recorded(trial, name))
+    return terms, stages, rewards
+
+
+def _equations(
+    trial: Trial, columns: Sequence[ChainColumn], curved: Sequence[Product], order: Array
+) -> ChainedEquations:
+    """For the rows in this ``order``."""
+    in_a_curve = {position for term in curved for position, _ in term}
+    # A log link curves every column.
+    is_count = trial.outcome.family == POISSON
+    columns = [
+        replace(
+            each.of_rows(order), is_curved=position in in_a_curve or is_count or _is_skewed(each)
+        )
+        for position, each in enumerate(columns)
+    ]
+    terms = [[(position, column.numbers)] for position, column in enumerate(columns)]
+    terms += [[(position, matrix[order]) for position, matrix in term] for term in curved]
+    # Those who were not due a treatment differ from those who left before it.
+    pairs = zip(trial.treatments, trial.histories, strict=True)
+    arms = np.array([(treatment.arms - history.skipped)[order] for treatment, history in pairs])
+    paths, by_arm = (
+        indicators(patterns(*arms)),
+        np.hstack([indicators(each)[:, 1:] - 0.5 for each in arms]),
+    )
+    family, response, exposure = _working_model(trial)
+    likelihood = OutcomeLikelihood(family, response[order], exposure[order], terms, paths, by_arm)
+    outcome = _outcome_terms(trial.outcome, exposure > 0)[order]
+    return ChainedEquations(columns, outcome, arms, likelihood)
 
 
 def _parse(trial: Trial, stage: int, texts: Sequence[str]) -> Iterator[Formula]:

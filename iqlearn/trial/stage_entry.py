@@ -28,17 +28,16 @@ def read_entry(
     enrolled = earlier[0].arms >= 0
     is_in, is_out = declared.evaluate(table) if declared else (enrolled, ~enrolled)
     is_timed, time = enrolled & ~is_out & ~np.isnan(due_at), follow_up.time
-    # A label that nobody had in their lifetime only marks those who were never treated.
-    codes = table[name].labels.codes
-    is_treated = (
-        enrolled & ~is_out & (codes >= 0) & np.isin(codes, codes[is_timed & (due_at < time)])
-    )
+    codes = np.where(enrolled & ~is_out, table[name].labels.codes, -1)
+    given = np.unique(codes[codes >= 0])
+    # One label that nobody had in their lifetime only marks those who were never treated.
+    fillers = np.setdiff1d(given, codes[is_timed & (due_at < time)])
+    is_treated = np.isin(codes, np.setdiff1d(given, fillers) if len(fillers) == 1 else given)
     ends_then = is_timed & ~is_treated & (due_at == time)
     is_due = is_timed & (due_at <= time) & ~(ends_then & follow_up.has_event)
     is_due &= due_at < follow_up.horizon
     faults = {
-        f"{name!r} is given after the event, or after follow-up ended": is_treated
-        & (due_at > time),
+        f"{name!r} is given after the event or censoring": is_treated & (due_at > time),
         f"{name!r} is given without a time in {column!r}": is_treated & ~is_timed,
         f"{column!r} is negative": is_timed & (due_at < 0),
         "eligibility cannot be told": is_due & ~is_in,
