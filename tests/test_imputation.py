@@ -137,6 +137,21 @@ def test_a_skewed_column_keeps_its_slope():
     )
 
 
+def test_a_rare_level_is_not_imputed_too_often():
+    shares = []
+    for seed in range(6):
+        data = designs.gaps(300, seed)[0].assign(rare=lambda d: 1.0 * (d.index % 20 == 0))
+        is_gap = data.index % 3 == 0
+        fit = learn_q(
+            data.assign(rare=data.rare.mask(is_gap)),
+            designs.GAPS[0],
+            designs.GAPS[1] + " + rare",
+            **FEW,
+        )
+        shares += [frame.rare[is_gap].mean() for frame in frames_of(fit)]
+    assert 0.03 < np.mean(shares) < 0.07
+
+
 def test_a_dropout_models_columns_are_filled_for_responders_too():
     data = iq.load_dataset("recovery").assign(distance=lambda d: d.distance.mask(d.index % 7 == 0))
     options = {"eligible": {"A2": "R == 0"}, "dropout_model": "~ distance + craving", **FEW}

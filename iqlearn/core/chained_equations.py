@@ -3,7 +3,7 @@
 
 Each column in turn is regressed on the others and the outcome, within each path of treatments, so
 that every interaction with a treatment survives. The parameters are drawn first, and then the
-values. Each value is that of some row which has one, so that it is always possible.
+values. Each value is one of those that the column lists, so that it is always possible.
 
 scikit-learn's imputer takes no categories, and statsmodels' draws from the global generator.
 """
@@ -48,11 +48,15 @@ class ChainedEquations:
     ) -> None:
         self._columns, self._arms, self._likelihood = columns, arms, likelihood
         self._models, self._proposals = {}, {}
+        has_outcome = likelihood.exposure > 0
         for position, column in enumerate(columns):
-            if column.gaps.any():
-                models = self._choose(column, column.is_observed, outcome, likelihood.exposure > 0)
-                self._models[position] = list(models)
-            if column.gaps.any() and column.is_curved:
+            if not column.gaps.any():
+                continue
+            models = list(self._choose(column, column.is_observed, outcome, has_outcome))
+            self._models[position] = models
+            # A model shared among paths would flatten the slopes that differ between them.
+            is_shared = any(each.groups.shape[1] > 1 and each.outcome.size for each in models)
+            if column.is_curved or is_shared:
                 # Without the outcome the observed rows are not typical, so the filled ones count.
                 exists = column.is_observed | column.gaps
                 self._proposals[position] = list(
@@ -117,7 +121,7 @@ class ChainedEquations:
         size = sum(each.numbers.shape[1] for each in self._columns if each is not column)
         size, unplaced = size + 1 + outcome.shape[1], column.gaps.copy()
         for members in (path == each for each in np.unique(path[column.gaps])):
-            if np.sum(members & column.is_observed) >= _ROWS_A_TERM * size:
+            if column.effective_rows(members) >= _ROWS_A_TERM * size:
                 takers, givers = (
                     np.flatnonzero(members & each) for each in (column.gaps, can_give)
                 )
@@ -127,7 +131,9 @@ class ChainedEquations:
         for uses_outcome in (True, False):
             takers = np.flatnonzero(unplaced & (has_outcome == uses_outcome))
             givers = np.flatnonzero(can_give & (has_outcome | (not uses_outcome)))
-            has_room = len(givers) >= 2 * size * (1 + by_arm.shape[1])
+            has_room = column.effective_rows(has_outcome | (not uses_outcome)) >= 2 * size * (
+                1 + by_arm.shape[1]
+            )
             if len(takers) and len(givers):
                 own = outcome if uses_outcome else nothing
                 yield _Model(takers, givers, own, groups, by_arm if has_room else nothing)

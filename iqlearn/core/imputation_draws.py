@@ -11,6 +11,8 @@ from iqlearn.core.outcome_likelihood import PRIOR
 from iqlearn.core.weighted import nearest
 
 CANDIDATES = 24
+# Log odds are seldom above ten. A stronger prior would flatten the label's effect on the outcome.
+_LABEL_PRIOR = 0.05
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class ChainColumn:
 
     To be imputed, it needs the rows that have it, its ``gaps`` and, for a label, each row's
     position in ``codes``. It ``is_curved`` unless it is about linear in the outcome, within
-    a path.
+    a path. Any rows of ``numbers`` past the last patient are further values that a gap may take.
     """
 
     numbers: Array
@@ -28,9 +30,20 @@ class ChainColumn:
     codes: Array | None = None
     is_curved: bool = False
 
+    def effective_rows(self, rows: Array) -> int:
+        """Those that have it. For a label, as many as if every level were as rare as the rarest."""
+        if self.codes is None:
+            return int(np.sum(rows & self.is_observed))
+        levels = np.unique(self.codes[self.is_observed])
+        return int(
+            len(levels)
+            * min(np.sum(rows & self.is_observed & (self.codes == each)) for each in levels)
+        )
+
     def of_rows(self, rows: Array) -> "ChainColumn":
         codes = None if self.codes is None else self.codes[rows]
-        return ChainColumn(self.numbers[rows], self.is_observed[rows], self.gaps[rows], codes)
+        numbers = np.vstack([self.numbers[rows], self.numbers[len(self.gaps) :]])
+        return ChainColumn(numbers, self.is_observed[rows], self.gaps[rows], codes)
 
 
 def _remaining(share: Array) -> Array:
@@ -68,7 +81,11 @@ class NumberDraws:
         error = np.linalg.cholesky(covariance) @ rng.normal(size=(chains, terms, 1))
         self._mean = (wanted @ (coef + self._sd[..., None] * error))[..., 0]
         self._scale = _remaining(np.sum((wanted @ covariance) * wanted, axis=2))
-        self._values, self._observed = values, np.flatnonzero(column.is_observed)
+        further = np.arange(len(column.gaps), len(values))
+        self._values, self._observed = (
+            values,
+            np.append(np.flatnonzero(column.is_observed), further),
+        )
 
     def draw(self, rng: np.random.Generator) -> Array:
         chosen = rng.integers(self._resid.shape[1], size=self._mean.shape)
@@ -117,14 +134,14 @@ class LabelDraws:
         for _ in range(50):
             probability = special.softmax(known @ coef @ contrasts, axis=2)
             mean = probability @ contrasts.T
-            scores = known.swapaxes(1, 2) @ (contrasts.T[position] - mean) - PRIOR * coef
+            scores = known.swapaxes(1, 2) @ (contrasts.T[position] - mean) - _LABEL_PRIOR * coef
             precision = np.empty((chains, terms, others, terms, others))
             for j, k in np.ndindex(others, others):
                 curvature = (
                     probability @ (contrasts[j] * contrasts[k]) - mean[..., j] * mean[..., k]
                 )
                 precision[:, :, j, :, k] = (known.swapaxes(1, 2) * curvature[:, None]) @ known
-            precision = precision.reshape(chains, terms * others, -1) + PRIOR * np.eye(
+            precision = precision.reshape(chains, terms * others, -1) + _LABEL_PRIOR * np.eye(
                 terms * others
             )
             step = np.linalg.solve(precision, scores.reshape(chains, -1, 1))

@@ -14,6 +14,7 @@ from iqlearn.core.groups import indicators, patterns
 from iqlearn.core.imputation_draws import ChainColumn
 from iqlearn.core.least_squares import LeastSquares
 from iqlearn.core.outcome_likelihood import OutcomeLikelihood, Product
+from iqlearn.core.support import Support
 from iqlearn.formula.encoder import Encoder
 from iqlearn.formula.left_side import read_left_side
 from iqlearn.formula.table import Table
@@ -24,6 +25,7 @@ from iqlearn.trial.patient_order import by_values
 from iqlearn.trial.trial import Trial
 
 _MOST_LEVELS = 20
+_TAIL_STEPS = 10
 # Chains are drawn together, as far as this many rows in all allow.
 _ROWS_AT_ONCE = 2**17
 
@@ -54,6 +56,14 @@ class Imputer:
         values = [table[name] for name, table in zip(self._names, tables, strict=True)]
         self._order = by_values(values, trial, np.flatnonzero(trial.treatment(1).arms >= 0))
         curved = list(_curved_terms(terms, self._names, tables, columns, trial.functions))
+        self._possible: dict[int, Array] = {}
+        for position, (name, column) in enumerate(zip(self._names, columns, strict=True)):
+            is_raw = all(each.is_column for each in variables_of(terms) if name in each.columns)
+            is_curved = any(position == each for term in curved for each, _ in term)
+            if column.gaps.any() and column.codes is None and is_raw and not is_curved:
+                self._possible[position], columns[position] = _with_tails(
+                    values[position].values, column
+                )
         everyone = np.ones(len(trial.table), dtype=bool)
         columns.append(ChainColumn(_other_terms(trial, rewards), everyone, ~everyone))
         self._equations = _equations(trial, columns, curved, self._order)
@@ -71,10 +81,12 @@ class Imputer:
             for chain in range(chains):
                 completed = frame.copy()
                 for position, sources in drawn.items():
-                    source = np.arange(len(frame))
-                    source[self._order] = self._order[sources[chain]]
-                    name = self._names[position]
-                    completed[name] = frame[name].array.take(source)
+                    name, source = self._names[position], np.arange(len(frame))
+                    rows = np.append(self._order, len(frame) + np.arange(2 * _TAIL_STEPS))
+                    source[self._order] = rows[sources[chain]]
+                    is_new = source.max() >= len(frame)
+                    values = self._possible[position] if is_new else frame[name].array
+                    completed[name] = values.take(source)
                 yield completed
 
 
@@ -177,6 +189,23 @@ def _describe(
     return ChainColumn(numbers, is_observed, gaps, codes)
 
 
+def _with_tails(values: Array, column: ChainColumn) -> tuple[Array, ChainColumn]:
+    """Gaps may hide a tail, so a continuous number may go a quarter of its range beyond the data.
+
+    It keeps its sign, and stops where several values lie at one end, as on a bounded scale.
+    """
+    observed, tails = values[column.is_observed], [np.empty(0)]
+    if Support.of(observed).spacing:
+        return values, column
+    reach = np.ptp(observed) / 4 * np.arange(1, _TAIL_STEPS + 1) / _TAIL_STEPS
+    for end, further in ((observed.min(), -reach), (observed.max(), reach)):
+        if np.sum(observed == end) < 3 and end:
+            tails.append((end + further)[np.sign(end + further) == np.sign(end)])
+    extra = np.concatenate(tails)
+    numbers = np.append(column.numbers, (extra - observed.mean()) / observed.std())
+    return np.append(values, extra), replace(column, numbers=numbers[:, None])
+
+
 def _curved_terms(
     terms: Sequence[Term],
     names: Sequence[Hashable],
@@ -248,7 +277,7 @@ def _is_skewed(column: ChainColumn) -> bool:
     """Such a number's mean is far from linear in the outcome."""
     if column.codes is not None or not column.gaps.any():
         return False
-    z = column.numbers[column.is_observed]
+    z = column.numbers[np.flatnonzero(column.is_observed)]
     return bool(abs(np.mean(z**3)) > 0.5 or np.mean(z**4) > 4)
 
 
