@@ -13,6 +13,8 @@ from scipy.special import expit, logit
 from sklearn.linear_model import LinearRegression
 
 import iqlearn as iq
+from iqlearn.core.families import POISSON
+from iqlearn.core.least_squares import LeastSquares
 
 EVENTS, COUNTS = Events(), Events(level=0.3, is_count=True)
 NEW = pd.DataFrame({"x1": [-1.0, 1.0], "A1": [1, -1], "x2": [0.5, -1.0]})
@@ -177,6 +179,13 @@ def test_a_first_arm_without_events_keeps_a_wide_interval(learn):
     # The best of two cells, each with no event in about 45, has an exact upper limit of 0.08.
     assert limits.lower < 0.003
     assert 0.08 < limits.upper < 0.3
+
+
+def test_rates_that_span_many_orders_of_magnitude_can_be_fitted():
+    x = np.random.default_rng(0).normal(size=150)
+    solver = LeastSquares(np.column_stack([np.ones(150), x, x**2]), np.ones(150, dtype=bool))
+    rates = np.exp(np.outer(np.linspace(5, 80, 50), x))
+    assert np.isfinite(POISSON.solve(solver, np.ones_like(rates), rates, None).coef).all()
 
 
 def test_an_extreme_patient_is_not_separation():

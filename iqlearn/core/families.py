@@ -218,9 +218,10 @@ class _Newton:
             weights, events = weights + self._family.pseudo_trials(leverage), events + leverage / 2
         scores = events - weights * (mean + ridge * (linear - self._centre[some]))
         sums = (scores @ self._solver.basis)[:, None]
-        # Dividing by the size of the information keeps the solver's jitter free of units.
-        size = ridge / RIDGE * weights.mean(axis=1, keepdims=True)
-        step, _ = self._solver.solve_sums(weights * (variance + ridge) / size, sums)
+        # Dividing by the size of the information keeps the solver's jitter in proportion to it.
+        curvature = weights * (variance + ridge) * self._solver.used
+        size = np.maximum(curvature.mean(axis=1, keepdims=True), 1e-300)
+        step, _ = self._solver.solve_sums(curvature / size, sums)
         return np.asarray(step[:, 0] / size)
 
     def _predict(self, coef: Array) -> tuple[Array, Array]:

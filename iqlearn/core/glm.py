@@ -16,7 +16,7 @@ from iqlearn.common import Array
 from iqlearn.core.equations import Derivative, Equations, Scores, summed_derivatives
 from iqlearn.core.families import BINOMIAL, GAUSSIAN, RIDGE, Curved, Family
 from iqlearn.core.features import Features
-from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.least_squares import LeastSquares, relative
 from iqlearn.core.regression_steps import LinearPredictor, RegressionStep
 from iqlearn.core.responses import Linear, Response
 from iqlearn.core.small_samples import PooledNoise
@@ -63,7 +63,7 @@ class GLMStep(RegressionStep):
         if self in fits.noise and self.family != GAUSSIAN:
             # Under a link the noise is that of the working response, and so moves η.
             variance = self.family.slope(self._mean(fit.coef))
-            fit.coef[:] += solver.solve(weights * variance, self._noise(fits))[0]
+            fit.coef[:] += solver.solve(relative(weights * variance), self._noise(fits))[0]
         return fit
 
     def predictor(self, fits: Fits) -> LinearPredictor:

@@ -137,6 +137,7 @@ class LeastSquares:
 
     def leverages(self, weights: Array) -> Array:
         """(B, n): w·zᵀ(ZᵀWZ)⁻¹z."""
+        weights = relative(weights * self.used)
         inverse = np.linalg.inv(self.gram(weights) + _JITTER * np.eye(self.rank))
         return np.asarray(weights * np.einsum("bpn,np->bn", inverse @ self.basis.T, self.basis))
 
@@ -163,6 +164,11 @@ class LeastSquares:
     @functools.cached_property
     def _all_products(self) -> Array:
         return self._products(slice(None))
+
+
+def relative(weights: Array) -> Array:
+    """(B, n) weights with a mean of 1, for which the solver's jitter is meant."""
+    return np.asarray(weights / np.maximum(weights.mean(axis=1, keepdims=True), 1e-300))
 
 
 @functools.cache
