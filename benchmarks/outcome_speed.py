@@ -50,7 +50,7 @@ if __name__ == "__main__":
 
     costs = pd.concat({n: survival_costs(n) for n in (10_000, 100_000, 1_000_000)})
     growth = costs / costs.groupby(level=1).shift()
-    print(costs.join(growth, rsuffix=", over a tenth's").round(2))
+    print(pd.concat({"cost": costs, "growth": growth}, axis=1).round(2).to_string())
     report(
         {
             "25 times faster than the loop": loop / ours >= 25,

@@ -30,7 +30,8 @@ from iqlearn.trial.follow_up import FollowUp
 
 # The degrees of freedom come from the influence values, and fall to about the number of events.
 _LEAST_DF = 3
-_BAND_STEPS = 200
+# Each step of a band costs a pass over the patients, so a large trial's narrow band has fewer.
+_BAND_CELLS, _BAND_STEPS = 2_000_000, (50, 400)
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,8 @@ class RegimeCurve:
     def drawn(self, name: str, alpha: float | None) -> SurvivalCurve:
         """With a band, if it has an ``alpha``. Of very many steps, an even spread is drawn."""
         times = np.unique([0, *self.times[thin(len(self.times))], self.horizon])
-        some = times[np.linspace(0, len(times) - 1, min(len(times), _BAND_STEPS)).astype(int)]
+        steps = min(len(times), np.clip(_BAND_CELLS // len(self.shares), *_BAND_STEPS))
+        some = times[np.linspace(0, len(times) - 1, steps).astype(int)]
         limits = None if alpha is None else self.limits(some, alpha)
         return SurvivalCurve(name, times, self.survival(times), some, limits, self.number_at_risk)
 
