@@ -12,7 +12,7 @@ extensions = [
     "sphinx_gallery.gen_gallery",
 ]
 html_theme = "furo"
-myst_heading_anchors = 2
+myst_heading_anchors = 3
 autodoc_default_options = {"members": True, "inherited-members": "object,BaseException,Mapping"}
 autodoc_typehints = "none"
 napoleon_use_ivar = True
