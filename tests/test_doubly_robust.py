@@ -170,3 +170,24 @@ def test_iq_learning_and_overlapping_feasible_sets_are_refused():
     data = DATA.assign(A2=DATA.arm.mask((DATA.arm == "c") & (DATA.x2 > 0), "a"))
     with pytest.raises(ValueError, match="partly overlap"):
         fit_to(data, feasible={"A2": {"c": "x2 <= 0"}})
+
+
+def test_held_out_losses_do_not_take_the_overlap_weights():
+    """Noise is largest where overlap is least, so those weights would flatter the robust fit."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=2000)
+    treated = 1 * (rng.random(2000) < 1 / (1 + np.exp(-1.5 * x)))
+    data = pd.DataFrame({"x": x, "A1": treated, "y": treated * x + x * rng.normal(size=2000)})
+    plain = iq.QLearning("y ~ A1 * x", data, treatments="A1").fit()
+    losses = iq.compare(plain, plain.update(propensity="~ x")).table["Stage-1 model"]
+    np.testing.assert_allclose(losses, 1, atol=0.1)
+
+
+def test_one_stage_with_dropout_on_the_confounder_is_still_robust():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=40_000)
+    treated, is_lost = rng.random((2, len(x))) < 1 / (1 + np.exp([-x, 1 - x]))
+    y = np.where(is_lost, np.nan, x**2 + treated * (1 + x) + rng.normal(size=len(x)))
+    data = pd.DataFrame({"x": x, "A1": 1 * treated, "y": y})
+    fit = iq.QLearning("y ~ A1 * x", data, treatments="A1", propensity="~ x").fit()
+    np.testing.assert_allclose(2 * fit.stage(1).params[["A1", "A1:x"]], 1, atol=0.15)

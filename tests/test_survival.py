@@ -332,3 +332,13 @@ def test_the_vignette_finds_the_true_rule(tmp_path, monkeypatch):
     assert found["effects"].recommended[[0, 2]].tolist() == ["intensive", "standard"]
     assert found["gain"].conf_int()[0] > 0
     plt.close("all")
+
+
+def test_censoring_may_depend_on_a_transformed_term():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1, 1, 20_000)
+    death, censoring = rng.exponential([np.exp(-2 * x**2), 4 * np.exp(-2.5 * x**2)])
+    columns = {"time": np.minimum(death, censoring), "event": death < censoring, "x": x}
+    data = pd.DataFrame(columns).assign(A1=rng.choice([-1, 1], len(x)))
+    fit = iq.QLearning("Surv(time, event) ~ A1 + I(x^2)", data, treatments="A1", horizon=1).fit()
+    assert fit.value([1]).estimate == pytest.approx(np.minimum(death, 1).mean(), abs=0.008)

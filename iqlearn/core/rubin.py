@@ -6,7 +6,7 @@ The degrees of freedom are Barnard and Rubin's (Biometrika 86, 1999).
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -75,6 +75,5 @@ class RubinError(JointErrorModel):
 
     def joint_test(self, values: Array) -> JointTest:
         """Hotelling's, on the fewest degrees of freedom of any of the estimates."""
-        return Covariance(self.covariance(), np.eye(len(values)), self.df.min(), True).joint_test(
-            values
-        )
+        total = Covariance.of(self.covariance(), self.df.min())
+        return replace(total, is_clustered=True).joint_test(values)

@@ -38,8 +38,8 @@ class Balance:
 
     Notes
     -----
-    Overlap weights from a logistic model balance its own terms exactly. So read the other rows:
-    the squares, the products, and the columns that only the outcome models have.
+    With two arms, overlap weights from a logistic model balance its own terms exactly. So read the
+    other rows: the squares, the products, and the columns that only the outcome models have.
 
     References
     ----------

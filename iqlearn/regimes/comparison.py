@@ -22,6 +22,7 @@ from iqlearn.regimes.summaries import describe_patients
 from iqlearn.reporting.summary import Section, Summary
 from iqlearn.trial.outcome import TotalOutcome
 from iqlearn.trial.patient_order import resampling_units
+from iqlearn.trial.trial import Trial, has_propensity_formula
 
 LOG_SCORE = "Density log score"
 
@@ -162,7 +163,7 @@ def _held_out_losses(fit: FittedRegime, units: Units, folds: Array) -> dict[str,
             if component.has_coefficients:
                 step = component.step
                 errors = fits[step].response[0] - step.as_treated(fits)[0]
-                losses_of_rows = errors**2 * _censoring_weights(step.sample, fit.fits)
+                losses_of_rows = errors**2 * _staying_weights(fit.trial, step.sample)
                 found[component.design.title] = np.where(step.sample.used, losses_of_rows, np.nan)
         if (score := fit.model.log_score(fits, rows)) is not None:
             found[LOG_SCORE] = score
@@ -171,12 +172,14 @@ def _held_out_losses(fit: FittedRegime, units: Units, folds: Array) -> dict[str,
     return losses
 
 
-def _censoring_weights(sample: Sample, fits: Fits) -> Array | float:
-    """With a mean of 1."""
+def _staying_weights(trial: Trial, sample: Sample) -> Array | float:
+    """With a mean of 1. Overlap weights are left out, as they differ from fit to fit."""
     if sample.weight is None:
         return 1.0
-    weights = sample.weight.value(fits)[0]
-    return np.asarray(weights / np.average(weights, weights=fits.weights[0] * sample.used))
+    weights = sample.weight.value(Fits(trial.base_weights[None]))[0]
+    if has_propensity_formula(trial.options):
+        weights = np.prod([weights > 0, *(each.fitted for each in trial.dropout or () if each)], 0)
+    return np.asarray(weights / np.average(weights, weights=trial.base_weights * sample.used))
 
 
 def _loss_table(losses: Mapping[Any, Mapping[str, Array]], weights: Array) -> pd.DataFrame:

@@ -34,11 +34,8 @@ def with_default_dropout(
     trial: Trial, formulas: Sequence[str], rewards: Sequence[Outcome | None]
 ) -> Trial:
     """A wrong main effect cannot predict for the lost, so they are always weighted for."""
-    propensities, terms, defaults = (
-        propensities_by_treatment(trial, trial.options.propensity),
-        [],
-        [],
-    )
+    propensities = propensities_by_treatment(trial, trial.options.propensity)
+    terms, defaults = [], []
     for stage, text in enumerate(formulas, start=1):
         name = trial.treatment(stage).name
         if trial.treatment(stage).labels:

@@ -121,7 +121,7 @@ class Coefficients(Estimand):
 class QContrasts(Estimand):
     """For each patient, the combinations ``contrasts`` (quantities, J) of the Q-values.
 
-    Those have ``bounds`` if they are a model's probabilities, or means of an outcome of two values.
+    Those have ``bounds`` if they are probabilities, means of two values, or restricted times.
     """
 
     q_function: QFunction

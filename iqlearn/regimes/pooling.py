@@ -179,6 +179,8 @@ class PooledStage(Stage):
 
 def pool_records(fits: Sequence[FittedRegime]) -> FittedRegime:
     first = fits[0]
+    if any(fit.members for fit in fits):
+        raise ValueError("A fit is already pooled over imputations. Pool fits to complete frames.")
     for number, fit in enumerate(fits[1:], start=2):
         if fault := _difference(first, fit):
             raise ValueError(
@@ -220,7 +222,7 @@ def _difference(one: FittedRegime, other: FittedRegime) -> str | None:
             (each.design.names, each.design.sample.solver.kept.tolist()) for each in fit.components
         ]
 
-    if one.members or other.members or aim(one) != aim(other):
+    if aim(one) != aim(other):
         return "its method or aim"
     if not one.trial.has_patients_of(other.trial):
         return "its patients"

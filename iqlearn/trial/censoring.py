@@ -1,7 +1,7 @@
 """Each stage's weights for censoring (Goldberg and Kosorok, Annals of Statistics 40, 2012).
 
 A patient's spell in a stage runs from its treatment to the next decision, the event or the horizon.
-Censoring is modelled within each path of treatments, and on the models' columns if they predict it.
+Censoring is modelled within each path of treatments, and on the models' terms if they predict it.
 """
 
 from collections.abc import Sequence

@@ -9,9 +9,11 @@ import numpy as np
 from iqlearn.common import Array, count, naming, quote
 from iqlearn.core.families import POISSON
 from iqlearn.formula.column import check_identifiers
+from iqlearn.formula.encoder import Encoder
 from iqlearn.formula.rows import present_rows
 from iqlearn.formula.table import Table
-from iqlearn.formula.terms import bare, split_sides
+from iqlearn.formula.terms import Variable, bare, split_sides
+from iqlearn.formula.variable import complete
 from iqlearn.trial.censoring import model_censoring
 from iqlearn.trial.follow_up import FollowUp, read_follow_up
 from iqlearn.trial.outcome import Outcome
@@ -118,9 +120,12 @@ def _with_censoring(trial: Trial, follow_up: FollowUp, formulas: Sequence[str]) 
         starts.append(np.where(is_due, follow_up.decision_times(table, stage), np.inf))
         present &= ~is_due | (trial.treatment(stage).arms >= 0)
         with naming(f"Stage-{stage} model"):
-            columns = parse_in(text, table, trial.options).columns
-            known = [name for name in columns if name not in trial.options.treatments]
+            formula = parse_in(text, table, trial.options)
+            known = [name for name in formula.columns if name not in trial.options.treatments]
             history |= {name: view[name].as_numbers() for name in known}
+            for variable in formula.variables:
+                if not variable.is_column and set(variable.columns) <= set(known):
+                    history[variable] = _as_numbers(variable, view, is_due, trial)
         covariates.append(np.hstack([np.empty((len(table), 0)), *history.values()]))
     censoring = model_censoring(
         follow_up, np.array(starts), trial.treatments, covariates, trial.base_weights
@@ -129,6 +134,15 @@ def _with_censoring(trial: Trial, follow_up: FollowUp, formulas: Sequence[str]) 
     if np.ptp(outcome.observed) == 0:
         raise ValueError(f"{outcome.label} is the same for all. Choose another horizon.")
     return replace(trial, outcome=outcome, censoring=censoring)
+
+
+def _as_numbers(variable: Variable, table: Table, among: Array, trial: Trial) -> Array:
+    """(n, k): a term such as a square or a spline, zero where it is unknown."""
+    rows = among & complete([variable], table, trial.functions)
+    if variable.is_offset or not rows.any():
+        return np.empty((len(table), 0))
+    encoder = Encoder([[(variable,)]], (), table, rows, trial.functions, {})
+    return encoder.encode(table, rows).matrices[0]
 
 
 def _check_recorded(table: Table, option: str, name: str, enrolled: Array) -> None:
