@@ -249,7 +249,7 @@ def test_the_summary_agrees_with_conf_int(trial):
     for regression in (fit_iq(trial).contrast_variance, fit_q(trial).stage(1)):
         (table,) = regression.summary(alpha=0.2).tables
         assert_close(table[LIMITS], regression.conf_int(0.2))
-        assert ((table["p-value"] < 0.2) == (table.lower * table.upper > 0)).all()
+        assert ((table.pvalue < 0.2) == (table.lower * table.upper > 0)).all()
         assert f"m = {regression.conf_int().attrs['m']} out of 200" in " ".join(
             str(regression.summary()).split()
         )

@@ -31,7 +31,7 @@ def test_summary_holds_the_numbers_of_the_fit():
     fit = fit_iq(trial)
     summary = fit.summary()
     tables = dict(zip(summary.titles, summary.tables, strict=True))
-    assert_close(tables["Main-effect model"]["std err"], fit.main.bse)
+    assert_close(tables["Main-effect model"].se, fit.main.bse)
     share = tables["Treatments"].loc[("A1", 1), "share recommended"]
     assert share == (fit.recommend().dropna() == 1).mean()
     assert f"{fit.stage2.nobs} rows used (left out, y missing: {trial.y.isna().sum()};" in str(

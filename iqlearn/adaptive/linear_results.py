@@ -17,10 +17,11 @@ from iqlearn.formula.rows import describe_rows
 from iqlearn.formula.table import as_pandas
 from iqlearn.reporting import debiasing_plots, diagnostics
 from iqlearn.reporting.canvas import Axes, Figure
-from iqlearn.reporting.summary import COEFFICIENT_HEADINGS, Formats, Section, Summary
+from iqlearn.reporting.grid import Formats
+from iqlearn.reporting.summary import PVALUE, Section, Summary
 
 _FEW_DF = 10
-_FORMATS: Formats = {"P>|t|": "pvalue", "p-value (Holm)": "pvalue", "width ratio": "ratio"}
+_FORMATS: Formats = {**PVALUE, "pvalue (Holm)": "pvalue", "width_ratio": "ratio"}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -206,9 +207,9 @@ class DebiasedResults(LinearResults):
         fit, table = self._fit, _table(self._fit, alpha)
         table.insert(0, "naive", self.naive.params)
         if fit.least_squares_margin is None:
-            table.insert(4, "p-value (Holm)", self.adjusted_pvalues())
+            table.insert(4, "pvalue (Holm)", self.adjusted_pvalues())
         else:
-            table["width ratio"] = self.width_ratio
+            table["width_ratio"] = self.width_ratio
         kind = {"max": "the larger of classical and robust (HC2)", "nonrobust": "classical"}
         errors = kind.get(self.cov_type, f"robust ({self.cov_type})")
         below = [f"Intervals are {100 * (1 - alpha):g}%. Standard errors are {errors}."]
@@ -292,4 +293,4 @@ class DebiasedResults(LinearResults):
 
 
 def _table(fit: LinearFit, alpha: float) -> pd.DataFrame:
-    return fit.estimates.table(alpha).drop(columns="t").rename(columns=COEFFICIENT_HEADINGS)
+    return fit.estimates.table(alpha).drop(columns="t")

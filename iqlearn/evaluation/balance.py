@@ -13,6 +13,7 @@ from iqlearn.evaluation.setting import Evaluation
 from iqlearn.formula.table import Table
 from iqlearn.reporting import trial_plots
 from iqlearn.reporting.canvas import Figure
+from iqlearn.reporting.display_names import DisplayNames
 from iqlearn.reporting.summary import Section, Summary
 from iqlearn.trial.assignment import describe_propensities
 from iqlearn.trial.overlap import overlap_weights
@@ -58,6 +59,7 @@ class Balance:
     table: pd.DataFrame
     overlap: pd.DataFrame
     _notes: Sequence[str]
+    _names: DisplayNames
 
     def summary(self) -> Summary:
         """Both tables.
@@ -66,12 +68,14 @@ class Balance:
         -------
         Summary
         """
-        table = self.table.assign(flagged=np.where(self.table.flagged, "yes", ""))
+        table = self._names.table(self.table).assign(
+            flagged=np.where(self.table.flagged, "yes", "")
+        )
         below = [f"Standardised differences in means. Those beyond {_IMBALANCE:g} are flagged."]
-        overlap = self.overlap.rename(columns=lambda name: name.replace("_", " "))
+        overlap = self._names.table(self.overlap)
         extreme = [f"Extreme: some option has a propensity under {EXTREME_PROPENSITY:g}."]
         sections = [
-            Section("Overlap", overlap, self._notes, extreme, {"share extreme": "percent"}),
+            Section("Overlap", overlap, self._notes, extreme, {"share_extreme": "percent"}),
             Section("Balance", table, below=below),
         ]
         return Summary("Balance and overlap", sections)
@@ -122,7 +126,9 @@ def assess_balance(evaluation: Evaluation) -> Balance:
     index = pd.MultiIndex.from_tuples(list(overlap), names=["treatment", "level"])
     notes = [f"Propensities: {describe_propensities(evaluation.trial, evaluation.assignments)}"]
     balance["flagged"] = balance.weighted.abs() > _IMBALANCE
-    return Balance(balance, pd.DataFrame(list(overlap.values()), index), notes)
+    return Balance(
+        balance, pd.DataFrame(list(overlap.values()), index), notes, evaluation.trial.names
+    )
 
 
 def plot_propensities(evaluation: Evaluation) -> Figure:
@@ -133,7 +139,9 @@ def plot_propensities(evaluation: Evaluation) -> Figure:
         rows, labels = _with_choice(evaluation, stage), treatment.labels
         for arm in range(1 if len(labels) == 2 else 0, len(labels)):
             if (members := rows & (propensities[:, arm] > 0)).any():
-                panels[f"Propensity of {treatment.name} = {labels[arm]}"] = {
+                panels[
+                    f"Propensity of {evaluation.trial.names(treatment.name)} = {labels[arm]}"
+                ] = {
                     f"Had {labels[each]}": propensities[members & (treatment.arms == each), arm]
                     for each in np.unique(treatment.arms[members])
                 }

@@ -23,7 +23,8 @@ from iqlearn.evaluation.valuation import as_value, estimate_value
 from iqlearn.evaluation.value import Value
 from iqlearn.reporting import survival_plots, trial_plots
 from iqlearn.reporting.canvas import Axes, Figure
-from iqlearn.reporting.summary import Section, Summary
+from iqlearn.reporting.display_names import DisplayNames
+from iqlearn.reporting.summary import PVALUE, Section, Summary
 
 _MOST_REGIMES = 64
 
@@ -72,6 +73,7 @@ class EmbeddedRegimes:
     _notes: Sequence[str]
     _curves: Mapping[Any, RegimeCurve]
     _time_label: str
+    _names: DisplayNames
 
     def __getitem__(self, labels: Any) -> Value:
         if labels in self.not_followed:
@@ -89,20 +91,18 @@ class EmbeddedRegimes:
         marks = ["yes" if labels in self.best else "no" for labels in self.table.index]
         values, keys = self.table.copy(), self.table.index
         sizes = [round(self._values[key].effective_n) if key in self._values else 0 for key in keys]
-        values["effective n"], values["may be best"] = sizes, marks
+        values["effective_n"], values["may be best"] = sizes, marks
         below = [f"Each interval is {level}."]
         if self.not_followed:
             below.append(
                 f"Nobody followed {_names(self.not_followed)} to the end, or nobody in some group "
                 "did. The data give no value for that, and cannot rule it out."
             )
-        pairs = self.differences.rename(columns={"pvalue": "p-value"})
+        pairs = self.differences.copy()
         named = [[name_of(pair[side]) for pair in pairs.index] for side in (0, 1)]
         pairs.index = pd.MultiIndex.from_arrays(named, names=pairs.index.names)
         notes = [f"The {level} intervals hold for all pairs at once, and p-values are adjusted."]
-        clear = {
-            key for pair in self.differences.index[pairs["p-value"] < self._alpha] for key in pair
-        }
+        clear = {key for pair in self.differences.index[pairs.pvalue < self._alpha] for key in pair}
         if puzzling := [key for key in keys if key not in self.best and key not in clear]:
             notes.append(
                 f"No interval for {_names(puzzling)} leaves out zero, yet it is ruled out as the "
@@ -110,8 +110,8 @@ class EmbeddedRegimes:
                 "evidence than two-sided intervals for every pair."
             )
         sections = [
-            Section(self._scale, values, self._notes, below),
-            Section("Differences", pairs, below=notes, formats={"p-value": "pvalue"}),
+            Section(self._scale, self._names.table(values), self._notes, below),
+            Section("Differences", pairs, below=notes, formats=PVALUE),
         ]
         return Summary("Embedded regimes", sections)
 
@@ -131,7 +131,7 @@ class EmbeddedRegimes:
         is_best = np.array([labels in self.best for labels in self.table.index])
         xlabel = f"{self._scale}, with {100 * (1 - self._alpha):g}% interval"
         return trial_plots.plot_forest(
-            table, is_best, xlabel, ", ".join(map(str, self.table.index.names)), ax
+            table, is_best, xlabel, self._names.joined(self.table.index.names), ax
         )
 
     def survival(self, times: ArrayLike | None = None) -> pd.DataFrame:
@@ -156,7 +156,8 @@ class EmbeddedRegimes:
         tables = survival_tables(self._survival_curves, times, self._alpha)
         lacking = next(iter(tables.values())) * np.nan
         keys, names = self.table.index, [*self.table.index.names, "time"]
-        return pd.concat([tables.get(key, lacking) for key in keys], keys=keys, names=names)
+        table = pd.concat([tables.get(key, lacking) for key in keys], keys=keys, names=names)
+        return self._names.annotated(table)
 
     def plot_survival(self, *, bands: bool = True, ax: Axes | None = None) -> Figure:
         """For a ``Surv`` outcome, each regime's curve, with the numbers at risk beneath.
@@ -177,7 +178,7 @@ class EmbeddedRegimes:
         alpha, curves = self._alpha if bands else None, self._survival_curves
         drawn = [curve.drawn(name_of(key), alpha) for key, curve in curves.items()]
         band = f", with {100 * (1 - self._alpha):g}% pointwise bands" if bands else ""
-        labels = self._time_label, f"Survival{band}", ", ".join(map(str, self.table.index.names))
+        labels = self._time_label, f"Survival{band}", self._names.joined(self.table.index.names)
         return survival_plots.plot_survival(drawn, labels, ax)
 
     @property
@@ -246,7 +247,8 @@ def compare_embedded(
     differences[["lower", "upper"]] = (support - support).clip(
         differences[["lower", "upper"]].to_numpy()
     )
-    table.attrs["notes"] = list(evaluation.notes)
+    trial.names.annotated(table, evaluation.notes)
+    trial.names.annotated(differences, formats=PVALUE)
     return EmbeddedRegimes(
         table,
         differences,
@@ -254,10 +256,11 @@ def compare_embedded(
         [key for key in found if key not in values],
         values,
         alpha,
-        evaluation.cohort.scale,
+        evaluation.cohort.caption,
         evaluation.notes,
         curves,
-        follow_up.label if follow_up else "",
+        trial.names.term(follow_up.label) if follow_up else "",
+        trial.names,
     )
 
 

@@ -27,7 +27,7 @@ from iqlearn.evaluation.user_rule import name_of
 from iqlearn.formula.labels import position
 from iqlearn.reporting import trial_plots
 from iqlearn.reporting.canvas import Axes, Figure
-from iqlearn.reporting.summary import Section, Summary
+from iqlearn.reporting.summary import PVALUE, Section, Summary
 from iqlearn.trial.outcome import TotalOutcome
 from iqlearn.trial.trial import Trial
 
@@ -77,9 +77,8 @@ class Sensitivity:
             verdict = f"The conclusion changes at shifts of {shifts}."
         elif point is not None:
             verdict = f"The conclusion changes at a shift of {point:.3g}."
-        table = self.table.rename(columns={"pvalue": "p-value"})
         below = [f"Each interval is {level}.", verdict]
-        section = Section(self._name, table, self._notes, below, {"p-value": "pvalue"})
+        section = Section(self._name, self.table, self._notes, below, PVALUE)
         return Summary("Sensitivity to the missing outcomes", [section])
 
     def plot(self, *, ax: Axes | None = None) -> Figure:

@@ -46,6 +46,13 @@ class Cohort:
     outcome: TotalOutcome
     scale: str
 
+    @property
+    def caption(self) -> str:
+        """The scale, with the outcome's display name if it has one."""
+        shown = self.trial.names.term(self.outcome.label)
+        is_named = shown != self.outcome.label and not self.trial.censoring
+        return f"{self.scale}: {shown}" if is_named else self.scale
+
     def paired_with(self, other: "Cohort") -> "Cohort":
         if self.scale != other.scale:
             raise ValueError(f"These values have different scales: {self.scale}; {other.scale}.")

@@ -14,7 +14,7 @@ from iqlearn.core.rubin import missing_information
 from iqlearn.core.weighted import effective_size
 from iqlearn.evaluation.influence import ValueEstimate, joint_error
 from iqlearn.evaluation.setting import Cohort
-from iqlearn.reporting.summary import Section, Summary
+from iqlearn.reporting.summary import PVALUE, Section, Summary
 
 # A weight is extreme when it is this many times the mean among those who followed the regime.
 _EXTREME = 5
@@ -116,13 +116,13 @@ class Value:
         Summary
         """
         lower, upper = self.conf_int(alpha)
-        row = {"estimate": self.estimate, "std err": self.se, "lower": lower, "upper": upper}
+        row = {"estimate": self.estimate, "se": self.se, "lower": lower, "upper": upper}
         below = [f"The interval is {100 * (1 - alpha):g}%."]
         if self.fmi:
             below.append(f"The fraction of missing information is {self.fmi:.2f}.")
         is_difference = self._estimate.weights is None
         if is_difference:
-            row["p-value"] = self.pvalue
+            row["pvalue"] = self.pvalue
         elif len(followed := self.weights[self.weights > 0]):
             some = "imputation" if self.fmi else "split"
             splits = f", in some {some}" if len(self._estimate.instability) else ""
@@ -134,7 +134,7 @@ class Value:
                 "times their mean."
             )
         table = pd.DataFrame(row, index=[self._name])
-        section = Section(self._cohort.scale, table, self._notes, below, {"p-value": "pvalue"})
+        section = Section(self._cohort.caption, table, self._notes, below, PVALUE)
         title = "Difference in value" if is_difference else "Value of a regime"
         return Summary("Ratio of values" if self._is_ratio else title, [section])
 

@@ -8,6 +8,7 @@ import pandas as pd
 
 from iqlearn.common import Array, NotEstimableError, quote
 from iqlearn.formula.table import Table
+from iqlearn.reporting.display_names import DisplayNames
 from iqlearn.reporting.effect_plots import Covariate
 
 # A number with no more values than this is drawn and held fixed as a label would be.
@@ -64,6 +65,8 @@ def reference_patient(
     return patient
 
 
-def describe(patient: Mapping[Hashable, Any]) -> str:
+def describe(patient: Mapping[Hashable, Any], names: DisplayNames) -> str:
     values = (f"{each:.4g}" if isinstance(each, float) else each for each in patient.values())
-    return ", ".join(f"{name} = {value}" for name, value in zip(patient, values, strict=True))
+    return ", ".join(
+        f"{names(name)} = {value}" for name, value in zip(patient, values, strict=True)
+    )

@@ -1,5 +1,6 @@
 """The last stage's regression, split into a main effect and a contrast."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,9 @@ class LastStageResults(RegressionResults):
         is_known = ~np.isnan(contrasts.ravel())
         groups = {label: members & is_known for label, members in groups.items()}
         axis = axis_for(table, x, np.tile(np.flatnonzero(rows), len(others)))
-        return effect_plots.plot_contrast(axis, contrasts.ravel(), groups, name, ax)
+        names = self._component.design.trial.names
+        axis, groups = replace(axis, name=names(x)), {names.term(k): v for k, v in groups.items()}
+        return effect_plots.plot_contrast(axis, contrasts.ravel(), groups, names.term(name), ax)
 
     @property
     def _contrasts(self) -> Array:

@@ -52,7 +52,7 @@ class QLearning(Learner[Sequence[str]]):
         their effects are right if, at each stage, either the propensity or the main effect is.
     rng : int or Generator
         For the imputations.
-    dropout_model, imputations
+    dropout_model, imputations, labels
         As in :class:`IQLearning`.
     family, horizon, stage_times
         As in :class:`IQLearning`. Every stage has the family's link, by quasi-likelihood.

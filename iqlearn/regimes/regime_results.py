@@ -391,7 +391,7 @@ class RegimeResults:
         -------
         Figure
         """
-        return trial_plots.plot_flow(self.patient_flow(reasons))
+        return trial_plots.plot_flow(self._fit.trial.names.table(self.patient_flow(reasons)))
 
     def update(self: Regime, **changes: Any) -> Regime:
         """Refit with some arguments changed.

@@ -131,7 +131,7 @@ class RegressionResults(CoefficientResults):
         design = self._component.design
         options = tables.summary_options(alpha, method, reps, rng)
         section = tables.regression_section(self._component, options)
-        note = tables.coding_note(design.trial.treatments[: design.stage])
+        note = tables.coding_note(design.trial.treatments[: design.stage], design.trial.names)
         return Summary("Regression results", [section], [note])
 
     def plot_diagnostics(self) -> Figure:

@@ -17,15 +17,12 @@ from iqlearn.formula.rows import describe_rows
 from iqlearn.regimes.component import Component
 from iqlearn.regimes.intervals import DEFAULT_METHODS, IntervalOptions
 from iqlearn.reporting.diagnostics import Residuals
-from iqlearn.reporting.summary import COEFFICIENT_HEADINGS, Formats, Section
+from iqlearn.reporting.display_names import DisplayNames
+from iqlearn.reporting.grid import Formats
+from iqlearn.reporting.summary import PVALUE, Section
 from iqlearn.trial.eligibility import Decision
 
-_FORMATS: Formats = {
-    "t": "ratio",
-    "P>|t|": "pvalue",
-    "p-value": "pvalue",
-    "missing info": "percent",
-}
+_FORMATS: Formats = {**PVALUE, "t": "ratio", "fmi": "percent"}
 _MANY_SINGULAR = 0.05
 
 
@@ -37,24 +34,25 @@ def summary_options(alpha: float, method: str, reps: int, rng: Seed) -> Interval
 def regression_section(component: Component, options: IntervalOptions) -> Section:
     design = component.design
     if not component.has_coefficients and component.regressor is None:
-        table = component.estimates.params.to_frame("coef")
+        table = component.estimates.params.to_frame("estimate")
         note = "The stage-1 terms determine the response exactly, so its variance is zero."
     elif component.regressor is not None:
         table, note = _accuracy(component), f"Fitted by {component.estimator!r}."
     else:
         table, note = _coefficients(component, options)
         note = _with_scale(component, note)
+    table = design.trial.names.table(table, has_terms=component.regressor is None)
     above = [design.formula.text, describe_rows(design.sample.used.sum(), design.left_out)]
     if aliased := [design.names[column] for column in design.sample.solver.aliased]:
         above.append(f"Redundant in these rows by design, and left out: {', '.join(aliased)}")
     return Section(design.title, table, above, [note], _FORMATS)
 
 
-def coding_note(treatments: Sequence[Decision]) -> str:
+def coding_note(treatments: Sequence[Decision], names: DisplayNames) -> str:
     return " ".join(
-        f"{each.name} is coded -1 for {each.labels[0]} and +1 for {each.labels[1]}."
+        f"{names(each.name)} is coded -1 for {each.labels[0]} and +1 for {each.labels[1]}."
         if len(each.labels) == 2
-        else f"{each.name} is a factor with reference level {each.labels[0]}."
+        else f"{names(each.name)} is a factor with reference level {each.labels[0]}."
         for each in treatments
         if each.labels
     )
@@ -73,17 +71,17 @@ def residual_panels(component: Component) -> Residuals:
 def _coefficients(component: Component, options: IntervalOptions) -> tuple[pd.DataFrame, str]:
     if not is_batched([component.step]):
         note = "Estimates only: conf_int() refits the flexible model, which is slow."
-        return component.estimates.params.to_frame("coef"), note
+        return component.estimates.params.to_frame("estimate"), note
     is_smooth = component.default_method == "wald"
     if is_smooth:
         options = IntervalOptions(options.alpha, "wald")
     estimates, details = component.estimates_by(options)
     table = estimates.table(options.alpha)
     if len(component.imputed) > 1:
-        table["missing info"] = missing_information(estimates.error, component.estimand.spread)
+        table["fmi"] = missing_information(estimates.error, component.estimand.spread)
     subject = f"Standard errors and {100 * (1 - options.alpha):g}% intervals"
     if isinstance(estimates.error, Resamples):
-        table = table.drop(columns="t").rename(columns=COEFFICIENT_HEADINGS | {"pvalue": "p-value"})
+        table = table.drop(columns="t")
         return table, f"{subject} {_describe_resamples(component, estimates.error, details)}"
     cov_type = component.cov_type
     kinds = {"nonrobust": "are classical", "max": "are robust (HC3), with a pooled floor"}
@@ -95,7 +93,7 @@ def _coefficients(component: Component, options: IntervalOptions) -> tuple[pd.Da
     if component.design.sample.clusters is not None:
         kind += ", by cluster"
     caveat = "" if is_smooth else " They can be too narrow if some patients have no later effect."
-    return table.rename(columns=COEFFICIENT_HEADINGS), f"{subject} {kind}.{caveat}"
+    return table, f"{subject} {kind}.{caveat}"
 
 
 def _describe_resamples(component: Component, error: Resamples, details: Mapping[str, Any]) -> str:

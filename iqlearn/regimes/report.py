@@ -33,7 +33,7 @@ def build_report(fit: FittedRegime, title: str, propensity: Any, alpha: float, r
     page = Page(title)
     page.text(*summaries.describe_regime(fit))
     page.heading("Patient flow")
-    flow = plot_flow(flow_table(fit.trial))
+    flow = plot_flow(fit.trial.names.table(flow_table(fit.trial)))
     page.figure(flow, "The number of patients on each path through the trial.")
     for stage in fit.stages:
         if stage.components:
@@ -74,7 +74,9 @@ def _statistical_summary(fit: FittedRegime, alpha: float, rng: Seed) -> Summary:
             note = f"Coefficients that describe under {LEAST_PATIENTS} patients are withheld."
             section = replace(
                 section,
-                table=section.table.drop(hidden, errors="ignore"),
+                table=section.table.drop(
+                    index=list(map(fit.trial.names.term, hidden)), errors="ignore"
+                ),
                 above=[line for line in section.above if not _names_level(line, hidden)],
                 below=[*section.below, note],
             )
@@ -90,8 +92,8 @@ def _names_level(text: str, coefficients: list[str]) -> bool:
 
 
 def _describe_stage(page: Page, stage: Stage, options: IntervalOptions) -> None:
-    treatment = stage.trial.treatment(stage.number)
-    page.heading(f"Stage {stage.number}: choosing {treatment.name}")
+    treatment, names = stage.trial.treatment(stage.number), stage.trial.names
+    page.heading(f"Stage {stage.number}: choosing {names(treatment.name)}")
     groups, typical, used = simple_rule(stage)
     contrast_names = stage.designs[0].names[stage.designs[0].sample.features.main.shape[1] :]
     is_private = set(contrast_names) & set(small_group_names(stage.designs[0]))
@@ -105,7 +107,7 @@ def _describe_stage(page: Page, stage: Stage, options: IntervalOptions) -> None:
     )
     page.items(
         [
-            f"{'Everyone' if name == 'Everyone' else f'If {name}'}: give {treatment.name} = "
+            f"{'Everyone' if name == 'Everyone' else f'If {name}'}: give {names(treatment.name)} = "
             f"{label}."
             for name, label in groups["recommended"].items()
         ]
@@ -121,7 +123,7 @@ def _describe_stage(page: Page, stage: Stage, options: IntervalOptions) -> None:
             "leave the choice open."
         ]
         below += [
-            f"Typical where {name}: {describe(dict(row.items()))}."
+            f"Typical where {name}: {describe(dict(row.items()), names)}."
             for name, row in typical.astype(object).iterrows()
             if len(row)
         ]
@@ -135,7 +137,7 @@ def _describe_stage(page: Page, stage: Stage, options: IntervalOptions) -> None:
             continue
         page.figure(
             figure,
-            f"The treatment effect against {name}. The choice changes where it crosses zero.",
+            f"The effect against {names(name)}. The choice changes where it crosses zero.",
         )
 
 

@@ -1,6 +1,7 @@
 """The numbers behind ``plot_rule``."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ def plot_rule(
     axis = axis_for(table, x, rows, is_factor=any(d.encoder.is_factor(x) for d in stage.designs))
     names = covariates(stage)
     patient = reference_patient(table, [name for name in names if name != x], rows, at)
+    described = describe(patient, trial.names)
     if axis.levels is None:
         grid = np.linspace(axis.values.min(), axis.values.max(), 101)
     else:
@@ -38,7 +40,7 @@ def plot_rule(
     is_open = profile.options.any(axis=0)
     if is_open.sum() < 2:
         raise NotEstimableError(
-            f"A patient with {describe(patient)} has no choice. Choose another with at=."
+            f"A patient with {described} has no choice. Choose another with at=."
         )
 
     first, *rest = np.flatnonzero(is_open)
@@ -47,11 +49,13 @@ def plot_rule(
     shown = ~np.isnan(differences).all(axis=1)
     groups = {f"Recommended {each}": shown & (best[rows] == arm) for arm, each in enumerate(labels)}
     groups = {name: members for name, members in groups.items() if members.any() or is_open.all()}
-    effect = f"Q({labels[rest[0]] if len(rest) == 1 else treatment.name}) − Q({labels[first]})"
+    other = labels[rest[0]] if len(rest) == 1 else trial.names(treatment.name)
+    effect = f"Q({other}) − Q({labels[first]})"
     caption = f"Stage {stage.number}."
     if patient:
-        caption += f" Reference patient: {describe(patient)}"
+        caption += f" Reference patient: {described}"
     curves = _curves(stage, profile, grid, [first, *rest], options)
+    axis = replace(axis, name=trial.names(x))
     return effect_plots.plot_rule(axis, differences, groups, curves, (effect, caption), ax)
 
 

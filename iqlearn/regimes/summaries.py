@@ -13,7 +13,8 @@ from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.regression_tables import residual_panels
 from iqlearn.reporting import diagnostics
 from iqlearn.reporting.canvas import Figure
-from iqlearn.reporting.summary import Formats, Section, Summary
+from iqlearn.reporting.grid import Formats
+from iqlearn.reporting.summary import PVALUE, Section, Summary
 from iqlearn.trial.flow import describe_losses
 from iqlearn.trial.outcome import TotalOutcome
 
@@ -29,7 +30,9 @@ def regime_summary(
                 f"{quote(design.sources)} stay in the earlier stages, with a match's values"
             )
     shares: Formats = {"share recommended": "percent"}
-    treatments = Section("Treatments", _treatment_table(fit), about, formats=shares)
+    treatments = Section(
+        "Treatments", fit.trial.names.table(_treatment_table(fit)), about, formats=shares
+    )
     is_partial = fit.model.has_own_checks and not resampled
     sections = [treatments, *regressions, _checks_section(checks, is_partial)]
     note = "Estimates and intervals refer to the working models, and cannot repair a wrong one."
@@ -39,7 +42,9 @@ def regime_summary(
 def describe_regime(fit: FittedRegime) -> list[str]:
     options, treatments = fit.trial.options, fit.trial.treatments
     better = "larger" if options.maximize else "smaller"
-    lines = [f"Outcome: {TotalOutcome.of(fit.rewards).label} ({better} is better)"]
+    lines = [
+        f"Outcome: {fit.trial.names.term(TotalOutcome.of(fit.rewards).label)} ({better} is better)"
+    ]
     if (family := fit.trial.outcome.family) != GAUSSIAN:
         lines.append(f"Models are for the {family.scale}; Q-values are on the outcome's scale")
     lines += describe_patients(fit)
@@ -82,7 +87,7 @@ def _treatment_table(fit: FittedRegime) -> pd.DataFrame:
 def _checks_section(checks: pd.DataFrame, is_partial: bool) -> Section:
     rows = checks["try"].reset_index().to_numpy()
     advice = [f"{model}, {check}: {text}" for model, check, text in rows if text]
-    table = checks[["statistic", "pvalue"]].rename(columns={"pvalue": "p-value"})
+    table = checks[["statistic", "pvalue"]]
     above = ["The checks that resample are left out: see checks()."] if is_partial else []
     below = advice or ["None of these is flagged."]
-    return Section("Model checks", table, above, below, {"p-value": "pvalue"})
+    return Section("Model checks", table, above, below, PVALUE)

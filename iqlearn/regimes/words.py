@@ -39,12 +39,16 @@ def exact_rule(stage: Stage) -> str | None:
         rounded = np.array([float(f"{each:.{digits}g}") for each in exact])
         if np.array_equal(columns @ rounded > 0, columns @ exact > 0):
             break
+    names = stage.trial.names
     terms = " ".join(
-        f"{'-' if slope < 0 else '+'} {abs(slope):.{digits}g} × {str(term)[len(name) + 1 :]}"
+        f"{'-' if slope < 0 else '+'} {abs(slope):.{digits}g} × "
+        + names.term(str(term)[len(name) + 1 :])
         for term, slope in slopes.items()
     )
     earlier = stage.trial.treatments[: stage.number - 1]
-    coding = f" {coding_note(earlier)}" if any(each.name in terms for each in earlier) else ""
+    coding = (
+        f" {coding_note(earlier, names)}" if any(names(e.name) in terms for e in earlier) else ""
+    )
     condition = f"{re.sub('^- ', '-', terms.removeprefix('+ '))} is above {-constant:.{digits}g}"
     return f"Give {second} when {condition}; otherwise give {first}.{coding}"
 
@@ -92,14 +96,15 @@ def simple_rule(stage: Stage) -> tuple[pd.DataFrame, pd.DataFrame, list[Hashable
         is_low = matrix[:, tree.feature[node]].astype(np.float32) <= tree.threshold[node]
         cut = _short_number(values[members & is_low].max(), values[members & ~is_low].min())
         for child, side in ((tree.children_left[node], True), (tree.children_right[node], False)):
+            shown = stage.trial.names(name)
             if level is None:
-                text = f"{name} {'is at most' if side else 'is above'} {cut}"
+                text = f"{shown} {'is at most' if side else 'is above'} {cut}"
             elif side:
                 others = [each for each in table[name].labels.categories if each != level]
-                text = f"{name} is {others[0]}" if len(others) == 1 else f"{name} is not {level}"
+                text = f"{shown} is " + (f"{others[0]}" if len(others) == 1 else f"not {level}")
             else:
-                text = f"{name} is {level}"
-            visit(child, members & (is_low == side), {**conditions, (name, level, side): text})
+                text = f"{shown} is {level}"
+            visit(child, members & (is_low == side), {**conditions, (shown, level, side): text})
 
     visit(0, rows, {})
     index = pd.Index(list(groups), name="patients")

@@ -22,7 +22,7 @@ def plot_intervals(tables: Mapping[str, pd.DataFrame], xlabel: str) -> Figure:
             row, shade = table.loc[term], colour(group)
             ax.hlines(-group, row["lower"], row["upper"], color=shade)
             ax.plot(
-                row["coef"], -group, canvas.marker(group), color=shade, markersize=5, label=name
+                row["estimate"], -group, canvas.marker(group), color=shade, markersize=5, label=name
             )
         ax.axvline(0, **GUIDE)
         ax.set(yticks=[], ylim=(0.4 - len(tables), 0.6))

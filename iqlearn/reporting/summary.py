@@ -5,34 +5,15 @@ import re
 import textwrap
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import get_args
 
-import numpy as np
 import pandas as pd
 
 from iqlearn.common import check_choice
+from iqlearn.reporting.display_names import DisplayNames, read_labels
+from iqlearn.reporting.grid import WIDTH, Format, Formats, Grid, escape_latex
 
-# Columns that are not in the units of their row.
-Format = Literal["pvalue", "ratio", "percent"]
-Formats = Mapping[Hashable, Format]
-# statsmodels' headings for the columns of ``Estimates.table``.
-COEFFICIENT_HEADINGS = {"estimate": "coef", "se": "std err", "pvalue": "P>|t|"}
-
-_WIDTH = 78
-_LATEX = {
-    **{character: "\\" + character for character in "&%$#_{}"},
-    "\\": r"\textbackslash{}",
-    "^": r"\textasciicircum{}",
-    "~": r"$\sim$",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "`": r"\textasciigrave{}",
-    "\n": " ",
-    # After the end of a row, LaTeX would read these as options of the line break.
-    "[": "{[}",
-    "*": "{*}",
-}
+PVALUE: Formats = {"pvalue": "pvalue"}
 
 
 @dataclass(frozen=True)
@@ -82,9 +63,16 @@ class Summary:
 
     @classmethod
     def of(
-        cls, table: pd.DataFrame, title: str = "", *, formats: Formats | None = None
+        cls,
+        table: pd.DataFrame,
+        title: str = "",
+        *,
+        formats: Formats | None = None,
+        labels: Mapping[Hashable, str] | None = None,
     ) -> "Summary":
         """Any table, such as ``fit.patient_flow()``, ready to show or export the same way.
+
+        Our own tables bring their notes, formats and display names along.
 
         Parameters
         ----------
@@ -93,15 +81,24 @@ class Summary:
         formats : mapping, optional
             Marks columns as ``"pvalue"``, ``"ratio"`` or ``"percent"``. The others are printed as
             plain numbers, whatever their names.
+        labels : mapping, optional
+            Display names for its headings, and for the terms in its index.
 
         Returns
         -------
         Summary
         """
+        headings = [*table.columns, *table.columns.get_level_values(-1)]
         for column, kind in (formats or {}).items():
-            check_choice("A key of formats", column, table.columns)
+            check_choice("A key of formats", column, dict.fromkeys(headings))
             check_choice(f"The format of {column!r}", kind, get_args(Format))
-        return cls("", [Section(title, table.copy(), formats=dict(formats or {}))])
+        given = read_labels(labels)
+        names = DisplayNames({**table.attrs.get("labels", {}), **given})
+        has_terms = bool(given) and table.index.names == [None]
+        shown = names.table(table, has_terms=has_terms).rename(columns=given)
+        marked = {**table.attrs.get("formats", {}), **(formats or {})}
+        marked = {given.get(column, column): kind for column, kind in marked.items()}
+        return cls("", [Section(title, shown, (), table.attrs.get("notes", ()), marked)])
 
     @property
     def tables(self) -> list[pd.DataFrame]:
@@ -125,16 +122,16 @@ class Summary:
         -------
         str
         """
-        grids = [_text_grid(_cells(section, digits)) for section in self._sections]
-        width = max(_WIDTH, *(len(grid[0]) for grid in grids))
+        grids = [_grid(section, digits).as_lines() for section in self._sections]
+        width = max(WIDTH, *(len(grid[0]) for grid in grids))
 
         def wrap(lines: Sequence[str]) -> list[str]:
             return [textwrap.fill(line, width, subsequent_indent="  ") for line in lines]
 
         lines = [self._title.center(width).rstrip()]
-        for section, (header, *body) in zip(self._sections, grids, strict=True):
+        for section, grid in zip(self._sections, grids, strict=True):
             lines += ["=" * width, section.title, *wrap(section.above), "-" * width]
-            lines += [header.rstrip(), *(row.rstrip() for row in body)]
+            lines += [row.rstrip() for row in grid]
             lines += ["-" * width, *wrap(section.below)] if section.below else []
         return "\n".join([*lines, "=" * width, *wrap(self._notes)])
 
@@ -158,36 +155,56 @@ class Summary:
         for section in self._sections:
             parts += [f"<h4>{html.escape(section.title)}</h4>"] if section.title else []
             parts += paragraphs(section.above)
-            parts += [_html_table(_cells(section, digits)), *paragraphs(section.below)]
+            parts += [_grid(section, digits).as_html(), *paragraphs(section.below)]
         # These classes keep a notebook's MathJax from typesetting labels with dollar signs.
         opening = '<div class="iqlearn-summary tex2jax_ignore mathjax_ignore">'
         return "\n".join([opening, *parts, *paragraphs(self._notes), "</div>"])
 
-    def as_latex(self, digits: int = 4) -> str:
+    def as_latex(
+        self, digits: int = 4, *, caption: str | None = None, label: str | None = None
+    ) -> str:
         """The summary as LaTeX that needs no package.
 
         Parameters
         ----------
         digits : int
             The number of decimals.
+        caption : str, optional
+            With this or a label, each table is a numbered float. By default, its title.
+        label : str, optional
+            The key for ``\\ref``. Tables after the first get ``-2``, ``-3`` and so on.
 
         Returns
         -------
         str
         """
-
-        def paragraphs(lines: Sequence[str], style: str) -> list[str]:
-            return [rf"\noindent{{{style} {_escape_latex(line)}\par}}" for line in lines if line]
-
-        parts = paragraphs([self._title], r"\large\bfseries")
+        if caption is not None or label is not None:
+            return self._as_floats(digits, caption, label)
+        parts = _paragraphs([self._title], r"\large\bfseries")
         for section in self._sections:
             # A minipage keeps a heading on the same page as its table.
             parts += [r"\par\bigskip\noindent\begin{minipage}{\linewidth}"]
-            parts += paragraphs([section.title], r"\bfseries")
-            parts += paragraphs(section.above, r"\small")
-            parts += [_latex_table(_cells(section, digits))]
-            parts += [*paragraphs(section.below, r"\small"), r"\end{minipage}"]
-        return "\n".join([*parts, r"\par\bigskip", *paragraphs(self._notes, r"\small")])
+            parts += _paragraphs([section.title], r"\bfseries")
+            parts += _paragraphs(section.above, r"\small")
+            parts += [_grid(section, digits).as_latex()]
+            parts += [*_paragraphs(section.below, r"\small"), r"\end{minipage}"]
+        return "\n".join([*parts, r"\par\bigskip", *_paragraphs(self._notes, r"\small")])
+
+    def _as_floats(self, digits: int, caption: str | None, label: str | None) -> str:
+        if label is not None and not re.fullmatch(r"[\w:.-]+", label, re.ASCII):
+            raise ValueError(f"A LaTeX label holds letters, digits and : . _ -, unlike {label!r}.")
+        parts = []
+        for number, section in enumerate(self._sections, start=1):
+            is_whole = len(self._sections) == 1 and caption
+            titles = [caption or self._title, "" if is_whole else section.title]
+            text = escape_latex(": ".join(filter(None, titles)))
+            parts += [r"\begin{table}[htbp]\centering", rf"\caption{{{text}}}"]
+            parts += [rf"\label{{{label}{f'-{number}' * (number > 1)}}}"] if label else []
+            notes = [*section.above, *section.below]
+            notes += self._notes if number == len(self._sections) else []
+            parts += [_grid(section, digits).as_latex()]
+            parts += [*_paragraphs(notes, r"\raggedright\footnotesize"), r"\end{table}"]
+        return "\n".join(parts)
 
     def __repr__(self) -> str:
         return self.as_text()
@@ -196,83 +213,9 @@ class Summary:
         return self.as_html()
 
 
-@dataclass(frozen=True)
-class _Cells:
-    """A table as text, header first. The first ``stubs`` columns are the index."""
-
-    rows: list[list[str]]
-    stubs: int
+def _grid(section: Section, digits: int) -> Grid:
+    return Grid.of(section.table, section.formats, digits)
 
 
-def _cells(section: Section, digits: int) -> _Cells:
-    table, formats = section.table, section.formats
-    stubs = table.index.nlevels
-    columns = [
-        ["" if name is None else str(name), *map(str, table.index.get_level_values(level))]
-        for level, name in enumerate(table.index.names)
-    ]
-    # A row's numbers share its units, so they share a notation.
-    measures = table.select_dtypes(float).abs()
-    sizes = measures.loc[:, [name not in formats for name in measures]].max(axis=1)
-    for name, values in table.items():
-        pairs = zip(values, sizes, strict=True)
-        columns.append(
-            [str(name), *(_format(value, formats.get(name), size, digits) for value, size in pairs)]
-        )
-    return _Cells([list(row) for row in zip(*columns, strict=True)], stubs)
-
-
-def _format(value: object, kind: Format | None, size: float, digits: int) -> str:
-    if not isinstance(value, float):
-        return f"{value:,}" if type(value) is int else str(value)
-    if np.isnan(value):
-        return ""
-    if kind == "pvalue":
-        return "<0.001" if value < 0.001 else f"{value:.3f}"
-    if kind is not None:
-        return f"{value:.1%}" if kind == "percent" else f"{value:.2f}"
-    is_plain = not size > 0 or 10.0 ** (1 - digits) <= size < 1e6
-    return f"{value:.{digits}f}" if is_plain else f"{value:.{max(digits - 1, 1)}e}"
-
-
-def _text_grid(cells: _Cells) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*cells.rows, strict=True)]
-    spare = max(0, _WIDTH - sum(widths) - 2 * (len(widths) - 1)) // (len(widths) - cells.stubs)
-    return [
-        "  ".join(
-            cell.ljust(width) if position < cells.stubs else cell.rjust(width + min(spare, 6))
-            for position, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in cells.rows
-    ]
-
-
-def _html_table(cells: _Cells) -> str:
-    def row(values: list[str], is_header: bool) -> str:
-        parts = []
-        for position, value in enumerate(values):
-            is_stub = position < cells.stubs
-            tag = "th" if is_header or is_stub else "td"
-            style = f"text-align: {'left' if is_stub else 'right'}; padding: 0.15em 0.6em"
-            parts.append(f'<{tag} style="{style}">{html.escape(value)}</{tag}>')
-        return f"<tr>{''.join(parts)}</tr>"
-
-    body = "\n".join(row(values, False) for values in cells.rows[1:])
-    return (
-        f"<table>\n<thead>{row(cells.rows[0], True)}</thead>\n<tbody>\n{body}\n</tbody>\n</table>"
-    )
-
-
-def _latex_table(cells: _Cells) -> str:
-    header, *body = (" & ".join(map(_escape_latex, row)) + r" \\" for row in cells.rows)
-    alignment = "l" * cells.stubs + "r" * (len(cells.rows[0]) - cells.stubs)
-    is_wide = len(_text_grid(cells)[0]) > _WIDTH
-    size = r"\scriptsize\setlength{\tabcolsep}{3pt}" if is_wide else r"\small"
-    opening = rf"\smallskip\noindent{{{size}\begin{{tabular}}{{{alignment}}}"
-    closing = r"\end{tabular}}\par\smallskip"
-    return "\n".join([opening, r"\hline", header, r"\hline", *body, r"\hline", closing])
-
-
-def _escape_latex(text: str) -> str:
-    escaped = text.translate(str.maketrans(_LATEX)).replace("--", "-{}-")
-    return re.sub(r"(?<![^\s(])-(?=\d)", "$-$", escaped)
+def _paragraphs(lines: Sequence[str], style: str) -> list[str]:
+    return [rf"\noindent{{{style} {escape_latex(line)}\par}}" for line in lines if line]

@@ -125,7 +125,7 @@ def plot_sensitivity(
 
 
 def plot_distributions(
-    curves: Mapping[str, pd.DataFrame], threshold: float | None, ax: Axes | None
+    curves: Mapping[str, pd.DataFrame], outcome: str, threshold: float | None, ax: Axes | None
 ) -> Figure:
     figure, ax = canvas.single_axes(ax, height=4.6)
     for group, (name, curve) in enumerate(curves.items()):
@@ -136,6 +136,6 @@ def plot_distributions(
     if threshold is not None:
         ax.axvline(threshold, **GUIDE, label="Threshold")
     ax.set_ylim(0, 1)
-    finish(ax, curve.index.name, "Chance of an outcome up to this")
+    finish(ax, outcome, "Chance of an outcome up to this")
     canvas.legend_below(ax)
     return figure

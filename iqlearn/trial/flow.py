@@ -100,4 +100,4 @@ def flow_table(trial: Trial, reasons: str | None = None) -> pd.DataFrame:
         if (unexplained := is_lost & rows & (labels.codes < 0)).any():
             groups["lost: (no reason given)"] = unexplained
     counts = {name: np.bincount(path.ravel(), each[rows]) for name, each in groups.items()}
-    return pd.DataFrame(counts, index).astype(int)
+    return trial.names.annotated(pd.DataFrame(counts, index).astype(int))

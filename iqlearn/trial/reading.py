@@ -14,6 +14,7 @@ from iqlearn.formula.rows import present_rows
 from iqlearn.formula.table import Table
 from iqlearn.formula.terms import Variable, bare, split_sides
 from iqlearn.formula.variable import complete
+from iqlearn.reporting.display_names import read_labels
 from iqlearn.trial.censoring import model_censoring
 from iqlearn.trial.follow_up import FollowUp, read_follow_up
 from iqlearn.trial.outcome import Outcome
@@ -41,6 +42,7 @@ def read_trial(table: Table, formulas: Sequence[str], given: TrialOptions) -> Tr
         propensity=copy.deepcopy(given.propensity),
         dropout_model=copy.deepcopy(given.dropout_model),
         imputations=given.imputations,
+        labels=read_labels(given.labels),
     )
     if len(set(names)) < len(names):
         raise ValueError(f"treatments names one column twice: {quote(names)}.")

@@ -15,6 +15,7 @@ from iqlearn.core.groups import patterns
 from iqlearn.core.row_weights import Refitted, WeightProduct
 from iqlearn.formula.table import Table
 from iqlearn.formula.terms import Formula, parse_formula
+from iqlearn.reporting.display_names import DisplayNames, read_labels
 from iqlearn.trial.censoring import Censoring, has_terms
 from iqlearn.trial.eligibility import History, Treatment
 from iqlearn.trial.outcome import Outcome
@@ -40,6 +41,7 @@ class TrialOptions:
     propensity: Any = None
     dropout_model: Any = None
     imputations: int = 20
+    labels: Mapping[Hashable, str] | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.treatments, Set):
@@ -55,6 +57,7 @@ class TrialOptions:
             )
         if self.imputations != TrialOptions.imputations and self.missing != "impute":
             raise ValueError("imputations= is for missing='impute'.")
+        read_labels(self.labels)
         check_choice("family", self.family, (*FAMILIES, None))
         horizon = 1 if self.horizon is None else self.horizon
         if isinstance(horizon, bool) or not isinstance(horizon, Real) or not 0 < horizon < np.inf:
@@ -102,6 +105,10 @@ class Trial:
     @property
     def functions(self) -> Mapping[str, Any]:
         return self.options.functions or {}
+
+    @property
+    def names(self) -> DisplayNames:
+        return DisplayNames(self.options.labels or {})
 
     @property
     def missing(self) -> str:

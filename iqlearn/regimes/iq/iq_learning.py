@@ -94,6 +94,8 @@ class IQLearning(Learner[str]):
         columns that no other model has. The regressions and values are weighted by it.
     propensity : number or mapping, optional
         Known propensities, as in :meth:`RegimeResults.value`, which inherits them.
+    labels : mapping, optional
+        Display names for columns, in summaries, plots and the report.
     functions : mapping, optional
         Extra names for formulas. Nothing is taken from the caller's variables.
     cov_type : {"max", "HC2", "HC3", "HC1", "HC0", "nonrobust"}

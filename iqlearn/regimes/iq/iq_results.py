@@ -225,7 +225,8 @@ class IQLearningResults(RegimeResults):
         """
         named = regimes or {"The learned regime": None}
         curves = {name: self.outcome_distribution(each, **options) for name, each in named.items()}
-        return trial_plots.plot_distributions(curves, self.threshold, ax)
+        outcome = self._fit.trial.names.term(self._fit.trial.outcome.variable.label)
+        return trial_plots.plot_distributions(curves, outcome, self.threshold, ax)
 
     @property
     def _model(self) -> InteractiveModel:

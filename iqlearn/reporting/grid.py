@@ -1,0 +1,182 @@
+"""A table's cells, laid out as text, HTML or LaTeX."""
+
+import html
+import itertools
+import re
+import unicodedata
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+# Columns that are not in the units of their row.
+Format = Literal["pvalue", "ratio", "percent"]
+Formats = Mapping[Hashable, Format]
+
+WIDTH = 78
+_GREEK = {
+    letter: "$\\" + unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda") + "$"
+    for letter in "αβγδεζηθικλμνξπρστυφχψω"
+}
+_LATEX = {
+    **{character: "\\" + character for character in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"$\sim$",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+    "\n": " ",
+    # After the end of a row, LaTeX would read these as options of the line break.
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    # pdfLaTeX has accented letters, but none of these.
+    "−": "$-$",
+    "≤": r"$\leq$",
+    "≥": r"$\geq$",
+    "≠": r"$\neq$",
+    "≈": r"$\approx$",
+    "Δ": r"$\Delta$",
+    "Σ": r"$\Sigma$",
+    "Ω": r"$\Omega$",
+    **_GREEK,
+    **{character: f"$_{digit}$" for digit, character in enumerate("₀₁₂₃₄₅₆₇₈₉")},
+    **{character: f"$^{digit}$" for digit, character in enumerate("⁰¹²³⁴⁵⁶⁷⁸⁹")},
+}
+
+
+class Heading(NamedTuple):
+    """Text over the columns from ``start`` up to, but not reaching, ``stop``."""
+
+    text: str
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Grid:
+    """``rows`` begin with the header, and ``outer`` are the rows of headings above that.
+
+    The first ``stubs`` columns are the index.
+    """
+
+    outer: list[list[Heading]]
+    rows: list[list[str]]
+    stubs: int
+
+    @classmethod
+    def of(cls, table: pd.DataFrame, formats: Formats, digits: int) -> "Grid":
+        stubs, keys = table.index.nlevels, _as_tuples(table.index)
+        columns = []
+        for level, name in enumerate(table.index.names):
+            cells = [str(key[level]) for key in keys]
+            for run in _runs(keys, level) if level < stubs - 1 else ():
+                cells[run.start + 1 : run.stop] = [""] * (run.stop - run.start - 1)
+            columns.append(["" if name is None else str(name), *cells])
+        headings = _as_tuples(table.columns)
+        kinds = [formats.get(each, formats.get(each[-1])) for each in headings]
+        # A row's numbers share its units, so they share a notation.
+        measures = table.loc[:, [kind is None for kind in kinds]].select_dtypes(float)
+        sizes = measures.abs().max(axis=1)
+        for heading, kind, (_, values) in zip(headings, kinds, table.items(), strict=True):
+            pairs = zip(values, sizes, strict=True)
+            columns.append([str(heading[-1]), *(_format(*pair, kind, digits) for pair in pairs)])
+        outer = [
+            [
+                Heading(text, start + stubs, stop + stubs)
+                for text, start, stop in _runs(headings, at)
+            ]
+            for at in range(table.columns.nlevels - 1)
+        ]
+        return cls(outer, [list(row) for row in zip(*columns, strict=True)], stubs)
+
+    def as_lines(self) -> list[str]:
+        widths = [max(map(len, column)) for column in zip(*self.rows, strict=True)]
+        for text, start, stop in itertools.chain(*self.outer):
+            widths[stop - 1] += max(0, len(text) + 2 - sum(w + 2 for w in widths[start:stop]))
+        spare = max(0, WIDTH - sum(widths) - 2 * (len(widths) - 1)) // (len(widths) - self.stubs)
+        widths[self.stubs :] = [width + min(spare, 6) for width in widths[self.stubs :]]
+
+        def heading(text: str, start: int, stop: int) -> str:
+            width = sum(each + 2 for each in widths[start:stop]) - 2
+            is_spanning = text and stop - start > 1
+            return f" {text} ".center(width, "-")[-width:] if is_spanning else text.rjust(width)
+
+        def cell(column: int, text: str) -> str:
+            return text.ljust(widths[column]) if column < self.stubs else text.rjust(widths[column])
+
+        outer = ([heading("", 0, self.stubs), *(heading(*h) for h in row)] for row in self.outer)
+        rows = (itertools.starmap(cell, enumerate(row)) for row in self.rows)
+        return ["  ".join(row) for row in itertools.chain(outer, rows)]
+
+    def as_html(self) -> str:
+        def tag(name: str, text: str, align: str, span: int = 1) -> str:
+            style = f"text-align: {align}; padding: 0.15em 0.6em"
+            colspan = f' colspan="{span}"' if span > 1 else ""
+            return f'<{name} style="{style}"{colspan}>{html.escape(text)}</{name}>'
+
+        def row(values: list[str], kind: str) -> str:
+            stubs = (tag("th", each, "left") for each in values[: self.stubs])
+            cells = (tag(kind, each, "right") for each in values[self.stubs :])
+            return f"<tr>{''.join([*stubs, *cells])}</tr>"
+
+        head = ""
+        for headings in self.outer:
+            cells = (tag("th", text, "center", stop - start) for text, start, stop in headings)
+            head += f"<tr>{tag('th', '', 'left', self.stubs)}{''.join(cells)}</tr>"
+        head += row(self.rows[0], "th")
+        body = "\n".join(row(values, "td") for values in self.rows[1:])
+        return f"<table>\n<thead>{head}</thead>\n<tbody>\n{body}\n</tbody>\n</table>"
+
+    def as_latex(self) -> str:
+        outer = []
+        for headings in self.outer:
+            cells = [
+                rf"\multicolumn{{{stop - start}}}{{c}}{{{escape_latex(text)}}}"
+                for text, start, stop in headings
+            ]
+            rules = (rf"\cline{{{start + 1}-{stop}}}" for text, start, stop in headings if text)
+            outer.append(" & ".join([""] * self.stubs + cells) + r" \\ " + "".join(rules))
+        header, *body = (" & ".join(map(escape_latex, row)) + r" \\" for row in self.rows)
+        alignment = "l" * self.stubs + "r" * (len(self.rows[0]) - self.stubs)
+        is_wide = len(self.as_lines()[0]) > WIDTH
+        size = r"\scriptsize\setlength{\tabcolsep}{3pt}" if is_wide else r"\small"
+        opening = rf"\smallskip\noindent{{{size}\begin{{tabular}}{{{alignment}}}"
+        closing = r"\end{tabular}}\par\smallskip"
+        lines = [opening, r"\hline", *outer, header, r"\hline", *body, r"\hline", closing]
+        return "\n".join(lines)
+
+
+def escape_latex(text: str) -> str:
+    escaped = text.translate(str.maketrans(_LATEX)).replace("--", "-{}-")
+    return re.sub(r"(?<![^\s(])-(?=\d)", "$-$", escaped)
+
+
+def _as_tuples(index: pd.Index) -> list[tuple[Hashable, ...]]:
+    return list(index) if isinstance(index, pd.MultiIndex) else [(each,) for each in index]
+
+
+def _runs(keys: list[tuple[Hashable, ...]], level: int) -> list[Heading]:
+    """The stretches of keys that read alike up to a level."""
+    runs: list[Heading] = []
+    for prefix, members in itertools.groupby([*map(str, key[: level + 1])] for key in keys):
+        start = runs[-1].stop if runs else 0
+        runs.append(Heading(prefix[-1], start, start + len(list(members))))
+    return runs
+
+
+def _format(value: object, size: float, kind: Format | None, digits: int) -> str:
+    if not isinstance(value, float):
+        return f"{value:,}" if type(value) is int else str(value)
+    if np.isnan(value):
+        return ""
+    if kind == "pvalue":
+        return "<0.001" if value < 0.001 else f"{value:.3f}"
+    if kind is not None:
+        return f"{value:.1%}" if kind == "percent" else f"{value:.2f}"
+    is_plain = not size > 0 or 10.0 ** -max(digits - 1, 3) <= size < 1e6
+    return f"{value:.{digits}f}" if is_plain else f"{value:.{max(digits - 1, 1)}e}"
