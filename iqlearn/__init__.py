@@ -6,10 +6,16 @@ from iqlearn.adaptive.linear_results import DebiasedResults, LinearResults
 from iqlearn.common import IQLearnWarning
 from iqlearn.evaluation.balance import Balance
 from iqlearn.evaluation.embedded import EmbeddedRegimes
+from iqlearn.evaluation.primary.primary_analysis import PrimaryAnalysis
+from iqlearn.evaluation.primary.primary_results import PrimaryResults
 from iqlearn.evaluation.sensitivity import Sensitivity
+from iqlearn.evaluation.subgroups import SubgroupValues
 from iqlearn.evaluation.targets import Quantile, Threshold
+from iqlearn.evaluation.user_rule import AS_OBSERVED
 from iqlearn.evaluation.value import Value
 from iqlearn.example_data import load_dataset
+from iqlearn.planning.plan import Plan
+from iqlearn.planning.sizing import power, sample_size
 from iqlearn.regimes.comparison import Comparison, compare
 from iqlearn.regimes.iq.iq_learning import IQLearning, combine, fit_stage2
 from iqlearn.regimes.iq.iq_results import IQLearningResults
@@ -23,6 +29,7 @@ from iqlearn.reporting.summary import Section, Summary
 __version__ = "0.1.0"
 
 __all__ = [
+    "AS_OBSERVED",
     "Balance",
     "Comparison",
     "DebiasedLasso",
@@ -36,6 +43,9 @@ __all__ = [
     "LinearResults",
     "MeanResults",
     "PerTreatment",
+    "Plan",
+    "PrimaryAnalysis",
+    "PrimaryResults",
     "QLearning",
     "QLearningResults",
     "Quantile",
@@ -44,6 +54,7 @@ __all__ = [
     "Section",
     "Sensitivity",
     "Stage2Results",
+    "SubgroupValues",
     "Summary",
     "Threshold",
     "Value",
@@ -54,5 +65,7 @@ __all__ = [
     "fit_stage2",
     "load_dataset",
     "pool",
+    "power",
+    "sample_size",
     "simulate",
 ]

@@ -15,7 +15,17 @@ import pytest
 import iqlearn as iq
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["formula", "core", "reporting", "trial", "evaluation", "regimes", "adaptive", "simulate"]
+LAYERS = [
+    "formula",
+    "core",
+    "reporting",
+    "trial",
+    "evaluation",
+    "regimes",
+    "adaptive",
+    "simulate",
+    "planning",
+]
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(
         ".__init__"
@@ -32,7 +42,7 @@ PUBLIC = [
     getattr(module, name)
     for module in (iq, iq.simulate)
     for name in module.__all__
-    if name != "simulate"
+    if name not in ("simulate", "AS_OBSERVED")
 ]
 
 

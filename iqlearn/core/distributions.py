@@ -7,6 +7,8 @@ from scipy import special
 
 from iqlearn.common import Array, check_alpha
 
+_NODES, _REACH = 96, 8
+
 
 def normal_pdf(z: Array) -> Array:
     """Infinite values are allowed."""
@@ -62,3 +64,20 @@ def probability_limits(
     ratio = squared_margin / (spread + 1 / size)  # z²/n′
     centre, reach = estimate + ratio / 2, np.sqrt(ratio * spread + ratio**2 / 4)
     return (centre - reach) / (1 + ratio), (centre + reach) / (1 + ratio)
+
+
+def normal_orthant(limits: Array, correlation: Array) -> Array:
+    """P(Z < limits) along the last axis, for a few standard normals of full rank.
+
+    It conditions on each in turn, by Gauss–Legendre quadrature. scipy's integral is randomised.
+    """
+    if len(correlation) == 1:
+        return np.asarray(special.ndtr(limits[..., 0]))
+    nodes, weights = special.roots_legendre(_NODES)
+    half = (np.clip(limits[..., :1], -_REACH, _REACH) + _REACH) / 2
+    z, slopes = half * (nodes + 1) - _REACH, correlation[0, 1:]
+    covariance = correlation[1:, 1:] - np.outer(slopes, slopes)
+    sd = np.sqrt(np.diag(covariance))
+    others = (limits[..., None, 1:] - z[..., None] * slopes) / sd
+    given_z = normal_orthant(others, covariance / np.outer(sd, sd))
+    return np.asarray((half * normal_pdf(z) * given_z) @ weights)

@@ -8,9 +8,12 @@ from iqlearn.common import Array
 
 
 def patterns(*columns: Array) -> Array:
-    """A number for each distinct row of some integer or boolean columns."""
-    frame = pd.DataFrame(np.column_stack(columns))
-    return frame.groupby(list(frame.columns)).ngroup().to_numpy()
+    """A number for each distinct row of some integer or boolean columns, in sorted order."""
+    numbers = np.zeros(len(columns[0]), dtype=np.intp)
+    for column in np.column_stack(columns).T:
+        codes, levels = pd.factorize(column, sort=True)
+        numbers = pd.factorize(numbers * len(levels) + codes, sort=True)[0]
+    return numbers
 
 
 def is_constant_within(values: Array, groups: Array) -> bool:

@@ -97,6 +97,17 @@ def small_sample_error(step: RegressionStep, fits: Fits, cov_type: str) -> Small
     return SmallSampleError(jackknife, weights, noise)
 
 
+def row_errors(step: RegressionStep, fits: Fits, cov_type: str) -> Array:
+    """(n, rank): each row's A⁻¹ψ in the step's basis. A cluster's is shared among its rows."""
+    clusters, used = step.sample.clusters, step.sample.used
+    sandwich = Sandwich(stack_equations([step], fits) or {}, clusters, cov_type)
+    errors = sandwich.scores_of(slice(None)) @ sandwich.inverse_bread[step].T
+    if clusters is None:
+        return np.asarray(errors)
+    shares = used / np.maximum(np.bincount(clusters, used), 1)[clusters]
+    return np.asarray(errors[clusters] * shares[:, None])
+
+
 def inflate(resid: Array, leverage: Array, df_resid: int, cov_type: str) -> Array:
     """Allow for the noise that the fit absorbed: r/√(1 − h) for HC2, and r/(1 − h) for HC3."""
     if cov_type in ("HC0", "HC1"):

@@ -65,6 +65,7 @@ def following(evaluation: Evaluation, policy: Policy) -> Array:
 def final_weights(evaluation: Evaluation, policy: Policy) -> Array:
     """(n,): W·F at the last stage."""
     weights = evaluation.weighting(policy.is_unknown).fitted[-1, 0] * following(evaluation, policy)
+    weights = weights * evaluation.patients
     if not weights.any() and evaluation.method != "plugin":
         raise NotFollowedError(NO_FOLLOWER)
     return np.asarray(weights)

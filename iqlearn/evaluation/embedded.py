@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import compress, product
+from itertools import compress, islice, product
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ from iqlearn.reporting.display_names import DisplayNames
 from iqlearn.reporting.summary import PVALUE, Section, Summary
 
 _MOST_REGIMES = 64
+NONE_FOLLOWED = "No embedded regime was followed by patients of every kind."
 
 # Gives a regime's arms their outcome model, if any.
 AsPolicy = Callable[[Sequence[Array]], Policy]
@@ -191,49 +192,62 @@ class EmbeddedRegimes:
         return self.summary().as_text()
 
 
-def _estimate_each(
-    evaluation: Evaluation, as_policy: AsPolicy, by: Mapping[str, str]
-) -> tuple[dict[Any, ValueEstimate | None], dict[Any, RegimeCurve]]:
-    """Each regime's value, if it was followed; and for a time to an event, its curve."""
-    found: dict[Any, ValueEstimate | None] = {}
-    curves = {}
-    for labels, arms in enumerate_regimes(evaluation, by, evaluation.patients):
-        if len(found) == _MOST_REGIMES:
-            raise NotEstimableError(
-                f"There are over {_MOST_REGIMES} embedded regimes. Use value() for some."
-            )
-        key = labels if len(labels) > 1 else labels[0]
-        found[key] = None
-        with naming(f"Regime {name_of(key)}"), suppress(NotFollowedError):
-            policy = as_policy(arms)
-            found[key] = estimate_value(evaluation, policy)
-            if evaluation.trial.censoring:
-                curves[key] = RegimeCurve.of(evaluation, policy)
-    return found, curves
-
-
-def compare_embedded(
-    by_imputation: Sequence[tuple[Evaluation, AsPolicy]],
-    by: Mapping[str, str],
-    alpha: float,
-    seed: int,
-) -> EmbeddedRegimes:
-    check_alpha(alpha)
-    evaluation = by_imputation[0][0]
-    trial, follow_up = evaluation.trial, evaluation.trial.outcome.follow_up
+def list_regimes(evaluation: Evaluation, by: Mapping[str, str]) -> dict[Any, list[Array]]:
+    """Each embedded regime's arms, by its labels."""
+    trial = evaluation.trial
     names, by = list(trial.options.treatments), trial.by_treatment("by", by)
     for name, given in by.items():
         column, future = trial.table.spelling(given), evaluation.future(names.index(name) + 1)
         if column in future:
             raise not_yet_known(column, future[column], name)
-    results = [_estimate_each(*each, by) for each in by_imputation]
-    (found, curves), estimates = results[0], {}
+    some = islice(enumerate_regimes(evaluation, by, evaluation.patients), _MOST_REGIMES + 1)
+    regimes = {labels if len(labels) > 1 else labels[0]: arms for labels, arms in some}
+    if len(regimes) > _MOST_REGIMES:
+        raise NotEstimableError(
+            f"There are over {_MOST_REGIMES} embedded regimes. Use value() for some."
+        )
+    return regimes
+
+
+def value_each(
+    evaluation: Evaluation, as_policy: AsPolicy, by: Mapping[str, str]
+) -> dict[Any, ValueEstimate | None]:
+    """Each regime's value, if it was followed."""
+    found: dict[Any, ValueEstimate | None] = {}
+    for key, arms in list_regimes(evaluation, by).items():
+        found[key] = None
+        with naming(f"Regime {name_of(key)}"), suppress(NotFollowedError):
+            found[key] = estimate_value(evaluation, as_policy(arms))
+    return found
+
+
+def survival_curves(
+    evaluation: Evaluation, as_policy: AsPolicy, by: Mapping[str, str]
+) -> dict[Any, RegimeCurve]:
+    """For a time to an event, those of the regimes that were followed."""
+    curves = {}
+    for key, arms in list_regimes(evaluation, by).items() if evaluation.trial.censoring else ():
+        with suppress(NotFollowedError):
+            curves[key] = RegimeCurve.of(evaluation, as_policy(arms))
+    return curves
+
+
+def compare_embedded(
+    evaluation: Evaluation,
+    by_imputation: Sequence[Mapping[Any, ValueEstimate | None]],
+    curves: Mapping[Any, RegimeCurve],
+    alpha: float,
+    seed: int,
+) -> EmbeddedRegimes:
+    check_alpha(alpha)
+    trial, follow_up = evaluation.trial, evaluation.trial.outcome.follow_up
+    names, found, estimates = list(trial.options.treatments), by_imputation[0], {}
     for key in found:
-        own = list(filter(None, (each.get(key) for each, _ in results)))
-        if len(own) == len(results):
+        own = list(filter(None, (each.get(key) for each in by_imputation)))
+        if len(own) == len(by_imputation):
             estimates[key] = pool_values(own)
     if not estimates:
-        raise NotEstimableError("No embedded regime was followed by patients of every kind.")
+        raise NotEstimableError(NONE_FOLLOWED)
     values = {key: as_value(evaluation, estimates[key], name_of(key), seed) for key in estimates}
     index = pd.Index(list(found), tupleize_cols=len(names) > 1).set_names(names)
     is_valued = [key in values for key in found]
@@ -258,7 +272,7 @@ def compare_embedded(
         alpha,
         evaluation.cohort.caption,
         evaluation.notes,
-        curves,
+        {key: curve for key, curve in curves.items() if key in values},
         trial.names.term(follow_up.label) if follow_up else "",
         trial.names,
     )

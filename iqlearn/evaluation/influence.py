@@ -33,6 +33,8 @@ class ValueEstimate:
         Maps a margin to limits that are not symmetric, as a quantile's are not.
     spread
         (imputations,): that of Rubin's rules, if it is pooled.
+    is_jackknife
+        Whether its errors are a jackknife's, which are centred, and not a sandwich's.
     """
 
     value: float
@@ -46,6 +48,7 @@ class ValueEstimate:
     limits: Callable[[float], Array] | None = None
     least_df: float = 1.0
     spread: Array = field(default_factory=lambda: np.zeros(1))
+    is_jackknife: bool = True
 
     def described(self, weights: Array, noise: PooledNoise, support: Support) -> "ValueEstimate":
         value = float(support.clip(self.value))
@@ -53,12 +56,17 @@ class ValueEstimate:
 
     def transformed(self, value: float, slope: float, support: Support) -> "ValueEstimate":
         """A smooth function of this estimate, with that value and slope."""
-        refits = tuple((slope * factor, refit) for factor, refit in self.refits)
-        scaled = slope * self.errors, slope * self.k, refits, slope * self.instability
-        found = ValueEstimate(
-            float(support.clip(value)), *scaled, self.noise, support, self.weights
+        return replace(
+            self,
+            value=float(support.clip(value)),
+            errors=slope * self.errors,
+            k=slope * self.k,
+            refits=tuple((slope * factor, refit) for factor, refit in self.refits),
+            instability=slope * self.instability,
+            support=support,
+            limits=None,
+            spread=slope * self.spread,
         )
-        return replace(found, least_df=self.least_df, spread=slope * self.spread)
 
     def log(self) -> "ValueEstimate":
         return self.transformed(np.log(self.value), 1 / self.value, UNBOUNDED)
@@ -77,6 +85,7 @@ class ValueEstimate:
             self.support - other.support,
             least_df=min(self.least_df, other.least_df),
             spread=self.spread - other.spread,
+            is_jackknife=self.is_jackknife and other.is_jackknife,
         )
 
 
@@ -116,7 +125,8 @@ def joint_error(
     if any(estimate.refits for estimate in estimates):
         errors = _with_refits(estimates, errors, units, rng)
     size = errors.shape[1]
-    factors = [(errors - errors.mean(axis=1, keepdims=True)) * np.sqrt((size - 1) / size)]
+    centred = (errors - errors.mean(axis=1, keepdims=True)) * np.sqrt((size - 1) / size)
+    factors = [np.where([[each.is_jackknife] for each in estimates], centred, errors)]
     factors += [
         np.array(list(map(by_unit, each))) for each in _instabilities(estimates).swapaxes(0, 1)
     ]

@@ -1,6 +1,7 @@
 """What the values of all policies in one trial share: its patients, propensities and dropout."""
 
-from collections.abc import Hashable, Sequence
+import copy
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -12,6 +13,7 @@ from iqlearn.common import Array, NotFollowedError, check_choice, count, quote
 from iqlearn.core.bootstrap import Units
 from iqlearn.core.features import Features
 from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.row_weights import WeightProduct
 from iqlearn.core.steps import Fits
 from iqlearn.evaluation.residuals import Residuals
 from iqlearn.evaluation.targets import Target, Threshold, describe_scale
@@ -24,6 +26,7 @@ from iqlearn.trial.future import future_columns
 from iqlearn.trial.interim_gaps import filled_numbers
 from iqlearn.trial.outcome import Outcome, TotalOutcome
 from iqlearn.trial.patient_order import resampling_units
+from iqlearn.trial.propensity_models import Assignment
 from iqlearn.trial.stage_design import StageDesign
 from iqlearn.trial.trial import Trial
 
@@ -102,7 +105,7 @@ class Evaluation:
         self._fits = Fits(trial.base_weights[None])
         self._weightings: dict[bytes, Weighting] = {}
         self.assignments = read_assignments(trial, propensity, designs, rewards, self._fits)
-        self.courses = self._trace(np.zeros((len(designs), len(trial.table)), dtype=bool))
+        self.courses = self.trace(np.zeros((len(designs), len(trial.table)), dtype=bool))
         self.received = np.array([course.arms for course in self.courses])
         self.is_at_risk = np.array([course.is_at_risk for course in self.courses])
         self.patients = self.courses[0].is_at_risk
@@ -121,15 +124,50 @@ class Evaluation:
         """+1 if larger values are better."""
         return 1 if isinstance(self.target, Threshold) else self.trial.direction
 
+    def as_observed(self, stages: Collection[int]) -> "Evaluation":
+        """For policies that leave these stages as they came, and so need no weight for them."""
+        if not stages:
+            return self
+        if self.method == "plugin":
+            raise ValueError("AS_OBSERVED has no plug-in value. Use the default method.")
+        changed = copy.copy(self)
+        changed.assignments = [
+            Assignment(1.0 * (each.propensities != 0), WeightProduct([]))
+            if stage in stages
+            else each
+            for stage, each in enumerate(self.assignments, start=1)
+        ]
+        changed.courses = changed.trace(np.zeros_like(self.is_at_risk))
+        vars(changed)["_weightings"] = {}
+        return changed
+
+    def within(self, rows: Array) -> "Evaluation":
+        """For a subgroup. The propensities and dropout models are still the whole trial's."""
+        changed = copy.copy(self)
+        changed.patients = self.patients & rows
+        changed.cohort = replace(self.cohort, patients=changed.patients)
+        return changed
+
+    def described(self, notes: Sequence[str], scale: str | None = None) -> "Evaluation":
+        """For estimates that are made by another method, or on another scale."""
+        changed = copy.copy(self)
+        changed.notes = list(notes)
+        changed.cohort = replace(self.cohort, scale=scale or self.cohort.scale)
+        return changed
+
+    def inverse_propensities(self, stage: int) -> Array:
+        """(n,): of the treatment received."""
+        return np.asarray(self.assignments[stage - 1].weight.value(self._fits)[0])
+
     def weighting(self, is_unknown: Array) -> Weighting:
         """For a policy whose arms are unknown in these (stages, n) cells."""
         key = np.packbits(is_unknown).tobytes()
         if key not in self._weightings:
-            courses = self._trace(is_unknown) if is_unknown.any() else self.courses
+            courses = self.trace(is_unknown) if is_unknown.any() else self.courses
             self._weightings[key] = Weighting(courses, self._fits)
         return self._weightings[key]
 
-    def _trace(self, is_unknown: Array) -> list[Course]:
+    def trace(self, is_unknown: Array) -> list[Course]:
         gaps = [
             filled_numbers(each[0]) if each and each[0].sources else None for each in self.designs
         ]

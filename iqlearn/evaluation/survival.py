@@ -59,6 +59,7 @@ class RegimeCurve:
             evaluation.weighting(policy.is_unknown),
         )
         follows = np.mean([evaluation.follows(arms) for arms in policy.arms], axis=0)
+        follows = follows * evaluation.patients
         changes = np.vstack([np.full(len(trial.table), -np.inf), censoring.starts[1:]])
         weights = weighting.allocation(np.isfinite(censoring.starts)) * follows
         time, has_event = follow_up.time, follow_up.ends_early

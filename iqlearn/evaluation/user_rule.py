@@ -1,6 +1,7 @@
 """A regime that the user writes down."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import pandas as pd
 from iqlearn.common import Array, check_choice, quote
 from iqlearn.formula.column import as_recorded_series, is_nested
 from iqlearn.formula.labels import as_categorical, position, recode, tidy
-from iqlearn.trial.eligibility import Decision
+from iqlearn.trial.eligibility import Treatment
 from iqlearn.trial.trial import Trial
 
 # The label of a stage at which nobody on the regime's path is randomised.
@@ -18,9 +19,25 @@ NOBODY = "(none)"
 Future = Callable[[int], Mapping[Hashable, str]]
 
 
+class _Observed(Enum):
+    AS_OBSERVED = "as observed"
+
+    def __str__(self) -> str:
+        return self.value
+
+    def __repr__(self) -> str:
+        return "AS_OBSERVED"
+
+
+# In a regime, it leaves a stage's treatment as it was assigned. Alone, it is usual care.
+AS_OBSERVED = _Observed.AS_OBSERVED
+
+
 def by_stage(trial: Trial, regime: Any) -> list[Any]:
     """A label or a function for each stage, from a sequence or a dict of them."""
     names = [each.name for each in trial.treatments]
+    if regime is AS_OBSERVED:
+        return [regime] * len(names)
     if isinstance(regime, Mapping):
         given = trial.by_treatment("A regime", regime)
         regime = [given[name] for name in names if name in given]
@@ -54,8 +71,10 @@ def read_rule(
 
 
 def _read_stage(
-    given: Any, frame: pd.DataFrame, treatment: Decision, future: Mapping[Hashable, str]
+    given: Any, frame: pd.DataFrame, treatment: Treatment, future: Mapping[Hashable, str]
 ) -> Array:
+    if given is AS_OBSERVED:
+        return treatment.arms
     labels = _call(given, frame, treatment.name, future) if callable(given) else given
     if isinstance(labels, pd.Series):
         labels = _aligned(labels, frame.index, treatment.name)
@@ -71,10 +90,12 @@ def _read_stage(
 
 
 def is_labels_alone(trial: Trial, regime: Any) -> bool:
-    """Whether a regime gives one treatment to all at each stage."""
-    return regime is not None and not any(
-        callable(e) or np.ndim(e) for e in by_stage(trial, regime)
-    )
+    """Whether a regime reads no covariate."""
+    return regime is not None and all(map(_is_label, by_stage(trial, regime)))
+
+
+def _is_label(part: Any) -> bool:
+    return part is AS_OBSERVED or bool(pd.api.types.is_scalar(part))
 
 
 def name_of(labels: Any) -> str:
@@ -82,7 +103,9 @@ def name_of(labels: Any) -> str:
 
 
 def name_rule(parts: Sequence[Any]) -> str:
-    return ", ".join("a rule" if callable(each) or np.ndim(each) else str(each) for each in parts)
+    if all(each is AS_OBSERVED for each in parts):
+        return "the treatments as observed"
+    return ", ".join(str(each) if _is_label(each) else "a rule" for each in parts)
 
 
 def not_yet_known(name: Hashable, what: str, treatment: str) -> ValueError:

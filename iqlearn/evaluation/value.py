@@ -11,6 +11,7 @@ import pandas as pd
 from iqlearn.common import NotEstimableError, count
 from iqlearn.core.estimates import Estimates
 from iqlearn.core.rubin import missing_information
+from iqlearn.core.small_samples import SmallSampleError
 from iqlearn.core.weighted import effective_size
 from iqlearn.evaluation.influence import ValueEstimate, joint_error
 from iqlearn.evaluation.setting import Cohort
@@ -170,3 +171,9 @@ class Value:
         rng = np.random.default_rng(self._seed)
         error = joint_error([self._estimate], self._cohort.units, rng)
         return Estimates([self._name], np.array([self._estimate.value]), error)
+
+
+def joint_error_of(values: Sequence[Value]) -> SmallSampleError:
+    """Of values on the same units."""
+    estimates, first = [each._estimate for each in values], values[0]  # noqa: SLF001
+    return joint_error(estimates, first._cohort.units, np.random.default_rng(first._seed))  # noqa: SLF001

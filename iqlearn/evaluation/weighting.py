@@ -31,6 +31,10 @@ class Weighting:
         """(stages, 1, n): Wₜ, the product of the weights so far; zero for those never entered."""
         return self._products(self.fits)
 
+    @property
+    def is_estimated(self) -> bool:
+        return any(weight.inputs for _, weight, _ in self._factors())
+
     def refitted(self, fits: Fits) -> Array:
         """(stages, B, n), under a jackknife. A row that is left out keeps its own."""
         is_left_out = fits.weights <= 2 * LEFT_OUT * self.fits.weights
@@ -58,6 +62,11 @@ class Weighting:
                 (scores,), direction = equations.scores, np.linalg.solve(-equations.jacobian, slope)
                 influence += scores.weights * (scores.instruments @ direction)
         return influence
+
+    def effect_on_last(self, parts: Array) -> Array:
+        """(n, p): the same for p sums, whose (n, p) ``parts`` all have the last stage's weight."""
+        is_last = np.eye(len(self.courses))[-1]
+        return np.column_stack([self.estimation_effect(np.outer(is_last, p)) for p in parts.T])
 
     def _factors(self) -> Iterator[tuple[int, RowWeight, Array]]:
         """Each weight, with the first stage and the rows that it applies to."""

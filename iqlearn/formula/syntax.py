@@ -92,13 +92,18 @@ def walk(node: Node) -> Iterator[Node]:
         yield from walk(child)
 
 
-def label(node: Node) -> str:
+def source(node: Node) -> str:
+    """The expression as text that can be read again."""
+    return label(node, quote="`")
+
+
+def label(node: Node, quote: str = "") -> str:
     """The expression in the spelling and spacing of patsy's coefficient names."""
     if isinstance(node, Literal):
         return node.text
     if isinstance(node, ColumnName | Symbol):
-        return str(node.name)
-    parts = [label(each) for each in children(node)]
+        return f"{quote}{node.name}{quote}" if isinstance(node, ColumnName) else node.name
+    parts = [label(each, quote) for each in children(node)]
     if isinstance(node, Chain):
         joints = [each if each == ":" else f" {each} " for each in node.operators]
         return "".join(part + joint for part, joint in zip(parts, [*joints, ""], strict=True))

@@ -39,6 +39,10 @@ class Learner(TrialOptions, ABC, Generic[Formulas]):
     def fit(self, *, cov_type: str | None = None) -> Any: ...
 
     @abstractmethod
+    def _with_terms(self, stage: int, update: str) -> dict[str, Any]:
+        """The changes that apply a formula with a dot to each model of the mean from a stage on."""
+
+    @abstractmethod
     def _fill_dots(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """The changes, with this learner's terms for each dot in a formula."""
 
@@ -65,3 +69,7 @@ def refit(learner: Learner[Any], data: pd.DataFrame, changes: Mapping[str, Any])
     if changes.get("missing", "impute") != "impute":
         filled.setdefault("imputations", TrialOptions.imputations)
     return replace(learner, **{"data": data, **filled}).fit()
+
+
+def with_terms(learner: Learner[Any], stage: int, update: str) -> dict[str, Any]:
+    return learner._with_terms(stage, update)  # noqa: SLF001

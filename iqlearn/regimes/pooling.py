@@ -20,15 +20,13 @@ from iqlearn.core.regression_steps import RegressionStep
 from iqlearn.core.rubin import RubinError, pooled_errors, spread_of
 from iqlearn.core.steps import Fits
 from iqlearn.evaluation.q_functions import QPredictor, Terms
-from iqlearn.formula.terms import terms_alone
 from iqlearn.regimes.component import Component
 from iqlearn.regimes.estimands import Estimand
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.learner import Learner, without_data
 from iqlearn.regimes.rule import Patients, Reader, Rule
 from iqlearn.regimes.stage import Stage
-from iqlearn.trial.dropout import dropout_formulas
-from iqlearn.trial.imputation import Imputer
+from iqlearn.trial.imputation import imputer_for
 from iqlearn.trial.trial import Trial, TrialOptions, has_propensity_formula
 
 
@@ -243,31 +241,19 @@ def impute_and_pool(
     learn: Callable[[Any], FittedRegime],
 ) -> FittedRegime:
     """``formulas`` are each stage's, and ``learn`` fits a learner to complete data."""
-    if trial.clusters is not None:
-        raise ValueError(
-            "These imputations would ignore the clusters. Complete the frames with a multilevel "
-            "imputer, fit each, and pass the fits to iq.pool."
-        )
     if has_propensity_formula(learner):
         raise ValueError(
             "These imputations need a right outcome model, so the rule would not be doubly robust. "
             "Leave out missing='impute'; or complete the frames yourself, and use iq.pool."
         )
-    dropout = learner.dropout_model
-    if isinstance(dropout, str):
-        imputer = Imputer(trial, formulas, terms_alone(dropout))
-    else:
-        pairs = zip(formulas, dropout_formulas(trial, dropout), strict=True)
-        imputer = Imputer(trial, [[*own, *filter(None, [text])] for own, text in pairs], None)
+    imputer = imputer_for(trial, formulas)
     plain = replace(learner, missing="drop", imputations=TrialOptions.imputations)
     if not imputer.gaps:
         fit = learn(plain)
-        notes = ["No covariate has a gap that can be imputed", *fit.notes]
     else:
         frames = imputer.frames(learner.imputations, np.random.default_rng(learner.rng))
         rounds = steps_of(range(learner.imputations), "Imputing")
         fit = pool_records([learn(replace(plain, data=next(frames))) for _ in rounds])
-        filled = ", ".join(f"{name} ({size:,})" for name, size in imputer.gaps.items())
-        notes = [f"Gaps imputed: {filled}", *fit.notes]
+    notes = [imputer.describe(), *fit.notes]
     trial.table.keep(fit.trial.table.in_use)
     return replace(fit, learner=without_data(learner, trial), notes=notes, incomplete=trial.table)

@@ -109,6 +109,10 @@ class QLearning(Learner[Sequence[str]]):
         learner = replace(self, formula=formulas, cov_type=cov_type or self.cov_type)
         return QLearningResults(_learn(replace(learner, rng=fixed_seed(self.rng))))
 
+    def _with_terms(self, stage: int, update: str) -> dict[str, Any]:
+        formulas = _as_list(self.formula)
+        return {"formula": [*formulas[: stage - 1], *[update] * (len(formulas) - stage + 1)]}
+
     def _fill_dots(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         old = _as_list(self.formula)
         new = _as_list(changes.get("formula", old))

@@ -9,48 +9,31 @@ from typing import Any, Literal, TypeVar
 import pandas as pd
 
 from iqlearn.common import Seed, check_alpha, check_choice, fixed_seed
-from iqlearn.evaluation.balance import Balance, assess_balance, plot_propensities
-from iqlearn.evaluation.cross_fitting import FOLDS
-from iqlearn.evaluation.embedded import EmbeddedRegimes
-from iqlearn.evaluation.sensitivity import Sensitivity, Shifts
-from iqlearn.evaluation.user_rule import is_labels_alone
-from iqlearn.evaluation.value import Value
 from iqlearn.regimes import q_intervals, summaries
+from iqlearn.regimes.effect_tables import EffectTables
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.influential import influence_table
 from iqlearn.regimes.intervals import DEFAULT_METHODS, XI
 from iqlearn.regimes.learner import refit
 from iqlearn.regimes.model_checks import check_table
 from iqlearn.regimes.pooling import pool_records
-from iqlearn.regimes.regime_values import (
-    CrossFitting,
-    embedded_values,
-    evaluation_of,
-    evaluations_of,
-    regime_value,
-    sensitivity_of,
-)
 from iqlearn.regimes.regression_results import RegressionResults
 from iqlearn.regimes.regression_tables import regression_section, summary_options
 from iqlearn.regimes.report import build_report
 from iqlearn.regimes.rule_plot import plot_rule
-from iqlearn.reporting import trial_plots
+from iqlearn.regimes.value_results import ValueResults
 from iqlearn.reporting.canvas import Axes, Figure
 from iqlearn.reporting.summary import Summary
-from iqlearn.trial.dropout import DropoutModel
-from iqlearn.trial.flow import flow_table
 
 Regime = TypeVar("Regime", bound="RegimeResults")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class RegimeResults:
+class RegimeResults(ValueResults):
     """A treatment regime learned from a trial, by either method.
 
     Output keeps the index and order of ``new``, and the user's treatment labels.
     """
-
-    _fit: FittedRegime
 
     def predict(self, new: pd.DataFrame | None = None, *, stage: int = 1) -> pd.DataFrame:
         """Q-values: the expected outcome of each treatment, if later ones are chosen best.
@@ -200,198 +183,64 @@ class RegimeResults:
         options = fitted.interval_options(alpha, method, reps, rng, xi)
         return q_intervals.plausible_treatments(fitted, fitted.patients(new), options, margin)
 
-    def value(
+    def effects(
         self,
-        regime: Any = None,
+        by: str | Sequence[str] | None = None,
+        stage: int = 1,
         *,
-        method: str | None = None,
-        propensity: Any = None,
-        dropout_model: DropoutModel = None,
-        cross_fit: bool = True,
-        folds: int = FOLDS,
-        splits: int | None = None,
-        rng: Seed = 0,
-    ) -> Value:
-        """The mean outcome if every patient followed a regime; with a target, that target.
-
-        Parameters
-        ----------
-        regime : sequence, optional
-            For each stage, a label or a function that takes the data known by then and returns
-            labels. It must have been chosen without looking at the outcomes. ``None`` is the
-            learned regime.
-        method : {"aipw", "ipw", "plugin", "kaplan_meier"}, optional
-            The default, the augmented estimate, is consistent if either the propensities or the
-            Q-functions are right. ``"ipw"`` needs the first, and ``"plugin"`` the second. A learned
-            regime has no cross-fitted plug-in value. For a ``Surv`` outcome the default is
-            ``"kaplan_meier"``, or ``"ipw"`` if censoring depends on more than the first treatment.
-        propensity : number or mapping, optional
-            For each treatment: its labels' probabilities, a formula, or a column that holds the
-            probability of the treatment received. A number means equal allocation. By default,
-            the observed share of each treatment, within earlier treatments, among the eligible; or
-            if the models' terms predict the treatment, a logistic model on them.
-        dropout_model : str, list or mapping, optional
-            As in :class:`IQLearning`. It and ``propensity`` are by default the learner's.
-        cross_fit : bool
-            For the learned regime: score each fold by a regime learned without it. Judging a
-            regime on its own training rows is optimistic.
-        folds : int
-        splits : int, optional
-            How many splits into folds are averaged. By default, enough for the seed to move the
-            value by under a fifth of its standard error; but three with scikit-learn regressors.
-        rng : int or Generator
-            For the folds, and the plug-in's refits.
-
-        Returns
-        -------
-        Value
-
-        References
-        ----------
-        Zhang, Tsiatis, Laber and Davidian (2013). Robust estimation of optimal dynamic treatment
-        regimes for sequential treatment decisions. *Biometrika* 100.
-        """
-        is_fixed = is_labels_alone(self._fit.trial, regime)
-        evaluations = evaluations_of(
-            self._fit, method, propensity, labels_alone=is_fixed, dropout_model=dropout_model
-        )
-        options = CrossFitting(cross_fit, folds, splits)
-        return regime_value(self._fit, evaluations, regime, options, fixed_seed(rng))
-
-    def embedded_regimes(
-        self,
-        *,
-        by: Mapping[str, str] | None = None,
-        method: str | None = None,
-        propensity: Any = None,
-        dropout_model: DropoutModel = None,
         alpha: float = 0.05,
+        reps: int = 2000,
         rng: Seed = 0,
-    ) -> EmbeddedRegimes:
-        """The value of every fixed regime in the design, and their pairwise differences.
+    ) -> pd.DataFrame:
+        """The mean treatment effect, overall or in subgroups, if later treatments are chosen best.
 
-        A regime has one label for each stage. Where patients fall into groups with different
-        feasible sets, it has one for each group, joined by slashes.
-
-        Parameters
-        ----------
-        by : mapping, optional
-            For a treatment, a column whose values also make such groups.
-        method, propensity, dropout_model, rng
-            As in :meth:`value`.
-        alpha : float
-            One less the confidence level.
-
-        Returns
-        -------
-        EmbeddedRegimes
-
-        References
-        ----------
-        Ertefaie, Wu, Lynch and Nahum-Shani (2016). Identifying a set that contains the best
-        dynamic treatment regimes. *Biostatistics* 17.
-        """
-        evaluations = evaluations_of(
-            self._fit, method, propensity, labels_alone=True, dropout_model=dropout_model
-        )
-        return embedded_values(self._fit, evaluations, by or {}, alpha, fixed_seed(rng))
-
-    def sensitivity(
-        self,
-        shifts: Shifts = None,
-        *,
-        compare: Sequence[Any],
-        method: str | None = None,
-        propensity: Any = None,
-        dropout_model: DropoutModel = None,
-        alpha: float = 0.05,
-        rng: Seed = 0,
-    ) -> Sensitivity:
-        """The difference between two regimes, if those who were lost did worse or better.
+        If the models do not let the effect differ between the subgroups, they are refitted with
+        terms that do.
 
         Parameters
         ----------
-        shifts : array or mapping, optional
-            How far the missing outcomes lie from their prediction, on the outcome's scale. A chance
-            stops at 0 and 1, so −1 makes every missing outcome a failure. A mapping gives the
-            shifts after each first treatment, or each tuple of treatments; other arms have none.
-            By default, up to two standard deviations either way.
-        compare : pair
-            Two regimes, each as in :meth:`value`. The difference is the first less the second.
-        method, propensity, dropout_model, rng
-            As in :meth:`value`.
-        alpha : float
-            One less the confidence level.
-
-        Returns
-        -------
-        Sensitivity
-
-        References
-        ----------
-        White, Horton, Carpenter and Pocock (2011). Strategy for intention to treat analysis in
-        randomised trials with missing outcome data. *BMJ* 342.
-        """
-        evaluations = evaluations_of(self._fit, method, propensity, dropout_model=dropout_model)
-        return sensitivity_of(self._fit, evaluations, shifts, compare, alpha, fixed_seed(rng))
-
-    def balance(self, *, propensity: Any = None) -> Balance:
-        """Each stage's covariate balance, effective sample sizes and overlap.
-
-        Parameters
-        ----------
-        propensity
-            As in :meth:`value`.
-
-        Returns
-        -------
-        Balance
-        """
-        return assess_balance(evaluation_of(self._fit.imputed[0], None, propensity))
-
-    def plot_overlap(self, *, propensity: Any = None) -> Figure:
-        """Each stage's propensities, by the treatment received. Lines mark the extreme ones.
-
-        Parameters
-        ----------
-        propensity
-            As in :meth:`value`.
-
-        Returns
-        -------
-        Figure
-        """
-        return plot_propensities(evaluation_of(self._fit.imputed[0], None, propensity))
-
-    def patient_flow(self, reasons: str | None = None) -> pd.DataFrame:
-        """How many patients took each path through the trial.
-
-        Parameters
-        ----------
-        reasons : str, optional
-            A column that says why a patient was lost.
+        by : str or list of str, optional
+            Columns that were known before the treatment. Each makes its own subgroups.
+        stage : int
+            Counted from 1.
+        alpha, reps, rng
+            As in :meth:`q_conf_int`, whose default method it has too.
 
         Returns
         -------
         DataFrame
-            For each path of treatments: its ``patients``, those ``with outcome``, those ``lost``,
-            and those lost for each reason.
+            ``estimate``, ``se``, ``lower``, ``upper`` and ``pvalue`` of the second level less the
+            first, indexed by subgroup; with more levels, by those too. ``attrs["interaction"]`` is
+            the p-value for equal effects in all subgroups or, for a list, a dict of them.
         """
-        return flow_table(self._fit.trial, reasons)
+        is_listed = isinstance(by, list | tuple) and len(by) > 0
+        tables = self._effects(_as_columns(by) or [None], stage, alpha, reps, rng)
+        return tables.table(is_listed=is_listed)
 
-    def plot_flow(self, reasons: str | None = None) -> Figure:
-        """A diagram of :meth:`patient_flow`.
+    def plot_effects(
+        self,
+        by: str | Sequence[str] | None = None,
+        stage: int = 1,
+        *,
+        alpha: float = 0.05,
+        reps: int = 2000,
+        rng: Seed = 0,
+        ax: Axes | None = None,
+    ) -> Figure:
+        """A forest plot of :meth:`effects`, overall and in subgroups, with tests of interaction.
 
         Parameters
         ----------
-        reasons : str, optional
+        by, stage, alpha, reps, rng
             As there.
+        ax : Axes, optional
+            Where to draw.
 
         Returns
         -------
         Figure
         """
-        return trial_plots.plot_flow(self._fit.trial.names.table(self.patient_flow(reasons)))
+        return self._effects([None, *_as_columns(by)], stage, alpha, reps, rng).plot(ax)
 
     def update(self: Regime, **changes: Any) -> Regime:
         """Refit with some arguments changed.
@@ -550,6 +399,18 @@ class RegimeResults:
     def __repr__(self) -> str:
         regressions = [repr(RegressionResults(component)) for component in self._fit.components]
         return "\n  ".join([f"{self._fit.method} results", *regressions])
+
+    def _effects(
+        self, columns: Sequence[str | None], stage: int, alpha: float, reps: int, rng: Seed
+    ) -> EffectTables:
+        options = self._fit.stage(stage).interval_options(alpha, "m_out_of_n", reps, rng)
+        return EffectTables.of(
+            self._fit, stage, columns, options, lambda changes: record_of(self.update(**changes))
+        )
+
+
+def _as_columns(by: Any) -> list[Any]:
+    return [] if by is None else list(by) if isinstance(by, list | tuple) else [by]
 
 
 def record_of(results: RegimeResults) -> FittedRegime:

@@ -1,16 +1,23 @@
 """A fitted regime as the evaluation of values needs it: designs, policies and outcome models."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from iqlearn.common import Array, check_alpha, count, steps_of
+from iqlearn.common import Array, NotFollowedError, check_alpha, count, steps_of
 from iqlearn.core.bootstrap import Units
+from iqlearn.evaluation.aipw import NO_FOLLOWER
 from iqlearn.evaluation.cross_fitting import FOLDS, cross_fitted_policy, in_sample_policy
-from iqlearn.evaluation.embedded import EmbeddedRegimes, compare_embedded
+from iqlearn.evaluation.embedded import (
+    EmbeddedRegimes,
+    compare_embedded,
+    survival_curves,
+    value_each,
+)
 from iqlearn.evaluation.influence import pool_values
 from iqlearn.evaluation.policy import Policy, complete_arms, fixed_policy
 from iqlearn.evaluation.sensitivity import (
@@ -21,9 +28,11 @@ from iqlearn.evaluation.sensitivity import (
     shifted_difference,
 )
 from iqlearn.evaluation.setting import Evaluation
-from iqlearn.evaluation.user_rule import by_stage, name_rule, read_rule
+from iqlearn.evaluation.subgroups import SubgroupValues, read_subgroups
+from iqlearn.evaluation.user_rule import AS_OBSERVED, by_stage, name_rule, read_rule
 from iqlearn.evaluation.valuation import as_value, pooled_value
 from iqlearn.evaluation.value import Value
+from iqlearn.regimes.borrowed import PartlyLearned, arms_under, as_rule, is_learned_from, stage_for
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.trial.dropout import DropoutModel, with_dropout_model
 
@@ -61,26 +70,6 @@ class CrossFitting:
     splits: int | None = None
 
 
-def policy_of(
-    fit: FittedRegime, evaluation: Evaluation, regime: Any, options: CrossFitting, seed: int
-) -> Policy:
-    """For a regime as the user gives it; ``None`` is the learned one."""
-    if regime is None and options.cross_fit:
-        if evaluation.method == "plugin":
-            raise ValueError(
-                "The plug-in value of a learned regime is too high, even when cross-fitted, as it "
-                "takes the best of noisy Q-values. Use the default method; or pass "
-                "cross_fit=False for the models' own optimistic figure."
-            )
-        return cross_fitted_policy(evaluation, fit, options.folds, options.splits, seed)
-    if options != CrossFitting(options.cross_fit):
-        raise ValueError("folds= and splits= are only for the learned regime, when cross-fitted.")
-    if regime is None:
-        return in_sample_policy(evaluation, fit)
-    sources = [designs[0].sources if designs else {} for designs in fit.designs]
-    return _following(fit, evaluation, *read_rule(fit.trial, regime, evaluation.future, sources))
-
-
 def policies_of(
     fit: FittedRegime,
     evaluations: Sequence[Evaluation],
@@ -88,8 +77,32 @@ def policies_of(
     options: CrossFitting,
     seed: int,
 ) -> list[tuple[Evaluation, Policy]]:
-    pairs = steps_of(list(zip(fit.imputed, evaluations, strict=True)), "Valuing")
-    return [(each, policy_of(own, each, regime, options, seed)) for own, each in pairs]
+    """For each imputation. A ``regime`` of ``None`` is the learned one."""
+    parts = [] if regime is None else by_stage(fit.trial, regime)
+    others = _learned_here(fit, parts)
+    is_cross_fitted = options.cross_fit and (regime is None or others)
+    if is_cross_fitted and evaluations[0].method == "plugin":
+        raise ValueError(
+            "The plug-in value of a learned regime is too high, even when cross-fitted, as it "
+            "takes the best of noisy Q-values. Use the default method; or pass cross_fit=False "
+            "for the models' own optimistic figure."
+        )
+    if not is_cross_fitted and options != CrossFitting(options.cross_fit):
+        raise ValueError("folds= and splits= are only for the learned regime, when cross-fitted.")
+    if any(len(each.imputed) not in (1, len(fit.imputed)) for each in others.values()):
+        raise ValueError("That regime has other imputations than this fit. Call its own value().")
+    observed = [stage for stage, part in enumerate(parts, start=1) if part is AS_OBSERVED]
+    policies = []
+    for number in steps_of(range(len(evaluations)), "Valuing"):
+        own, evaluation = fit.imputed[number], evaluations[number].as_observed(observed)
+        learned = {s: each.imputed[number % len(each.imputed)] for s, each in others.items()}
+        rule = own if regime is None else _as_given(own, evaluation, parts, learned)
+        if is_cross_fitted:
+            policy = cross_fitted_policy(evaluation, rule, options.folds, options.splits, seed)
+        else:
+            policy = in_sample_policy(evaluation, rule)
+        policies.append((evaluation, policy))
+    return policies
 
 
 def regime_value(
@@ -100,12 +113,28 @@ def regime_value(
     seed: int,
 ) -> Value:
     policies = policies_of(fit, evaluations, regime, options, seed)
-    notes = []
-    if regime is None:
-        splits = count(len(policies[0][1].arms), "split")
-        cross_fitted = f"Cross-fitted in {options.folds} folds, over {splits}"
-        notes = [cross_fitted if options.cross_fit else "Not cross-fitted: optimistic"]
-    return as_value(evaluations[0], pooled_value(policies), _name(fit, regime), seed, notes)
+    return _as_value(fit, policies, regime, options, seed)
+
+
+def subgroup_values(
+    fit: FittedRegime,
+    evaluations: Sequence[Evaluation],
+    regime: Any,
+    options: CrossFitting,
+    seed: int,
+    by: str,
+) -> SubgroupValues:
+    by, first = fit.trial.table.spelling(by), evaluations[0]
+    groups = read_subgroups(fit.designs[0][0], first.future(1), by)
+    policies = policies_of(fit, evaluations, regime, options, seed)
+    values: dict[Any, Value | None] = dict.fromkeys(groups)
+    for level, rows in groups.items():
+        with suppress(NotFollowedError):
+            within = [(evaluation.within(rows), policy) for evaluation, policy in policies]
+            values[level] = _as_value(fit, within, regime, options, seed)
+    if not any(values.values()):
+        raise NotFollowedError(NO_FOLLOWER)
+    return SubgroupValues(by, values, fit.trial.names)
 
 
 def embedded_values(
@@ -116,9 +145,9 @@ def embedded_values(
     seed: int,
 ) -> EmbeddedRegimes:
     pairs = zip(fit.imputed, evaluations, strict=True)
-    return compare_embedded(
-        [(each, partial(_following, own, each)) for own, each in pairs], by, alpha, seed
-    )
+    followers = [(each, partial(_following, own, each)) for own, each in pairs]
+    found = [value_each(*each, by) for each in followers]
+    return compare_embedded(evaluations[0], found, survival_curves(*followers[0], by), alpha, seed)
 
 
 def sensitivity_of(
@@ -132,8 +161,6 @@ def sensitivity_of(
     check_alpha(alpha)
     if fit.trial.censoring or fit.target:
         raise ValueError("Shifts are for a mean, not for a time to an event or a target.")
-    if not isinstance(regimes, list | tuple) or len(regimes) != 2:
-        raise ValueError("compare= takes two regimes, each as value() does.")
     first = evaluations[0]
     grid = ShiftGrid.of(shifts, first.cohort.outcome)
     arms, values, parts = grid.rows(fit.trial), [], []
@@ -153,15 +180,65 @@ def sensitivity_of(
     return Sensitivity(table, tipping_point, name, alpha, [*first.notes, reach])
 
 
+def _as_value(
+    fit: FittedRegime,
+    policies: Sequence[tuple[Evaluation, Policy]],
+    regime: Any,
+    options: CrossFitting,
+    seed: int,
+) -> Value:
+    (evaluation, policy), notes = policies[0], []
+    if policy.in_sample:
+        notes = [f"Cross-fitted in {options.folds} folds, over {count(len(policy.arms), 'split')}"]
+    elif regime is None or _learned_here(fit, by_stage(fit.trial, regime)):
+        notes = ["Not cross-fitted: optimistic"]
+    return as_value(evaluation, pooled_value(policies), _name(fit, regime), seed, notes)
+
+
 def _name(fit: FittedRegime, regime: Any) -> str:
-    return f"the {fit.method} regime" if regime is None else name_rule(by_stage(fit.trial, regime))
+    parts = [fit] if regime is None else by_stage(fit.trial, regime)
+    if isinstance(parts[0], FittedRegime) and all(each is parts[0] for each in parts):
+        return f"the {'' if regime is None else 'given '}{parts[0].method} regime"
+    return name_rule(parts)
 
 
-def _following(
+def _learned_here(fit: FittedRegime, parts: Sequence[Any]) -> dict[int, FittedRegime]:
+    """By stage, the parts of a regime that are fits to the same patients."""
+    return {
+        stage: part
+        for stage, part in enumerate(parts, start=1)
+        if isinstance(part, FittedRegime) and is_learned_from(part, fit.trial)
+    }
+
+
+def _as_given(
     fit: FittedRegime,
     evaluation: Evaluation,
-    arms: Sequence[Array],
-    is_unknown: Array | bool = False,
-) -> Policy:
+    parts: Sequence[Any],
+    learned: Mapping[int, FittedRegime],
+) -> PartlyLearned:
+    trial, everyone = fit.trial, np.ones(len(fit.trial.table), dtype=bool)
+    rules = list(parts)
+    for stage, (part, name) in enumerate(zip(parts, trial.options.treatments, strict=True)):
+        if isinstance(part, FittedRegime):
+            rules[stage] = None if stage + 1 in learned else as_rule(part, trial, name)
+    sources = [designs[0].sources if designs else {} for designs in fit.designs]
+    arms, is_unknown = read_rule(trial, rules, evaluation.future, sources)
+    for stage, other in learned.items():
+        theirs = stage_for(other, trial.treatment(stage).name)
+        arms[stage - 1] = arms_under(other, trial, stage, other.fits, everyone)[0]
+        is_unknown[stage - 1] = other.is_guessed[theirs.number - 1]
+    for stage, (part, features) in enumerate(zip(parts, evaluation.features, strict=True)):
+        if part is AS_OBSERVED and features is not None:
+            # Those who left before a treatment have no Q-value for it, so others stand for them.
+            has_left = evaluation.is_at_risk[stage] & (arms[stage] < 0)
+            is_unknown[stage] = has_left & (evaluation.method == "aipw")
+            arms[stage] = np.where(has_left, features.options.argmax(axis=1), arms[stage])
     arms = complete_arms(evaluation, arms)
-    return fixed_policy(arms, fit.fits, fit.model.following(arms), is_unknown)
+    fits, model = fit.fits.branch(*(e.fits for e in learned.values())), fit.model.following(arms)
+    return PartlyLearned(trial, np.array(arms), learned, fits, model, is_unknown)
+
+
+def _following(fit: FittedRegime, evaluation: Evaluation, arms: Sequence[Array]) -> Policy:
+    arms = complete_arms(evaluation, arms)
+    return fixed_policy(arms, fit.fits, fit.model.following(arms))

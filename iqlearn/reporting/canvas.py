@@ -39,9 +39,9 @@ def new_figure(width: float, height: float) -> Figure:
     return plt.figure(figsize=(width, height), layout="constrained")
 
 
-def single_axes(ax: Axes | None, height: float = 4.2) -> tuple[Figure, Axes]:
+def single_axes(ax: Axes | None, height: float = 4.2, width: float = 6.4) -> tuple[Figure, Axes]:
     if ax is None:
-        ax = new_figure(6.4, height).subplots()
+        ax = new_figure(width, height).subplots()
     figure: Any = ax.figure
     # The figure of a subfigure is the whole figure.
     return figure.figure, ax
@@ -53,7 +53,7 @@ def finish(ax: Axes, x: object, y: object, title: object = "") -> None:
     ax.spines[["top", "right"]].set_visible(False)
 
 
-def legend_below(ax: Axes) -> None:
+def legend_below(ax: Axes, title: str = "") -> None:
     """Under the axes, a legend can hide no patient."""
     from matplotlib.collections import PathCollection
 
@@ -61,7 +61,9 @@ def legend_below(ax: Axes) -> None:
         "loc": "upper center",
         "bbox_to_anchor": (0.5, 0),
         "borderaxespad": 4,
-        "ncols": 3,
+        "ncols": 2 if len(ax.get_legend_handles_labels()[0]) == 4 else 3,
+        "title": literal(title),
+        "title_fontsize": "small",
     }
     for handle in ax.legend(frameon=False, fontsize="small", **place).legend_handles:
         if isinstance(handle, PathCollection):

@@ -7,7 +7,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iqlearn.reporting.canvas import GUIDE, Figure, colour, finish, literal, marker, new_figure
+from iqlearn.reporting.canvas import (
+    GUIDE,
+    Axes,
+    Figure,
+    colour,
+    finish,
+    literal,
+    marker,
+    new_figure,
+    single_axes,
+)
 
 
 def plot_metrics(
@@ -43,4 +53,18 @@ def plot_metrics(
         ax.set_xticks(range(len(scenarios)), [literal(each) for each in scenarios])
         finish(ax, xlabel, metric[:1].upper() + metric[1:])
     figure.legend(handles.values(), handles, loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def plot_power(
+    curve: "pd.Series[float]", n: int, power: float, texts: tuple[str, str], ax: Axes | None
+) -> Figure:
+    """The ``curve`` is indexed by size. ``texts`` are the vertical axis and the planned point."""
+    figure, ax = single_axes(ax)
+    ax.plot(curve.index, 100 * curve, "-" if len(curve) > 12 else ".-", color=colour(0))
+    ax.plot([0, n, n], [100 * power, 100 * power, 0], **GUIDE)
+    ax.plot(n, 100 * power, "o", color=colour(1))
+    ax.annotate(texts[1], (n, 100 * power), (8, -14), textcoords="offset points")
+    ax.set(xlim=(0, None), ylim=(0, 100))
+    finish(ax, "Patients enrolled", texts[0])
     return figure

@@ -4,7 +4,7 @@ import html
 import re
 import textwrap
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import get_args
 
 import pandas as pd
@@ -104,6 +104,11 @@ class Summary:
     def tables(self) -> list[pd.DataFrame]:
         """The numbers at full precision, in the order shown."""
         return [section.table.copy() for section in self._sections]
+
+    @property
+    def sections(self) -> list[Section]:
+        """Each table with its notes, to make other summaries of."""
+        return [replace(each, table=each.table.copy()) for each in self._sections]
 
     @property
     def titles(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from textwrap import fill
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -138,4 +138,60 @@ def plot_distributions(
     ax.set_ylim(0, 1)
     finish(ax, outcome, "Chance of an outcome up to this")
     canvas.legend_below(ax)
+    return figure
+
+
+def plot_trajectories(
+    curves: Mapping[str, pd.DataFrame], starts: Array, texts: tuple[str, str, str], ax: Axes | None
+) -> Figure:
+    """Each table is indexed by time. ``texts`` name the two axes and the legend."""
+    figure, ax = canvas.single_axes(ax, height=5)
+    for group, (name, curve) in enumerate(curves.items()):
+        # Side by side, so that regimes which share a mean do not hide one another.
+        times = curve.index.to_numpy()
+        shown = times + 0.2 * np.diff(times).min() * ((group + 0.5) / len(curves) - 0.5)
+        style = f"-{canvas.marker(group)}"
+        ax.plot(
+            shown, curve["estimate"], style, color=colour(group), ms=5, label=f" {literal(name)}"
+        )
+        ax.vlines(shown, curve["lower"], curve["upper"], color=colour(group), lw=1, alpha=0.7)
+    for start in starts:
+        ax.axvline(start, **GUIDE)
+    if len(times) <= 12:
+        ax.set_xticks(times)
+    finish(ax, *texts[:2])
+    canvas.legend_below(ax, texts[2])
+    return figure
+
+
+def plot_subgroups(
+    panels: Mapping[str, pd.DataFrame], xlabel: str, ax: Axes | None, *, has_zero: bool
+) -> Figure:
+    """A forest plot: each table's rows under its title, with their numbers on the right."""
+    lines = sum(len(table) + bool(title) for title, table in panels.items())
+    figure, ax = canvas.single_axes(ax, height=1.3 + 0.3 * lines, width=7.6)
+    names: dict[int, str] = {}
+    numbers, line = [], 0
+    digits = int(np.clip(1 - np.log10(pd.concat(panels)["se"].median() or 1) // 1, 0, 8))
+    for title, table in panels.items():
+        if title:
+            place = {"xycoords": ("axes fraction", "data"), "va": "center", "weight": "bold"}
+            paper = {"facecolor": "white", "edgecolor": "none", "pad": 1}
+            ax.annotate(literal(title), (0.01, line), size="small", bbox=paper, **cast(Any, place))
+            line += 1
+        for name, (estimate, lower, upper) in table[["estimate", "lower", "upper"]].iterrows():
+            ax.hlines(line, lower, upper, color=colour(0))
+            ax.plot(estimate, line, "s", color=colour(0))
+            text = f"{estimate:.{digits}f} ({lower:.{digits}f} to {upper:.{digits}f})"
+            numbers.append("" if np.isnan(estimate) else text.replace("-", "−"))
+            names[line], line = literal(name), line + 1
+    if has_zero:
+        ax.axvline(0, **GUIDE)
+    ax.set_yticks(list(names), list(names.values()))
+    ax.set_ylim(lines - 0.4, -0.6)
+    right = ax.secondary_yaxis("right")
+    right.set_ticks(list(names), numbers, fontsize="small")
+    right.spines["right"].set_visible(False)
+    right.tick_params(length=0)
+    finish(ax, "\n".join(fill(each, 70) for each in xlabel.split("\n")), "")
     return figure

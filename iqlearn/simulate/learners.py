@@ -69,7 +69,7 @@ def compare_learners(
     scenarios = {}
     for label, model in models.items():
         patients = model.baseline(_POPULATION, np.random.default_rng(seed))
-        truth, chosen = model.q1(patients), learners or _default_learners(model)
+        truth, chosen = model.q1(patients), learners or default_learners(model, "learners")
         scenarios[label] = _Scenario(model, chosen, n, options, patients, truth, model.value())
     return monte_carlo(_Scenario.run, scenarios, trials=trials, rng=rng, n_jobs=n_jobs)
 
@@ -108,9 +108,9 @@ class _Scenario:
         return measures
 
 
-def _default_learners(model: Any) -> Learners:
+def default_learners(model: Any, option: str) -> Learners:
     if not hasattr(model, "stage1") or not hasattr(model, "stage2"):
-        raise ValueError("Pass learners=, or give the model `stage1` and `stage2` formulas.")
+        raise ValueError(f"Pass {option}=, or give the model `stage1` and `stage2` formulas.")
     formulas = model.stage1, model.stage2
     return {"IQ-learning": partial(_fit_iq, *formulas), "Q-learning": partial(_fit_q, *formulas)}
 

@@ -34,9 +34,9 @@ def with_dropout_model(
         if text is None or not trial.treatment(stage).labels:
             continue
         with naming(f"Dropout model after {trial.treatment(stage).name!r}"):
-            formula = _parse(trial, text)
+            formula = parse_dropout(trial, text)
             if censoring:
-                terms = _known_terms(trial, stage, formula, censoring.spells[stage - 1].strata >= 0)
+                terms = known_terms(trial, stage, formula, censoring.spells[stage - 1].strata >= 0)
                 censoring = censoring.with_terms(stage, terms, trial.base_weights)
             else:
                 weight = _weight(trial, stage, formula, _stays(trial, stage, rewards))
@@ -55,7 +55,7 @@ def dropout_formulas(trial: Trial, given: DropoutModel) -> Sequence[str | None]:
     return given
 
 
-def _parse(trial: Trial, text: str) -> Formula:
+def parse_dropout(trial: Trial, text: str) -> Formula:
     formula = trial.parse(text)
     if formula.outcome or formula.offsets:
         raise ValueError(f"write it as '~ terms', with no left side or offset, not {text!r}.")
@@ -83,14 +83,14 @@ def _weight(trial: Trial, stage: int, formula: Formula, stays: Array) -> RowWeig
 
     def designs(members: Array, is_lost: Array) -> list[list[Array]]:
         arms = indicators(trial.treatment(stage).arms)
-        return [[_known_terms(trial, stage, formula, members, is_lost)], [arms]]
+        return [[known_terms(trial, stage, formula, members, is_lost)], [arms]]
 
     factors = weights_by_group(trial, stage, designs, treated, stays)
     check_represented(WeightProduct(factors), trial.base_weights)
     return WeightProduct([KnownWeight(stays | ~treated), *factors])
 
 
-def _known_terms(
+def known_terms(
     trial: Trial, stage: int, formula: Formula, members: Array, is_lost: Array | None = None
 ) -> Array:
     """(n, k): the terms that are known of a group. A gap has a term of its own.
@@ -101,7 +101,7 @@ def _known_terms(
     history, later = trial.histories[stage - 1], trial.options.treatments[stage:]
     earlier: list[Hashable] = [each.name for each in trial.treatments[:stage]]
     table = StageTable(trial.table, members, {name: history.table[name] for name in earlier}, None)
-    labels: dict[Hashable, Sequence[Hashable]] = {t.name: t.labels for t in trial.treatments}
+    labels = trial.labels
     blocks = [np.empty((len(table), 0))]
     for term in filter(None, formula.terms):
         if set(columns_of([term])) & set(later):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from iqlearn.common import Array, quote
+from iqlearn.core.groups import patterns
 from iqlearn.formula import syntax
 from iqlearn.formula.column import Column
 from iqlearn.formula.encoder import NOT_RANDOMISED
@@ -207,3 +208,10 @@ def with_feasible_sets(history: History, treatment: Decision) -> History:
         feasible[np.ix_(recode(table[name].labels, [label]) == 0, np.array(arms))] = False
         known &= table[name].present
     return History(table, history.eligible, history.skipped, feasible & known[:, None])
+
+
+def compared_arms(options: Array) -> list[tuple[int, int]]:
+    """From (n, J) options: the first arm of each feasible set, with each other arm in it."""
+    leaders = np.unique(patterns(options), return_index=True)[1]
+    sets = [np.flatnonzero(each).tolist() for each in options[leaders]]
+    return sorted({(each[0], arm) for each in sets for arm in each[1:]})

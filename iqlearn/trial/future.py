@@ -32,7 +32,7 @@ def future_columns(
     future: dict[Hashable, str] = {}
     for name in _columns(designs[stage:]):
         is_covariate = name not in known and name not in trial.options.treatments
-        if is_covariate and designs[stage - 1] and _follows_treatment(designs[stage - 1][0], name):
+        if is_covariate and designs[stage - 1] and follows_treatment(designs[stage - 1][0], name):
             future[name] = f"a later covariate that differs by this treatment. {_IF_KNOWN}"
     for treatment in trial.treatments[stage:]:
         for name in treatment.condition_columns:
@@ -52,7 +52,7 @@ def _columns(designs: Sequence[Sequence[StageDesign]]) -> list[Hashable]:
     return list(dict.fromkeys(names))
 
 
-def _follows_treatment(design: StageDesign, name: Hashable) -> bool:
+def follows_treatment(design: StageDesign, name: Hashable) -> bool:
     """Given the stage's terms, randomisation balances all that came before it."""
     sample, column = design.sample, design.trial.table[name]
     rows = sample.features.covered & (sample.arms >= 0) & column.present

@@ -18,8 +18,9 @@ from iqlearn.core.support import Support
 from iqlearn.formula.encoder import Encoder
 from iqlearn.formula.left_side import read_left_side
 from iqlearn.formula.table import Table
-from iqlearn.formula.terms import Formula, Term, Variable, variables_of
+from iqlearn.formula.terms import Formula, Term, Variable, terms_alone, variables_of
 from iqlearn.formula.variable import LearnedVariable, available, complete
+from iqlearn.trial.dropout import dropout_formulas
 from iqlearn.trial.outcome import Outcome
 from iqlearn.trial.patient_order import by_values
 from iqlearn.trial.trial import Trial
@@ -73,6 +74,10 @@ class Imputer:
         """The number of cells to fill in each column that has any."""
         return {name: size for name, size in zip(self._names, self._sizes, strict=True) if size}
 
+    def describe(self) -> str:
+        filled = ", ".join(f"{name} ({size:,})" for name, size in self.gaps.items())
+        return f"Gaps imputed: {filled}" if filled else "No covariate has a gap that can be imputed"
+
     def frames(self, number: int, rng: np.random.Generator) -> Iterator[pd.DataFrame]:
         frame, at_once = self._trial.table.frame, max(1, _ROWS_AT_ONCE // len(self._order))
         for start in range(0, number, at_once):
@@ -88,6 +93,20 @@ class Imputer:
                     values = self._possible[position] if is_new else frame[name].array
                     completed[name] = values.take(source)
                 yield completed
+
+
+def imputer_for(trial: Trial, formulas: Sequence[Sequence[str]]) -> Imputer:
+    """For each stage's ``formulas``, and the trial's dropout models."""
+    if trial.clusters is not None:
+        raise ValueError(
+            "These imputations would ignore the clusters. Complete the frames with a multilevel "
+            "imputer, fit each, and pass the fits to iq.pool."
+        )
+    dropout = trial.options.dropout_model
+    if isinstance(dropout, str):
+        return Imputer(trial, formulas, terms_alone(dropout))
+    pairs = zip(formulas, dropout_formulas(trial, dropout), strict=True)
+    return Imputer(trial, [[*own, *filter(None, [text])] for own, text in pairs], None)
 
 
 def _read_formulas(

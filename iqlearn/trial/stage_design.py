@@ -146,7 +146,7 @@ def design_regression(
         used, left_out = settle_rows(trial.table, every_need)
         _check_arms(treatment, used)
 
-        labels: dict[Hashable, Sequence[Hashable]] = {t.name: t.labels for t in trial.treatments}
+        labels = trial.labels
         encoder = _learn_terms(formula, trial, stage, used, labels)
         names = encoder.names[0] + [
             code if name == "Intercept" else f"{code}:{name}"

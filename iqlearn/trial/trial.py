@@ -107,6 +107,11 @@ class Trial:
         return self.options.functions or {}
 
     @property
+    def labels(self) -> dict[Hashable, Sequence[Hashable]]:
+        """Those of each treatment."""
+        return {each.name: each.labels for each in self.treatments}
+
+    @property
     def names(self) -> DisplayNames:
         return DisplayNames(self.options.labels or {})
 

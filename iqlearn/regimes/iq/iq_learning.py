@@ -184,6 +184,12 @@ class IQLearning(Learner[str]):
         learner = replace(self, cov_type=cov_type or self.cov_type, rng=fixed_seed(self.rng))
         return IQLearningResults(_learn(learner))
 
+    def _with_terms(self, stage: int, update: str) -> dict[str, Any]:
+        """A model that has no formula of its own follows the main one."""
+        first = ("main", "contrast_mean", "eligibility_model", "ineligible_model")
+        named = [name for name in first if isinstance(getattr(self, name), str | tuple | list)]
+        return dict.fromkeys(["formula", *(named if stage == 1 else ())], update)
+
     def _fill_dots(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         terms, filled = split_model(self.main, None)[0], dict(changes)
         for name in changes.keys() & {"formula", *_STAGE1_MODELS}:

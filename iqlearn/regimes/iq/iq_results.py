@@ -202,7 +202,7 @@ class IQLearningResults(RegimeResults):
             CrossFitting(cross_fit, folds, splits),
         )
         return distribution_table(
-            policies_of(self._fit, evaluations, regime, options, seed), at, alpha, seed
+            policies_of(self._fit, evaluations, self._read(regime), options, seed), at, alpha, seed
         )
 
     def plot_distribution(

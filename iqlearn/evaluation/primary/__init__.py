@@ -1,0 +1,1 @@
+"""A SMART's primary analyses: its patients, main effects and embedded regimes."""

@@ -1,0 +1,68 @@
+"""The weights of a repeated outcome, which follow patients from visit to visit.
+
+A visit's weight is one over the chance of the treatments so far, of staying in the trial past each
+treatment and visit so far, and of attending this one. Those chances may depend on the latest
+outcome, so patients may leave because they are doing badly.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from iqlearn.common import Array
+from iqlearn.core.groups import crossed, indicators, patterns
+from iqlearn.core.row_weights import KnownWeight, RowWeight, WeightProduct
+from iqlearn.core.steps import Fits
+from iqlearn.evaluation.primary.marginal import Visit
+from iqlearn.evaluation.primary.schedule import Schedule
+from iqlearn.evaluation.setting import Evaluation
+from iqlearn.evaluation.weighting import Weighting
+from iqlearn.trial.courses import Course
+from iqlearn.trial.dropout import dropout_formulas, known_terms, parse_dropout, weights_by_group
+
+
+def weighted_visits(evaluation: Evaluation, schedule: Schedule, covariates: Array) -> list[Visit]:
+    trial, in_trial = evaluation.trial, evaluation.patients
+    attended = np.array([each.present for each in schedule.outcomes])
+    latest, stage = np.zeros(len(in_trial)), 0
+    factors: list[RowWeight] = []
+    fits, visits = Fits(trial.base_weights[None]), []
+    for position, outcome in enumerate(schedule.outcomes):
+        while stage < schedule.stages[position]:
+            goes_on = (trial.treatments[stage].arms >= 0) | trial.histories[stage].skipped
+            factors += _staying(evaluation, stage, covariates, latest, in_trial, goes_on)
+            factors.append(evaluation.assignments[stage].weight)
+            in_trial, stage = in_trial & goes_on, stage + 1
+        comes_back = np.logical_or.reduce(attended[position:])
+        factors += _staying(evaluation, stage, covariates, latest, in_trial, comes_back)
+        in_trial = in_trial & comes_back
+        attending = _staying(evaluation, stage, covariates, latest, in_trial, outcome.present)
+        weight = WeightProduct([*factors, *attending, KnownWeight(in_trial & outcome.present)])
+        course = Course(trial.treatment(1).arms, evaluation.patients, weight, WeightProduct([]))
+        visits.append(Visit(outcome.values, Weighting([course], fits)))
+        # Until a patient's first visit, theirs counts as average.
+        latest = np.where(outcome.present, outcome.values - outcome.observed.mean(), latest)
+    return visits
+
+
+def _staying(
+    evaluation: Evaluation, stage: int, covariates: Array, latest: Array, among: Array, stays: Array
+) -> Iterator[RowWeight]:
+    """1 / P(staying), within the groups that had their latest treatment at each stage so far."""
+    trial, stage = evaluation.trial, max(stage, 1)
+    arms, formulas = (
+        evaluation.received[:stage],
+        dropout_formulas(trial, trial.options.dropout_model),
+    )
+    paths, outcome = indicators(patterns(*arms)), latest[:, None]
+    for own in range(1, stage + 1):
+
+        def designs(members: Array, is_lost: Array, own: int = own) -> Sequence[Sequence[Array]]:
+            terms = covariates
+            if text := formulas[own - 1]:
+                terms = known_terms(trial, own, parse_dropout(trial, text), members, is_lost)
+            by_arm = crossed(outcome, arms[0])
+            return [paths, by_arm, terms], [paths, outcome, terms], [paths, outcome], [outcome]
+
+        is_latest = (arms[own - 1] >= 0) & (arms[own:] < 0).all(axis=0)
+        yield from weights_by_group(trial, own, designs, among & is_latest, stays)

@@ -1,0 +1,126 @@
+"""Each stage's main effects, among those who had its choice, with later treatments as they came.
+
+The outcome is regressed on the treatment, the earlier treatments and what was known by then. Only
+dropout, censoring and propensities that differ from patient to patient call for weights.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array, NotEstimableError, naming, quote
+from iqlearn.core.estimates import Estimates
+from iqlearn.core.groups import indicators, patterns
+from iqlearn.evaluation.influence import ValueEstimate, joint_error, pool_values
+from iqlearn.evaluation.primary.marginal import Cell, MarginalRegression, Visit
+from iqlearn.evaluation.primary.primary_fit import PrimaryFit
+from iqlearn.evaluation.setting import Evaluation
+from iqlearn.formula.encoder import Encoder
+from iqlearn.formula.terms import Formula
+from iqlearn.formula.variable import complete
+from iqlearn.reporting.summary import PVALUE
+from iqlearn.trial.eligibility import compared_arms
+from iqlearn.trial.future import follows_treatment
+
+# A treatment's column, one of its labels, and the label that it is compared with.
+Comparison = tuple[str, Hashable, Hashable]
+
+
+def main_effects_table(
+    fits: Sequence[PrimaryFit], covariates: Mapping[str, str], alpha: float
+) -> pd.DataFrame:
+    trial, units = fits[0].trial, fits[0].evaluation.units
+    covariates = trial.by_treatment("covariates", covariates)
+    by_imputation, rows = [dict(_effects(fit, covariates)) for fit in fits], []
+    for key in by_imputation[0]:
+        effect = pool_values([each[key] for each in by_imputation])
+        error = joint_error([effect], units, np.random.default_rng(0))
+        row = Estimates(["effect"], np.array([effect.value]), error).table(alpha)
+        row[["lower", "upper"]] = effect.support.clip(row[["lower", "upper"]].to_numpy())
+        rows.append(row[["estimate", "se", "lower", "upper", "pvalue"]])
+    comparisons = list(by_imputation[0])
+    index = pd.MultiIndex.from_tuples(
+        [key[:2] for key in comparisons], names=["treatment", "level"]
+    )
+    has_levels = any(len(each.labels) > 2 for each in trial.treatments)
+    table = pd.concat(rows).set_axis(index if has_levels else index.droplevel("level"))
+    notes = [f"{trial.names(name)}: {level} less {other}." for name, level, other in comparisons]
+    notes = [" ".join(notes), f"Each interval is {100 * (1 - alpha):g}%."]
+    return trial.names.annotated(table, notes, PVALUE)
+
+
+def _effects(
+    fit: PrimaryFit, covariates: Mapping[str, str]
+) -> Iterator[tuple[Comparison, ValueEstimate]]:
+    evaluation = fit.evaluation.as_observed(range(1, len(fit.trial.treatments) + 1))
+    last = fit.visits_under(evaluation)[-1]
+    for stage, treatment in enumerate(fit.trial.treatments, start=1):
+        if (features := evaluation.features[stage - 1]) is None:
+            continue
+        with naming(f"Main effect of {treatment.name!r}"):
+            options = features.options & evaluation.is_at_risk[stage - 1][:, None]
+            known = _known_by_then(fit, stage, covariates.get(treatment.name))
+            for first, arm in compared_arms(options):
+                key = treatment.name, treatment.labels[arm], treatment.labels[first]
+                yield key, _effect(fit, evaluation, last, stage, options, known, (first, arm))
+
+
+def _effect(
+    fit: PrimaryFit,
+    evaluation: Evaluation,
+    last: Visit,
+    stage: int,
+    options: Array,
+    known: Array,
+    pair: tuple[int, int],
+) -> ValueEstimate:
+    arms, population = evaluation.received[stage - 1], options[:, pair[0]] & options[:, pair[1]]
+    seen = np.unique(arms[population & (last.weights > 0)])
+    if lacking := [fit.trial.treatment(stage).labels[arm] for arm in pair if arm not in seen]:
+        raise NotEstimableError(f"nobody who had {quote(lacking)} has an outcome.")
+    strata = patterns(*evaluation.received[: stage - 1], options)
+    inverse = pd.Series(fit.evaluation.inverse_propensities(stage)).where(population)
+    # Equal propensities within a stratum then give no weights at all.
+    factors = (inverse / inverse.groupby([strata, arms]).transform("mean")).fillna(0).to_numpy()
+    cells = [Cell(1.0 * (seen == arm), 0, factors * (arms == arm)) for arm in seen]
+    terms = np.hstack([indicators(strata), known])
+    regression = MarginalRegression(evaluation, [last], cells, terms, population, fit.cov_type)
+    before, after = (regression.mean(1.0 * (seen == arm), is_compared=True) for arm in pair)
+    return after - before
+
+
+def _known_by_then(fit: PrimaryFit, stage: int, text: str | None) -> Array:
+    """(n, k): the baseline terms and outcomes, the stage's time, and any that the user adds.
+
+    All precede the randomisation, so an indicator of a gap keeps its patient without bias.
+    """
+    trial, blocks = fit.trial, [fit.covariates]
+    if fit.schedule:
+        pairs = zip(fit.schedule.outcomes, fit.schedule.stages, strict=True)
+        blocks += [np.column_stack([y.values, y.present]) for y, before in pairs if not before]
+    if trial.censoring:
+        blocks.append(np.nan_to_num(trial.censoring.starts[stage - 1], posinf=0)[:, None])
+    if text is not None:
+        formula, history = trial.parse(text), trial.histories[stage - 1]
+        _check_known(fit, stage, formula)
+        for term in filter(None, formula.terms):
+            rows = history.eligible & complete(term, history.table, trial.functions)
+            if not rows.any():
+                raise ValueError(f"{quote(each.label for each in term)} is missing for all.")
+            encoder = Encoder([[term]], (), history.table, rows, trial.functions, trial.labels)
+            blocks += [encoder.encode(history.table, rows).matrices[0], rows[:, None]]
+    return np.hstack(blocks)
+
+
+def _check_known(fit: PrimaryFit, stage: int, formula: Formula) -> None:
+    if formula.outcome or formula.offsets:
+        raise ValueError(f"write its covariates as '~ terms', not {formula.text!r}.")
+    future, (design,) = set(fit.evaluation.future(stage)), fit.evaluation.designs[stage - 1]
+    if fit.schedule:
+        for outcome, before in zip(fit.schedule.outcomes, fit.schedule.stages, strict=True):
+            future |= set(outcome.variable.columns if before >= stage else ())
+    for name in formula.columns:
+        is_earlier = name in fit.trial.options.treatments[: stage - 1]
+        if name in future or (not is_earlier and follows_treatment(design, name)):
+            raise ValueError(f"{name!r} follows this treatment, so adjusting for it would bias it.")

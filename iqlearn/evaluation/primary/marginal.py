@@ -1,0 +1,219 @@
+"""Weighted regression on copies of patients, and the means that it predicts for a whole trial.
+
+Each copy stands in one cell, such as a regime at a visit. With c the cell's terms and z the
+patient's centred covariates, it solves
+
+    Σ w·x·(y − μ(cᵀα + zᵀγ)) = 0,    x = (c, z)
+
+and a cell's mean is that of μ(cᵀα + zᵀγ) over all patients. A unit's error on the coefficients is
+A⁻¹·Xᵀ(I − H)⁻ᵏ·r over all its copies, with k = 1 for HC3, ½ for HC2 and 0 for HC0.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+
+from iqlearn.common import SUGGESTIVE, Array, NotEstimableError, count
+from iqlearn.core.association import association_pvalue
+from iqlearn.core.equations import Equations
+from iqlearn.core.error_models import Covariance
+from iqlearn.core.features import Features, Sample
+from iqlearn.core.glm import GLMFit, GLMStep
+from iqlearn.core.jackknife import LEFT_OUT, MOST_REFITS, leave_out
+from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.responses import Response
+from iqlearn.core.sandwich import row_errors
+from iqlearn.core.small_samples import PooledNoise
+from iqlearn.core.steps import Fits
+from iqlearn.core.support import Support
+from iqlearn.evaluation.influence import ValueEstimate
+from iqlearn.evaluation.setting import Evaluation
+from iqlearn.evaluation.weighting import Weighting
+
+
+@dataclass(frozen=True)
+class Visit:
+    """The outcome at one time, and the weights of the patients who have it."""
+
+    outcome: Array
+    weighting: Weighting
+
+    @property
+    def weights(self) -> Array:
+        return np.asarray(self.weighting.fitted[-1, 0])
+
+
+@dataclass(frozen=True)
+class Cell:
+    """Its ``terms``, the position of its ``visit``, and a factor for each patient's weight."""
+
+    terms: Array
+    visit: int
+    factors: Array
+
+
+class MarginalRegression:
+    """Means are over the ``population``. A ``cov_type`` of ``None`` is the default rule."""
+
+    def __init__(
+        self,
+        evaluation: Evaluation,
+        visits: Sequence[Visit],
+        cells: Sequence[Cell],
+        covariates: Array,
+        population: Array,
+        cov_type: str | None,
+    ) -> None:
+        self._evaluation, self._visits, self._cells = evaluation, visits, cells
+        trial, self._cov_type = evaluation.trial, cov_type
+        self._shares = trial.base_weights * population / (trial.base_weights @ population)
+        self._covariates = covariates - self._shares @ covariates
+        weights = np.array([each.factors * visits[each.visit].weights for each in cells])
+        # From here on, a row is a copy.
+        self._cell, self._patient = np.nonzero(weights * trial.base_weights)
+        self._visit = np.array([each.visit for each in cells])[self._cell]
+        weights = (weights * trial.base_weights)[self._cell, self._patient]
+        self._weights = weights / weights.mean()
+        terms = np.array([each.terms for each in cells])[self._cell]
+        self._design = np.hstack([terms, self._covariates[self._patient]])
+        self._outcome = np.array([each.outcome for each in visits])[self._visit, self._patient]
+        self._fits, self._step = Fits(self._weights[None]), self._as_step()
+        self.coef: Array = self._fits[self._step].coef[0]
+        self.is_estimable = self._step.sample.solver.kept
+
+    @property
+    def is_separated(self) -> bool:
+        return bool(cast(GLMFit, self._fits[self._step]).is_corrected[0])
+
+    def covariance(self) -> Covariance:
+        """Of the coefficients."""
+        errors, basis = self._unit_errors, self._step.sample.solver
+        units = len(np.unique(self._evaluation.units.unit[self._patient]))
+        return Covariance(errors.T @ errors, basis.to_coef, units - 1, is_clustered=True)
+
+    def mean(self, multiples: Array, *, is_compared: bool = False) -> ValueEstimate:
+        """The sum of the cells' means, each times one of the ``multiples``.
+
+        The covariates' own mean errs too. That error is apart from the residuals', unless the
+        slopes differ by cell. It is not worth testing for that if the mean ``is_compared`` only.
+        """
+        family, split = self._step.family, len(self._cells[0].terms)
+        adjustment = self._covariates @ self.coef[split:]
+        predicted, gradient = np.zeros(len(adjustment)), np.zeros(len(self.coef))
+        for position in np.flatnonzero(multiples).tolist():
+            terms, multiple = self._cells[position].terms, multiples[position]
+            own = family.mean(terms @ self.coef[:split] + adjustment)
+            slopes = multiple * self._shares * family.slope(own)
+            predicted += multiple * own
+            gradient += np.append(slopes.sum() * terms, slopes @ self._covariates)
+        value, units = self._shares @ predicted, self._evaluation.units
+        gradient = gradient @ self._step.sample.solver.to_coef
+        # A cluster's error is shared among its patients, who are always summed again.
+        sizes = np.maximum(np.bincount(units.unit, minlength=len(units) + 1), 1)
+        errors = (np.append(self._unit_errors @ gradient, 0) / sizes)[units.unit]
+        of_centring = self._shares * (predicted - value) * np.sqrt(len(units) / (len(units) - 1))
+        k = np.bincount(self._patient, self._outcome_weights @ gradient, len(errors))
+        estimate = ValueEstimate(value, errors, k, instability=of_centring[None])
+        if is_compared or self.slopes_differ:
+            estimate = ValueEstimate(value, errors + of_centring, k)
+        last = self._cells[position]
+        weights, total = last.factors * self._visits[last.visit].weights, multiples.sum()
+        # The floor takes a patient's visits as independent, the least that they can be.
+        variance = self._noise.variance * np.sum(multiples**2) / total**2
+        support = Support(self._support.low * total, self._support.high * total)
+        estimate = estimate.described(weights, replace(self._noise, variance=variance), support)
+        return replace(estimate, is_jackknife=False)
+
+    def evidence_for(self, terms: Array) -> float:
+        """The p-value of some more terms, given as a row for each cell."""
+        return self._pvalue(terms[self._cell])
+
+    @cached_property
+    def slopes_differ(self) -> bool:
+        split = len(self._cells[0].terms)
+        adjustment = self._design[:, split:] @ self.coef[split:]
+        return self._pvalue(self._design[:, :split] * adjustment[:, None]) < SUGGESTIVE
+
+    def _pvalue(self, columns: Array) -> float:
+        resid, clusters = self._step.residuals(self._fits), self._step.sample.clusters
+        return association_pvalue(resid[:, None], columns, self._design, self._weights, clusters)
+
+    def _as_step(self) -> GLMStep:
+        outcome, everyone = self._evaluation.trial.outcome, np.ones(len(self._cell), dtype=bool)
+        solver = LeastSquares(self._design, everyone, self._weights)
+        if (patients := len(np.unique(self._patient))) <= solver.rank:
+            raise NotEstimableError(
+                f"{count(patients, 'patient')} with an outcome are too few for {solver.rank} "
+                "coefficients. Use fewer covariates."
+            )
+        features = Features(self._design, self._design[:, :0], np.zeros((1, 1)), everyone)
+        clusters = self._evaluation.units.unit[self._patient]
+        sample = Sample(features, np.zeros(len(everyone), dtype=int), solver, clusters)
+        exposure = outcome.exposure
+        exposure = exposure[self._patient] if isinstance(exposure, np.ndarray) else exposure
+        return GLMStep(sample, Response(self._outcome), outcome.family, None, exposure)
+
+    @cached_property
+    def _outcome_weights(self) -> Array:
+        """(copies, rank): A⁻¹·x·w, by which each outcome moves the coefficients in the basis."""
+        equations = cast(Equations, self._step.equations(self._fits))
+        (scores,), inverse = equations.scores, np.linalg.inv(-equations.jacobian)
+        return np.asarray(
+            (scores.instruments @ inverse.T) * (self._weights * self._step.exposure)[:, None]
+        )
+
+    @cached_property
+    def _unit_errors(self) -> Array:
+        """(units, rank). The default is HC2 for single rows, and HC3 for any that are clustered."""
+        step, units = self._step, self._evaluation.units
+        is_clustered = np.bincount(units.unit[self._patient]).max() > 1
+        cov_type = self._cov_type or ("HC3" if is_clustered else "HC2")
+        errors = self._by_unit(row_errors(step, self._fits, cov_type), self._patient)
+        return errors if self._cov_type else errors + self._through_weights()
+
+    def _by_unit(self, values: Array, patients: Array) -> Array:
+        units = self._evaluation.units
+        sums = (np.bincount(units.unit[patients], each, len(units) + 1) for each in values.T)
+        return np.column_stack(list(sums))[:-1]
+
+    def _through_weights(self) -> Array | float:
+        """(units, rank): each unit's effect through the fitted weights of the others."""
+        units, size = self._evaluation.units, len(self._shares)
+        influence = self._outcome_weights * self._step.residuals(self._fits)[:, None]
+        by_visit = np.zeros((len(self._visits), size, influence.shape[1]))
+        np.add.at(by_visit, (self._visit, self._patient), influence)
+        pairs = zip(self._visits, by_visit, strict=True)
+        fitted = [(visit, own) for visit, own in pairs if visit.weighting.is_estimated]
+        if not fitted:
+            return 0.0
+        if len(units) > MOST_REFITS:
+            effects = np.sum([visit.weighting.effect_on_last(own) for visit, own in fitted], 0)
+            return self._by_unit(effects, np.arange(size))
+
+        def change(fits: Fits) -> Array:
+            """Σ influence·(refitted weight / weight − 1)."""
+            total = np.zeros((len(fits.weights), influence.shape[1]))
+            for visit, own in fitted:
+                moves = visit.weighting.refitted(fits)[-1] - visit.weights
+                total += moves / np.where(visit.weights > 0, visit.weights, 1) @ own
+            return total
+
+        return -leave_out(change, units, np.arange(len(units))) / (1 - LEFT_OUT)
+
+    @cached_property
+    def _support(self) -> Support:
+        outcome = self._evaluation.trial.outcome
+        return outcome.support if len(self._visits) == 1 else Support.of(self._outcome)
+
+    @cached_property
+    def _noise(self) -> PooledNoise:
+        """Events, counts and scores can show no spread in a cell, so they get the pooled floor."""
+        is_coarse = self._support.spacing or self._evaluation.trial.censoring
+        if self._cov_type or not is_coarse:
+            return PooledNoise(0, 3, 1)
+        working, _ = self._step.working_regression(self._fits)
+        resid = self._step.residuals(self._fits)
+        return PooledNoise.of(resid, self._weights, working.leverage, self._support.spacing)

@@ -1,0 +1,127 @@
+"""The record of a primary analysis: a trial, its baseline covariates and any schedule of visits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from iqlearn.common import OVERWHELMING, Array, quote
+from iqlearn.core.association import association_pvalue
+from iqlearn.core.groups import indicators
+from iqlearn.evaluation.primary.attendance import weighted_visits
+from iqlearn.evaluation.primary.marginal import Visit
+from iqlearn.evaluation.primary.schedule import Schedule
+from iqlearn.evaluation.setting import Evaluation
+from iqlearn.formula.terms import Formula, terms_alone
+from iqlearn.trial.assignment import propensities_by_treatment
+from iqlearn.trial.dropout import with_dropout_model
+from iqlearn.trial.stage_design import StageDesign, design_regression
+from iqlearn.trial.trial import Trial
+
+
+@dataclass(frozen=True, eq=False)
+class PrimaryFit:
+    """``design`` is that of the baseline terms, the constant first, and the first treatment."""
+
+    evaluation: Evaluation
+    design: StageDesign
+    schedule: Schedule | None
+    trajectory: str
+    cov_type: str | None
+
+    @property
+    def trial(self) -> Trial:
+        return self.evaluation.trial
+
+    @property
+    def covariates(self) -> Array:
+        return self.design.sample.features.main[:, 1:]
+
+    @property
+    def covariate_names(self) -> list[str]:
+        return self.design.encoder.names[0][1:]
+
+    @cached_property
+    def visits(self) -> list[Visit]:
+        return self.visits_under(self.evaluation)
+
+    def visits_under(self, evaluation: Evaluation) -> list[Visit]:
+        if self.schedule:
+            return weighted_visits(evaluation, self.schedule, self.covariates)
+        weighting = evaluation.weighting(np.zeros_like(evaluation.is_at_risk))
+        return [Visit(self.trial.outcome.values, weighting)]
+
+
+def evaluate_baseline(
+    trial: Trial, formula: Formula, *, is_repeated: bool
+) -> tuple[Evaluation, StageDesign]:
+    """An evaluation in which every stage has the baseline terms alone, and its first design."""
+    _check_columns(trial, formula)
+    rewards = [*[None] * (len(trial.treatments) - 1), trial.outcome]
+    if not is_repeated:
+        trial = with_dropout_model(trial, trial.options.dropout_model, rewards)
+    text = f"{terms_alone(formula.text)} + `{trial.treatment(1).name}` + 1"
+    first = design_regression("The covariates", trial, 1, text, is_q=False)
+    _check_balance(first)
+    stages = range(1, len(trial.treatments) + 1)
+    designs = [[_at_stage(first, s)] if trial.treatment(s).labels else [] for s in stages]
+    is_curve = trial.censoring is not None and not formula.columns
+    method = None if is_curve else "ipw"
+    return Evaluation(trial, designs, rewards, method, trial.options.propensity), first
+
+
+def _at_stage(first: StageDesign, stage: int) -> StageDesign:
+    """No regression is fitted to it, so its terms need not vary among the eligible."""
+    treatment, history = first.trial.treatment(stage), first.trial.histories[stage - 1]
+    covered = first.sample.used & history.can_choose
+    features = replace(
+        first.sample.features, coding=treatment.coding, covered=covered, feasible=history.feasible
+    )
+    sample = replace(first.sample, arms=treatment.arms)
+    sample = sample.on(features, covered & (treatment.arms >= 0))
+    names = (*first.encoder.names[0], *treatment.code_names)
+    return replace(first, stage=stage, sample=sample, names=names)
+
+
+def _check_columns(trial: Trial, formula: Formula) -> None:
+    treatments = trial.options.treatments
+    if named := [name for name in formula.columns if name in treatments]:
+        raise ValueError(
+            f"The formula holds the outcome and baseline covariates alone. Leave out {quote(named)}"
+            ": treatments are added for you."
+        )
+    if formula.offsets:
+        raise ValueError(
+            f"{formula.offsets[0].label} can only be the exposure of one count. For a change "
+            "score, write I(y - y0) on the left."
+        )
+    for treatment in trial.treatments[1:]:
+        deciding = [name for name in treatment.eligibility_columns if name not in treatments]
+        if len(deciding) == 1 and deciding[0] in formula.columns:
+            raise ValueError(
+                f"{deciding[0]!r} decides who has {treatment.name!r}, so it is taken to follow the "
+                "first treatment, and adjusting for it would bias the result. Leave it out; or if "
+                "it was known at baseline, adjust for a copy of it."
+            )
+
+
+def _check_balance(design: StageDesign) -> None:
+    """A covariate that the first treatment changed would hide some of that treatment's effect."""
+    trial, sample, name = design.trial, design.sample, design.treatment.name
+    if propensities_by_treatment(trial, trial.options.propensity).get(name) is not None:
+        return
+    rows, terms = sample.used, design.encoder.terms(0)
+    arms, clusters = indicators(sample.arms[rows]), sample.treated_together(rows)
+    columns, weights = sample.features.main[rows], trial.base_weights[rows]
+
+    def pvalue(some: Sequence[bool]) -> float:
+        return association_pvalue(arms, columns[:, some], arms[:, :0], weights, clusters)
+
+    if pvalue([True] * len(terms)) < OVERWHELMING:
+        worst = min(terms, key=lambda term: pvalue([each == term for each in terms]))
+        raise ValueError(
+            f"{quote(each.label for each in worst)} differs by {name!r} far more than "
+            "randomisation allows. If it was measured after that treatment, leave it out. If the "
+            "treatment depended on it, say how with propensity=."
+        )

@@ -1,0 +1,168 @@
+"""Subgroups of patients, and the value of a regime within each."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array, NotEstimableError, check_alpha
+from iqlearn.core.error_models import JointErrorModel
+from iqlearn.evaluation.value import Value, joint_error_of
+from iqlearn.reporting import trial_plots
+from iqlearn.reporting.canvas import Axes, Figure
+from iqlearn.reporting.display_names import DisplayNames
+from iqlearn.reporting.summary import PVALUE, Section, Summary
+from iqlearn.trial.future import follows_treatment
+from iqlearn.trial.stage_design import StageDesign
+
+_MOST_SUBGROUPS = 12
+
+
+def read_subgroups(
+    design: StageDesign, future: Mapping[Hashable, str], name: Hashable
+) -> dict[Hashable, Array]:
+    """The rows at each level of a column that was known before the design's treatment."""
+    if not isinstance(name, str):
+        raise TypeError(f"by= takes the name of a column, not {name!r}.")
+    table, treatment = design.history.table, design.treatment.name
+    labels = table[table.spelling(name)].labels
+    levels = labels[design.sample.features.covered].remove_unused_categories().categories
+    if len(levels) > _MOST_SUBGROUPS:
+        raise ValueError(
+            f"{name!r} has over {_MOST_SUBGROUPS} values. Group it first, as with pd.cut."
+        )
+    what = future.get(name)
+    is_modelled = name in design.formula.columns or name in design.trial.options.treatments
+    if what is None and not is_modelled and follows_treatment(design, name):
+        what = "something that differs by it. If it came first, put it in that stage's formula"
+    if what:
+        raise ValueError(f"A subgroup must be known before {treatment!r}, but {name!r} is {what}.")
+    if table[name].missing_codes:
+        raise ValueError(f"{table[name].doubt}.")
+    return {level: np.asarray(labels == level) for level in levels.tolist()}
+
+
+def interaction_pvalue(values: Array, error: JointErrorModel, sets: Array) -> float:
+    """Of the estimates being equal within each of their ``sets``. Missing if none has two."""
+    identity = np.eye(len(values))
+    members = (np.flatnonzero(sets == each) for each in np.unique(sets))
+    contrasts = np.vstack([identity[each[1:]] - identity[each[0]] for each in members])
+    if not len(contrasts):
+        return np.nan
+    return error.combined(contrasts).joint_test(contrasts @ values).pvalue
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class SubgroupValues:
+    """A regime's value in each subgroup. ``values[level]`` gives one.
+
+    Subtracting two gives the difference between their regimes in each subgroup.
+
+    Notes
+    -----
+    The assumptions are those of :class:`Value`.
+
+    Examples
+    --------
+    >>> import iqlearn as iq
+    >>> fit = iq.QLearning("y ~ A1 * gender", iq.load_dataset("weight_loss"), treatments="A1").fit()
+    >>> (fit.value("MR", by="gender") - fit.value("CD", by="gender")).table.index.tolist()
+    ['female', 'male']
+    """
+
+    _column: str
+    _values: Mapping[Any, Value | None]
+    _names: DisplayNames
+    _is_difference: bool = False
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """``estimate``, ``se``, and the 95% ``lower`` and ``upper``; for a difference, ``pvalue``.
+
+        A subgroup's row is missing if nobody in it followed the regime.
+        """
+        return self._table(0.05)
+
+    @property
+    def interaction(self) -> float:
+        """The p-value of the test that all the subgroups have the same value or difference."""
+        values = list(self._known.values())
+        estimates = np.array([each.estimate for each in values])
+        return interaction_pvalue(estimates, joint_error_of(values), np.zeros(len(values)))
+
+    def summary(self, alpha: float = 0.05) -> Summary:
+        """The table, and the test of interaction.
+
+        Parameters
+        ----------
+        alpha : float
+            One less the confidence level.
+
+        Returns
+        -------
+        Summary
+        """
+        table, (first, *_) = self._table(alpha), self._known.values()
+        (own,) = first.summary(alpha).sections
+        below = [*table.attrs["notes"], f"Each interval is {100 * (1 - alpha):g}%."]
+        section = Section(own.title, self._names.table(table), own.above, below, PVALUE)
+        return Summary(f"Subgroups: {own.table.index[0]}", [section])
+
+    def plot(self, alpha: float = 0.05, *, ax: Axes | None = None) -> Figure:
+        """A forest plot.
+
+        Parameters
+        ----------
+        alpha : float
+            One less the confidence level.
+        ax : Axes, optional
+            Where to draw.
+
+        Returns
+        -------
+        Figure
+        """
+        table, (own,) = self._table(alpha), next(iter(self._known.values())).summary().sections
+        panels = {describe_interaction(self._names(self._column), self.interaction): table}
+        xlabel = f"{own.table.index[0]}\n{own.title}, with {100 * (1 - alpha):g}% interval"
+        return trial_plots.plot_subgroups(panels, xlabel, ax, has_zero=self._is_difference)
+
+    def __getitem__(self, level: Any) -> Value:
+        if (value := self._values[level]) is None:
+            raise NotEstimableError(f"Nobody with {self._column} = {level} followed the regime.")
+        return value
+
+    def __sub__(self, other: "SubgroupValues") -> "SubgroupValues":
+        if not isinstance(other, SubgroupValues):
+            return NotImplemented
+        if (self._column, list(self._values)) != (other._column, list(other._values)):
+            raise ValueError("These values are for different subgroups.")
+        both = {key: self[key] - other[key] for key in self._known.keys() & other._known.keys()}
+        if not both:
+            raise NotEstimableError("No subgroup has patients who followed each regime.")
+        return replace(self, _values={k: both.get(k) for k in self._values}, _is_difference=True)
+
+    def __repr__(self) -> str:
+        return self.summary().as_text()
+
+    @property
+    def _known(self) -> dict[Any, Value]:
+        return {level: value for level, value in self._values.items() if value}
+
+    def _table(self, alpha: float) -> pd.DataFrame:
+        check_alpha(alpha)
+        rows = [(v.estimate, v.se, *v.conf_int(alpha), v.pvalue) for v in self._known.values()]
+        index = pd.Index(list(self._values), name=self._column)
+        table = pd.DataFrame(np.nan, index, ["estimate", "se", "lower", "upper", "pvalue"])
+        table.loc[[level in self._known for level in self._values]] = rows
+        table = table if self._is_difference else table.drop(columns="pvalue")
+        note = describe_interaction(self._names(self._column), self.interaction)
+        return self._names.annotated(table, [note], PVALUE)
+
+
+def describe_interaction(name: str, pvalue: float) -> str:
+    if np.isnan(pvalue):
+        return name
+    return f"{name} (interaction p {'< 0.001' if pvalue < 0.001 else f'= {pvalue:.3f}'})"

@@ -1,0 +1,141 @@
+"""The power of a planned comparison, from the normal distribution of its estimates.
+
+The aim is met if each of some differences Δ̂ᵢ exceeds cᵢ standard errors σᵢ/√n:
+
+    power(n) = P(Zᵢ < √n·Δᵢ/σᵢ − cᵢ, for every i)
+
+A test of two means has one difference, with c = z₁₋α/₂, and so n = (c + z_power)²·σ²/Δ². For the
+best regime there is one for each rival that is to be ruled out.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import special
+
+from iqlearn.common import Array
+from iqlearn.core.distributions import normal_orthant
+from iqlearn.core.families import BINOMIAL
+from iqlearn.planning.assumptions import Assumptions
+
+MOST_PATIENTS = 10**9
+
+
+@dataclass(frozen=True)
+class PlannedComparison:
+    """Rivals that fall short of the best by the ``margin`` are to be ruled out.
+
+    ``select`` is ``"set"`` for comparisons with the best, or ``"highest"`` for no test at all.
+    """
+
+    aim: str
+    assumptions: Assumptions
+    alpha: float
+    margin: float | None
+    select: str
+
+    @cached_property
+    def means(self) -> Array:
+        given = self.assumptions
+        return np.asarray(given.weights(self.aim) @ (given.chances * given.means.ravel()))
+
+    @cached_property
+    def rivals(self) -> Array:
+        shortfalls = self.means.max() - self.means
+        rounding = 1e-9 * np.abs(self.means).max()
+        if not shortfalls.max() > rounding:
+            raise ValueError("The means that are compared are equal, so no size gives any power.")
+        if (self.margin or 0) > shortfalls.max() + rounding:
+            raise ValueError(
+                f"margin must be above 0 and at most the largest shortfall, {shortfalls.max():.4g}."
+            )
+        return np.flatnonzero(shortfalls > max((self.margin or 0) - rounding, rounding))
+
+    @cached_property
+    def critical(self) -> Array:
+        """For each rival i, the 1 − α quantile of maxⱼ (Wⱼ − Wᵢ)/σᵢⱼ, with W ~ N(0, V)."""
+        from scipy.optimize import brentq
+
+        if self.aim != "best":
+            return np.array([-special.ndtri(self.alpha / 2)])
+        if self.select == "highest":
+            return np.zeros(len(self.rivals))
+
+        def quantile(rival: int) -> float:
+            contrasts = np.delete(self._identity, rival, axis=0) - self._identity[rival]
+            _, correlation = self._spread(contrasts)
+            ones = np.ones(len(contrasts))
+            return brentq(lambda c: normal_orthant(c * ones, correlation) - 1 + self.alpha, -8, 8)
+
+        return np.array([quantile(rival) for rival in self.rivals])
+
+    def power(self, n: float, *, is_small: bool = False) -> float:
+        """If it ``is_small``, for t intervals and estimated errors."""
+        sd, correlation = self._spread(self._contrasts)
+        signal = np.sqrt(n) * self._differences / sd
+        limits = self._small_sample_limits(n, signal) if is_small else signal - self.critical
+        return float(normal_orthant(limits, correlation))
+
+    def size(self, power: float, *, is_small: bool = False) -> float:
+        """Patients enrolled, not rounded."""
+        from scipy.optimize import brentq
+
+        if not self.power(MOST_PATIENTS) > power:
+            raise ValueError(
+                f"This needs over {MOST_PATIENTS:,} patients. Plan for a larger effect."
+            )
+        if not self.power(0) < power:
+            raise ValueError(f"power must be above {self.power(0):.3g}, which needs no patients.")
+        root = brentq(
+            lambda root: self.power(root**2, is_small=is_small) - power, 0, 2 * MOST_PATIENTS**0.5
+        )
+        return float(root**2)
+
+    @property
+    def _identity(self) -> Array:
+        return np.eye(len(self.means))
+
+    @property
+    def _contrasts(self) -> Array:
+        return np.asarray(self._identity[self.means.argmax()] - self._identity[self.rivals])
+
+    @property
+    def _is_log_odds(self) -> bool:
+        """Two chances are compared by their log odds ratio, as Kidwell et al. do."""
+        return self.assumptions.is_binary and self.aim != "best"
+
+    @property
+    def _differences(self) -> Array:
+        means = BINOMIAL.link(self.means) if self._is_log_odds else self.means
+        return np.asarray(self._contrasts @ means)
+
+    def _spread(self, contrasts: Array) -> tuple[Array, Array]:
+        """The σ of each, and their correlations."""
+        if self._is_log_odds:
+            contrasts = contrasts / BINOMIAL.slope(self.means)
+        covariance = contrasts @ self.assumptions.covariance(self.aim) @ contrasts.T
+        sd = np.sqrt(np.diag(covariance))
+        return sd, covariance / np.outer(sd, sd)
+
+    def _small_sample_limits(self, n: float, signal: Array) -> Array:
+        """What the primary analysis loses with N patients or clusters, to first order in 1/N.
+
+        A mean with weights w rests on N/E(w²) of them, so its leverage is h = E(w²)/N. Chance
+        imbalance multiplies its variance by 1 + h − 1/N, and HC3 its estimate by 1/(1 − h). A
+        difference with weights k has ν = N·E(k²)²/E(k⁴) degrees of freedom.
+        """
+        given = self.assumptions
+        is_clustered, weights = given.cluster_size > 1, given.weights(self.aim)
+        units = max(n / given.cluster_size if is_clustered else n * (1 - given.dropout), 1e-9)
+        leverage = np.minimum(np.mean(weights**2 @ given.chances) / units, 0.9)
+        k = self._contrasts @ weights
+        df = np.maximum(units * (k**2 @ given.chances) ** 2 / (k**4 @ given.chances), 1)
+        imbalance = 1 + leverage - min(1 / units, leverage) + bool(given.correlation) / df
+        has_hc3 = is_clustered or self.aim in ("regimes", "best")
+        critical = special.stdtrit(df, special.ndtr(self.critical)) / np.sqrt(
+            1 - leverage * has_hc3
+        )
+        # The normal approximation to non-central t.
+        centre = signal / np.sqrt(imbalance) - critical * (1 - 1 / (4 * df))
+        return np.asarray(centre / np.sqrt(1 + critical**2 / (2 * df)))

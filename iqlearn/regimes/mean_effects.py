@@ -1,0 +1,161 @@
+"""A stage's mean treatment effects, overall or in subgroups: the mean of Q(h, a) − Q(h, a₀)."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array, NotEstimableError
+from iqlearn.core.bootstrap import Units
+from iqlearn.core.coreset import Coreset
+from iqlearn.core.error_models import JointErrorModel
+from iqlearn.core.estimates import Estimates
+from iqlearn.core.families import BINOMIAL
+from iqlearn.core.regression_steps import RegressionStep
+from iqlearn.core.sandwich import row_errors
+from iqlearn.core.steps import Fits
+from iqlearn.core.support import PROBABILITY
+from iqlearn.evaluation.influence import ValueEstimate, joint_error, pool_values
+from iqlearn.evaluation.q_functions import QFunction, open_to, take
+from iqlearn.evaluation.subgroups import interaction_pvalue, read_subgroups
+from iqlearn.regimes.estimands import Estimand
+from iqlearn.regimes.fitted import FittedRegime
+from iqlearn.regimes.intervals import IntervalOptions, Resampling
+from iqlearn.regimes.pooling import PooledEstimand
+from iqlearn.regimes.stage import Stage
+from iqlearn.trial.eligibility import compared_arms
+from iqlearn.trial.future import future_columns
+from iqlearn.trial.patient_order import resampling_units
+
+
+@dataclass(frozen=True)
+class MeanEffects(Estimand):
+    """Each is a row of ``contrasts`` (effects, J), averaged over a row of ``members`` (effects, n).
+
+    The mean takes each fit's own weights, so resamples carry the error of the patients' mix too.
+    """
+
+    q_function: QFunction
+    contrasts: Array
+    members: Array
+
+    @property
+    def steps(self) -> Sequence[RegressionStep]:
+        return self.q_function.steps
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (len(self.contrasts),)
+
+    def evaluate(self, fits: Fits) -> Array:
+        rows = np.logical_or.reduce(self.members)
+        values = self.q_function.predictor(fits).q_values(
+            take(self.q_function.training_terms, rows)
+        )
+        # A resample that has lost a subgroup keeps its mix of patients.
+        weights, members = fits.weights[:, rows] + 1e-12, self.members[:, rows].T
+        means = (values * weights) @ members / (weights @ members)
+        return np.asarray(np.einsum("ej,jbe->be", self.contrasts, means))
+
+    def on(self, coreset: Coreset) -> "MeanEffects":
+        q_function, members = coreset.restrict(self.q_function), self.members[:, coreset.rows]
+        return replace(self, fits=coreset.fits, q_function=q_function, members=members)
+
+    def linearised_error(self) -> None:
+        return None
+
+    def no_effect_share(self, fits: Fits) -> float:
+        share = super().no_effect_share(fits)
+        return share and share * self.q_function.uncancelled_share(fits)
+
+    def with_influence(self) -> list[ValueEstimate] | None:
+        """If it is one regression of an observed outcome, what the small-sample rule needs."""
+        (step, *others), fits = self.steps, self.fits
+        if others or (noise := step.pooled_noise(fits)) is None:
+            return None
+        features, to_basis = step.sample.features, step.sample.solver.to_coef
+        values, errors = step.predict(fits, features)[:, 0], row_errors(step, fits, "HC3")
+        estimates = []
+        for contrast, members in zip(self.contrasts, self.members, strict=True):
+            shares, effects = fits.weights[0] * members, contrast @ values
+            shares = shares / shares.sum()
+            gradient = sum(
+                contrast[arm] * shares @ cast(Array, step.gradient(fits, features, arm)) @ to_basis
+                for arm in np.flatnonzero(contrast).tolist()
+            )
+            mean, k = shares @ effects, step.noise_weights(fits) @ gradient
+            own = errors @ gradient + shares * (effects - mean)
+            estimates.append(ValueEstimate(mean, own, k, noise=noise, is_jackknife=False))
+        return estimates
+
+
+def subgroups_at(fit: FittedRegime, stage: int, by: str) -> dict[Any, Array]:
+    future = future_columns(fit.trial, fit.designs, fit.rewards, stage)
+    return read_subgroups(fit.stage(stage).first_component.design, future, by)
+
+
+def is_tailored_by(stage: Stage, groups: Mapping[Any, Array]) -> bool:
+    """Whether every model of the stage's mean gives each subgroup an effect of its own."""
+    indicators = 1.0 * np.column_stack(list(groups.values()))
+    for component in stage.components:
+        sample, contrast = component.design.sample, component.design.sample.features.contrast
+        rows = sample.used & indicators.any(axis=1)
+        joint = sample.solver.with_design(np.hstack([contrast, indicators]), rows)
+        if component.scale != "log variance" and joint.kept[contrast.shape[1] :].any():
+            return False
+    return True
+
+
+def effects_table(
+    fit: FittedRegime, number: int, groups: Mapping[Any, Array], options: IntervalOptions
+) -> tuple[pd.DataFrame, float]:
+    """Indexed by ``subgroup``, ``level`` and ``against``; and the p-value of interaction."""
+    stages, labels = [each.stage(number) for each in fit.imputed], fit.stage(number).rule.labels
+    is_open, arms = open_to(stages[0].q_function.training_terms), np.eye(len(labels))
+    is_enrolled = (fit.trial.base_weights > 0) & (fit.trial.treatment(1).arms >= 0)
+    is_open = is_open & is_enrolled[:, None]
+    members = {
+        (name, *pair): rows & is_open[:, pair].all(axis=1)
+        for name, rows in groups.items()
+        for pair in compared_arms(is_open)
+    }
+    if not (members := {key: rows for key, rows in members.items() if rows.any()}):
+        raise NotEstimableError(f"Nobody had a choice at stage {number}.")
+    names, first, second = map(list, zip(*members, strict=True))
+    rows, contrasts = np.array(list(members.values())), arms[second] - arms[first]
+    cov_type = stages[0].first_component.options.cov_type
+    estimands = [
+        MeanEffects(each.fits, cov_type, each.nonregularity, each.q_function, contrasts, rows)
+        for each in stages
+    ]
+    units = resampling_units(stages[0].designs, stages[0].units.in_play | rows.any(axis=0))
+    values, error, method = _with_error(estimands, units, options)
+    index = pd.MultiIndex.from_arrays(
+        [names, labels[second], labels[first]], names=["subgroup", "level", "against"]
+    )
+    table = Estimates(index, values, error).table(options.alpha)
+    table = table[["estimate", "se", "lower", "upper", "pvalue"]]
+    is_chance = fit.trial.outcome.family == BINOMIAL
+    if bounds := PROBABILITY if is_chance else stages[0].rule.bounds:
+        limits = ["estimate", "lower", "upper"]
+        table[limits] = (bounds - bounds).clip(table[limits].to_numpy())
+    table.attrs["method"] = method
+    return table, interaction_pvalue(values, error, len(labels) * np.array(first) + second)
+
+
+def _with_error(
+    estimands: Sequence[MeanEffects], units: Units, options: IntervalOptions
+) -> tuple[Array, JointErrorModel, str]:
+    found = list(filter(None, (each.with_influence() for each in estimands)))
+    if found:
+        pooled = list(map(pool_values, zip(*found, strict=True)))
+        error = joint_error(pooled, units, np.random.default_rng(options.rng))
+        return np.array([each.value for each in pooled]), error, "are robust (HC3)"
+    estimand = PooledEstimand.of(estimands) if len(estimands) > 1 else estimands[0]
+    resamples, details = Resampling.plan(estimand, units, options).run(estimand)
+    method = f"are from {details['reps']:,} resamples of {details['m']:,} out of {details['n']:,}"
+    if resamples.interval != "t":
+        method += f", so no p-value falls below {resamples.least_pvalue:.1g}"
+    return estimand.estimate(), resamples, method
