@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
+from incomplete_designs import gaps_q1
 from measure import best_seconds, outside, report
 
 import iqlearn as iq
@@ -28,6 +29,9 @@ class Tailoring(iq.simulate.TrialModel):
 
     def mean_outcome(self, h):
         return h.x1 / 2 + 0.2 * h.A1 + 0.3 * h.A1 * h.x1 + h.x2 / 2 + h.A2 * (0.2 + 0.8 * h.x2)
+
+    def q1(self, patients):
+        return pd.DataFrame(gaps_q1(patients.assign(site="east")), patients.index, [-1, 1])
 
 
 PLANS = {

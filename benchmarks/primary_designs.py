@@ -85,11 +85,11 @@ class Design:
 
 
 @cache
-def truths(design):
+def truths(design, n=1_000_000):
     """The regimes' means and areas, and the main effects."""
 
     def trial(*treatments):
-        data = design.draw(1_000_000, np.random.default_rng(0), *treatments)
+        data = design.draw(n, np.random.default_rng(0), *treatments)
         scaled = {"count": data.y / data.weeks, "survival": np.minimum(data.y, HORIZON)}
         return data.assign(y=scaled.get(design.outcome, data.y))
 

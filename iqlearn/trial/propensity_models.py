@@ -94,7 +94,7 @@ def _history(
         columns |= zip(design.names, design.sample.as_treated().T, strict=True)
     for design in designs[-1]:
         features = design.sample.features
-        columns |= zip(design.encoder.names[0], features.main.T, strict=True)
+        columns |= zip(design.names, features.main.T, strict=False)
         columns |= zip(design.encoder.names[1], features.contrast.T, strict=True)
     covered = [design.sample.features.observed().covered for design in designs[-1]]
     return np.array(list(columns.values())).T, np.logical_and.reduce(covered)

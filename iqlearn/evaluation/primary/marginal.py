@@ -180,28 +180,30 @@ class MarginalRegression:
         return np.column_stack(list(sums))[:-1]
 
     def _through_weights(self) -> Array | float:
-        """(units, rank): each unit's effect through the fitted weights of the others."""
-        units, size = self._evaluation.units, len(self._shares)
-        influence = self._outcome_weights * self._step.residuals(self._fits)[:, None]
-        by_visit = np.zeros((len(self._visits), size, influence.shape[1]))
-        np.add.at(by_visit, (self._visit, self._patient), influence)
-        pairs = zip(self._visits, by_visit, strict=True)
-        fitted = [(visit, own) for visit, own in pairs if visit.weighting.is_estimated]
-        if not fitted:
+        """(units, rank): each unit's effect through the fitted weights of the others.
+
+        That is the jackknife's with them refitted, less with them fixed; of many units, its slope.
+        """
+        units, weightings = self._evaluation.units, [each.weighting for each in self._visits]
+        if not any(each.is_estimated for each in weightings):
             return 0.0
         if len(units) > MOST_REFITS:
-            effects = np.sum([visit.weighting.effect_on_last(own) for visit, own in fitted], 0)
-            return self._by_unit(effects, np.arange(size))
+            influence = self._outcome_weights * self._step.residuals(self._fits)[:, None]
+            parts = np.zeros((len(weightings), len(self._shares), influence.shape[1]))
+            np.add.at(parts, (self._visit, self._patient), influence)
+            effects = np.sum(list(map(Weighting.effect_on_last, weightings, parts)), axis=0)
+            return self._by_unit(effects, np.arange(len(effects)))
+        fitted = np.array([each.weights for each in self._visits])[self._visit, self._patient]
+        scale = self._weights / self._evaluation.trial.base_weights[self._patient]
 
         def change(fits: Fits) -> Array:
-            """Σ influence·(refitted weight / weight − 1)."""
-            total = np.zeros((len(fits.weights), influence.shape[1]))
-            for visit, own in fitted:
-                moves = visit.weighting.refitted(fits)[-1] - visit.weights
-                total += moves / np.where(visit.weights > 0, visit.weights, 1) @ own
-            return total
+            fixed = fits.weights[:, self._patient] * scale
+            refitted = np.stack([each.refitted(fits)[-1] for each in weightings], axis=1)
+            refitted = fixed * refitted[:, self._visit, self._patient] / fitted
+            return np.asarray(Fits(fixed)[self._step].coef - Fits(refitted)[self._step].coef)
 
-        return -leave_out(change, units, np.arange(len(units))) / (1 - LEFT_OUT)
+        changes = leave_out(change, units, np.arange(len(units))) / (1 - LEFT_OUT)
+        return np.asarray(changes @ self._step.sample.solver.to_basis.T)
 
     @cached_property
     def _support(self) -> Support:

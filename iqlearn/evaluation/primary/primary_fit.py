@@ -8,7 +8,7 @@ import numpy as np
 
 from iqlearn.common import OVERWHELMING, Array, quote
 from iqlearn.core.association import association_pvalue
-from iqlearn.core.groups import indicators
+from iqlearn.core.groups import indicators, patterns
 from iqlearn.evaluation.primary.attendance import weighted_visits
 from iqlearn.evaluation.primary.marginal import Visit
 from iqlearn.evaluation.primary.schedule import Schedule
@@ -56,7 +56,7 @@ class PrimaryFit:
 def evaluate_baseline(
     trial: Trial, formula: Formula, *, is_repeated: bool
 ) -> tuple[Evaluation, StageDesign]:
-    """An evaluation in which every stage has the baseline terms alone, and its first design."""
+    """An evaluation in which every stage has the baseline terms, and its first design."""
     _check_columns(trial, formula)
     rewards = [*[None] * (len(trial.treatments) - 1), trial.outcome]
     if not is_repeated:
@@ -72,15 +72,23 @@ def evaluate_baseline(
 
 
 def _at_stage(first: StageDesign, stage: int) -> StageDesign:
-    """No regression is fitted to it, so its terms need not vary among the eligible."""
+    """With the earlier treatments. It is never fitted, so its terms need not vary at this stage."""
     treatment, history = first.trial.treatment(stage), first.trial.histories[stage - 1]
     covered = first.sample.used & history.can_choose
+    earlier = first.trial.treatments[: stage - 1]
+    paths = indicators(patterns(np.zeros(len(covered)), *(each.arms for each in earlier)))[:, 1:]
+    main = np.hstack([first.sample.features.main, paths])
     features = replace(
-        first.sample.features, coding=treatment.coding, covered=covered, feasible=history.feasible
+        first.sample.features,
+        main=main * covered[:, None],
+        coding=treatment.coding,
+        covered=covered,
+        feasible=history.feasible,
     )
     sample = replace(first.sample, arms=treatment.arms)
     sample = sample.on(features, covered & (treatment.arms >= 0))
-    names = (*first.encoder.names[0], *treatment.code_names)
+    path_names = (f"path {each} to stage {stage}" for each in range(paths.shape[1]))
+    names = (*first.encoder.names[0], *path_names, *treatment.code_names)
     return replace(first, stage=stage, sample=sample, names=names)
 
 
