@@ -6,7 +6,7 @@ import pandas as pd
 
 from iqlearn.common import check_choice
 
-_NAMES = ("weight_loss", "adhd", "remission", "recovery", "dosing")
+_NAMES = ("weight_loss", "adhd", "remission", "recovery", "back_pain", "dosing")
 
 
 def load_dataset(name: str) -> pd.DataFrame:
@@ -14,7 +14,7 @@ def load_dataset(name: str) -> pd.DataFrame:
 
     Parameters
     ----------
-    name : {"weight_loss", "adhd", "remission", "recovery", "dosing"}
+    name : {"weight_loss", "adhd", "remission", "recovery", "back_pain", "dosing"}
         ``datasets/README.md`` is the codebook.
 
     Returns

@@ -88,7 +88,9 @@ def test_plots_survive_exact_fits_and_three_arms(trial):
     render(three.stage(2).plot_contrast("mid", by="A1"))
 
 
-@pytest.mark.parametrize("name", ["weight_loss", "adhd", "remission", "recovery", "dosing"])
+@pytest.mark.parametrize(
+    "name", ["weight_loss", "adhd", "remission", "recovery", "back_pain", "dosing"]
+)
 def test_a_dataset_is_what_its_script_writes(name):
     simulate = runpy.run_path(str(ROOT / "datasets" / f"make_{name}.py"))["simulate"]
     pd.testing.assert_frame_equal(iq.load_dataset(name), simulate(), check_dtype=False)

@@ -143,8 +143,15 @@ class Grid:
             outer.append(" & ".join([""] * self.stubs + cells) + r" \\ " + "".join(rules))
         header, *body = (" & ".join(map(escape_latex, row)) + r" \\" for row in self.rows)
         alignment = "l" * self.stubs + "r" * (len(self.rows[0]) - self.stubs)
-        is_wide = len(self.as_lines()[0]) > WIDTH
-        size = r"\scriptsize\setlength{\tabcolsep}{3pt}" if is_wide else r"\small"
+        characters = len(self.as_lines()[0])
+        font = (
+            r"\small"
+            if characters <= WIDTH
+            else r"\footnotesize"
+            if characters <= 90
+            else r"\scriptsize"
+        )
+        size = rf"{font}\setlength{{\tabcolsep}}{{{4 if characters <= WIDTH else 3}pt}}"
         opening = rf"\smallskip\noindent{{{size}\begin{{tabular}}{{{alignment}}}"
         closing = r"\end{tabular}}\par\smallskip"
         lines = [opening, r"\hline", *outer, header, r"\hline", *body, r"\hline", closing]

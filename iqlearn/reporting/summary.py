@@ -133,9 +133,10 @@ class Summary:
         def wrap(lines: Sequence[str]) -> list[str]:
             return [textwrap.fill(line, width, subsequent_indent="  ") for line in lines]
 
-        lines = [self._title.center(width).rstrip()]
+        lines = [self._title.center(width).rstrip()] if self._title else []
         for section, grid in zip(self._sections, grids, strict=True):
-            lines += ["=" * width, section.title, *wrap(section.above), "-" * width]
+            heading = [*filter(None, [section.title]), *wrap(section.above)]
+            lines += ["=" * width, *heading, "-" * width] if heading else ["=" * width]
             lines += [row.rstrip() for row in grid]
             lines += ["-" * width, *wrap(section.below)] if section.below else []
         return "\n".join([*lines, "=" * width, *wrap(self._notes)])

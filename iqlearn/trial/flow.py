@@ -27,8 +27,8 @@ def describe_follow_up(trial: Trial) -> list[str]:
     for treatment, history in zip(trial.treatments[1:], trial.histories[1:], strict=True):
         if missed := np.sum(history.eligible & (treatment.arms < 0)):
             lines.append(
-                f"{count(missed, 'patient')} did not have {treatment.name} when it was due; the "
-                f"{np.sum(treatment.arms >= 0):,} who did stand for them from then on"
+                f"{count(missed, 'patient')} did not have {trial.names(treatment.name)} when it was "
+                f"due; the {np.sum(treatment.arms >= 0):,} who did stand for them from then on"
             )
     return lines
 
@@ -57,17 +57,22 @@ def _places_of_loss(trial: Trial) -> Iterator[tuple[str, Array, Array]]:
     later = list(zip(trial.treatments, trial.histories, strict=True))[1:]
     for treatment, history in later:
         unknown = ~history.eligible & ~history.skipped
-        yield f"before it was known if {treatment.name} was due", unknown, everyone
+        yield f"before it was known if {trial.names(treatment.name)} was due", unknown, everyone
         yield (
-            f"when {treatment.name} was due",
+            f"when {trial.names(treatment.name)} was due",
             history.eligible & (treatment.arms < 0),
             history.eligible,
         )
     for treatment, history in later[::-1]:
-        yield f"after {treatment.name}", history.eligible & everyone, history.eligible & everyone
+        yield (
+            f"after {trial.names(treatment.name)}",
+            history.eligible & everyone,
+            history.eligible & everyone,
+        )
         everyone = everyone & history.skipped
-    name = trial.treatment(1).name
-    yield f"after {name}{f', and not due {later[0][0].name}' if later else ''}", everyone, everyone
+    name = trial.names(trial.treatment(1).name)
+    skipped = f", and not due {trial.names(later[0][0].name)}" if later else ""
+    yield f"after {name}{skipped}", everyone, everyone
 
 
 def flow_table(trial: Trial, reasons: str | None = None) -> pd.DataFrame:

@@ -28,6 +28,7 @@ from iqlearn.evaluation.primary.replicated import ReplicatedRegression
 from iqlearn.evaluation.primary.schedule import Schedule
 from iqlearn.evaluation.user_rule import name_of
 from iqlearn.evaluation.valuation import as_value
+from iqlearn.formula.terms import term_label
 from iqlearn.reporting import trial_plots
 from iqlearn.reporting.canvas import Axes, Figure
 from iqlearn.reporting.summary import PVALUE, Section, Summary
@@ -317,7 +318,8 @@ class PrimaryResults(CoefficientResults):
 
     def _describe(self, replicated: ReplicatedRegression) -> list[str]:
         fit, family = self._fits[0], self._trial.outcome.family
-        terms = ", ".join(map(self._trial.names.term, fit.covariate_names))
+        labels = dict.fromkeys(map(term_label, fit.design.encoder.terms(0)[1:]))
+        terms = "; ".join(map(self._trial.names.term, labels))
         method = "Method: weighted and replicated regression"
         method += f" for the {family.scale}" * (family != GAUSSIAN)
         lines = [method + f", adjusted for {terms}" * bool(terms)]
