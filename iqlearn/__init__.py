@@ -1,8 +1,12 @@
 """Treatment regimes from multi-stage trials, and valid inference on adaptively collected data."""
 
 from iqlearn import simulate
-from iqlearn.adaptive.debiased import DebiasedLasso, DebiasedOLS, calibrate_nu
+from iqlearn.adaptive.arms import Arms, PolicyValue
+from iqlearn.adaptive.debiased import DebiasedGLM, DebiasedOLS
+from iqlearn.adaptive.debiased_lasso import DebiasedLasso
+from iqlearn.adaptive.experiment import AdaptiveExperiment, ExperimentResults
 from iqlearn.adaptive.linear_results import DebiasedResults, LinearResults
+from iqlearn.adaptive.regulariser import calibrate_nu
 from iqlearn.common import IQLearnWarning
 from iqlearn.evaluation.balance import Balance
 from iqlearn.evaluation.embedded import EmbeddedRegimes
@@ -30,12 +34,16 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AS_OBSERVED",
+    "AdaptiveExperiment",
+    "Arms",
     "Balance",
     "Comparison",
+    "DebiasedGLM",
     "DebiasedLasso",
     "DebiasedOLS",
     "DebiasedResults",
     "EmbeddedRegimes",
+    "ExperimentResults",
     "IQLearnWarning",
     "IQLearning",
     "IQLearningResults",
@@ -44,6 +52,7 @@ __all__ = [
     "MeanResults",
     "PerTreatment",
     "Plan",
+    "PolicyValue",
     "PrimaryAnalysis",
     "PrimaryResults",
     "QLearning",

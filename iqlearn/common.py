@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -63,6 +63,19 @@ def naming(subject: str) -> Iterator[None]:
     except ValueError as error:
         error.args = (f"{subject}: {error}",)
         raise
+
+
+@contextmanager
+def warn_later() -> Iterator[Callable[[], None]]:
+    """Hold back the warnings of a fit that may be replaced. Call what it gives to issue them."""
+    with warnings.catch_warnings(record=True) as held:
+        warnings.simplefilter("always", IQLearnWarning)
+
+        def issue() -> None:
+            for each in held:
+                warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
+
+        yield issue
 
 
 def progress_bar(total: int, description: str) -> "tqdm[Any]":

@@ -1,7 +1,7 @@
 """Adaptively collected data: one regression, with its rows in the order of collection."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import pandas as pd
 
 from iqlearn.adaptive.order import collection_order
 from iqlearn.common import Array, check_choice, warn
+from iqlearn.core.drift import Timeline
 from iqlearn.formula.encoder import Encoded, Encoder
 from iqlearn.formula.left_side import read_left_side
 from iqlearn.formula.rows import present_rows, settle_rows
@@ -22,7 +23,6 @@ class Collection:
     """``rows`` are the positions in the frame of the rows used, in order of collection.
 
     ``ends`` holds the number of rows collected by the end of each batch, if batches are declared.
-    ``response`` is the ``outcome`` less any offset.
     """
 
     table: Table
@@ -32,7 +32,24 @@ class Collection:
     ends: Array | None
     left_out: Mapping[str, int]
     outcome: Array
-    response: Array
+    offset: Array | None
+
+    @property
+    def response(self) -> Array:
+        return self.outcome if self.offset is None else self.outcome - self.offset
+
+    @property
+    def starts(self) -> Array:
+        """For each row, how many came before its batch; without batches, before itself."""
+        if self.ends is None:
+            return np.arange(len(self.rows))
+        return np.repeat(np.append(0, self.ends[:-1]), np.diff(self.ends, prepend=0))
+
+    @property
+    def timeline(self) -> Timeline:
+        if self.ends is None:
+            return Timeline.of(self.starts)
+        return Timeline.of(self.ends.searchsorted(self.starts, side="right"))
 
     @property
     def names(self) -> list[str]:
@@ -80,6 +97,7 @@ def read_collection(
     missing: str = "drop",
     functions: Mapping[str, Any] | None = None,
     has_order: bool = True,
+    not_in_dot: Sequence[Any] = (),
 ) -> Collection:
     """Without ``has_order``, the rows are a population and not a log."""
     check_choice("missing", missing, ("drop", "raise"))
@@ -87,6 +105,7 @@ def read_collection(
     bookkeeping = [name for name in (order, batch) if name is not None]
     if not all(isinstance(name, Hashable) for name in bookkeeping):
         raise TypeError("order and batch must each be the name of one column.")
+    bookkeeping += [name for name in not_in_dot if isinstance(name, str)]
     bookkeeping = list(map(table.spelling, bookkeeping))
     formula = parse_formula(text, table.frame.columns, functions, not_in_dot=bookkeeping)
     for message in formula.warnings:
@@ -107,7 +126,5 @@ def read_collection(
     ends = None
     if has_order:
         rows, ends = collection_order(table, rows, order, batch)
-    offset = encoder.encode(table).offset if formula.offsets else None
-    y = outcome[rows]
-    response = y if offset is None else y - offset[rows]
-    return Collection(table, formula, encoder, rows, ends, left_out, y, response)
+    offset = np.asarray(encoder.encode(table).offset)[rows] if formula.offsets else None
+    return Collection(table, formula, encoder, rows, ends, left_out, outcome[rows], offset)

@@ -27,8 +27,13 @@ class _RowWeights:
         weights, to_coef = estimate.weights, estimate.to_coef
         if to_coef is None:
             return cls(weights, weights)
-        leverage = quadratic_form(weights, np.linalg.inv(weights.T @ weights))
-        return cls(weights[leverage > _LIGHT] @ to_coef.T, _factor(weights, to_coef))
+        gram = weights.T @ weights
+        # No row's leverage exceeds its squared length over the least eigenvalue, which is quick.
+        rows = weights[
+            np.einsum("np,np->n", weights, weights) > _LIGHT * np.linalg.eigvalsh(gram)[0]
+        ]
+        leverage = quadratic_form(rows, np.linalg.inv(gram))
+        return cls(rows[leverage > _LIGHT] @ to_coef.T, _root(gram, to_coef))
 
     def effective_size(self, combinations: Array | None) -> Array:
         """Satterthwaite's (Σg²)² / Σg⁴, for the weights g of each combination."""
@@ -87,10 +92,6 @@ class LargestVariance(JointErrorModel):
         return replace(self, factors=tuple(np.vstack([each, bias]) for each in self.factors))
 
     def _degrees_of_freedom(self, combinations: Array | None) -> Array | float:
-        """Few, when a handful of rows carry the estimate: their noise may differ from the rest's.
-
-        With v such rows in effect it is (v − 1)(1 + v²/100): Satterthwaite's, until v nears 10.
-        """
         if not self.row_weights:
             return self.df_resid
         if combinations is not None and len(combinations) > sandwich.PIECE:
@@ -98,31 +99,49 @@ class LargestVariance(JointErrorModel):
             return np.hstack([self._degrees_of_freedom(piece) for piece in pieces])
         sizes = [weights.effective_size(combinations) for weights in self.row_weights]
         size = np.exp(np.mean(np.log(sizes), axis=0))
-        return np.asarray(np.clip((size - 1) * (1 + (size / 10) ** 2), 1, self.df_resid))
+        return guarded_df(size, self.df_resid)
+
+
+def guarded_df(size: Array, most: Array | float) -> Array:
+    """Few, when a handful of rows carry the estimate: their noise may differ from the rest's.
+
+    With v such rows in effect it is (v − 1)(1 + v²/100): Satterthwaite's, until v nears 10.
+    """
+    return np.atleast_1d(np.clip((size - 1) * (1 + (size / 10) ** 2), 1, most))
 
 
 def linear_error(
-    estimate: LinearEstimate, cov_type: str, naive: LinearEstimate | None = None
+    estimate: LinearEstimate,
+    cov_type: str,
+    naive: LinearEstimate | None = None,
+    least_noise: Array | None = None,
 ) -> LargestVariance:
     """Unequal noise defeats the classical s²·GᵀG, and few rows the robust Σggᵀr²; "max" takes both.
 
     The ``naive`` weights show how many rows of a kind there are, which the debiased can understate.
+    Each row's ``least_noise`` is an SD that gives a third covariance.
     """
     weights, to_coef, df = estimate.weights, estimate.to_coef, estimate.df_resid
-    classical = _factor(weights, to_coef) * np.sqrt(np.sum(estimate.resid**2) / df)
+    own = _RowWeights.of(estimate)
+    classical = own.factor * np.sqrt(estimate.dispersion or estimate.resid @ estimate.resid / df)
     if cov_type == "nonrobust":
         return LargestVariance((classical,), df)
     noise = sandwich.inflate(estimate.resid, estimate.leverage, df, cov_type)
     robust = _factor(weights * noise[:, None], to_coef)
     if cov_type != "max":
         return LargestVariance((robust,), df)
-    row_weights = tuple(_RowWeights.of(each) for each in (estimate, naive) if each)
+    row_weights = (own, _RowWeights.of(naive)) if naive else (own,)
+    if least_noise is not None and least_noise.any():
+        least = _factor(weights * least_noise[:, None], to_coef)
+        return LargestVariance((classical, least, robust), df, row_weights)
     return LargestVariance((classical, robust), df, row_weights)
 
 
 def _factor(rows: Array, to_coef: Array | None) -> Array:
     """F with FᵀF = RᵀR for R = rows·to_coefᵀ. It is square, unless the columns may be many."""
-    if to_coef is None:
-        return rows
-    values, vectors = np.linalg.eigh(rows.T @ rows)
+    return rows if to_coef is None else _root(rows.T @ rows, to_coef)
+
+
+def _root(gram: Array, to_coef: Array) -> Array:
+    values, vectors = np.linalg.eigh(gram)
     return np.asarray((vectors * np.sqrt(np.maximum(values, 0))).T @ to_coef.T)

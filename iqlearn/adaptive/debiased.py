@@ -1,8 +1,8 @@
-"""Online debiasing of least squares and of the LASSO."""
+"""The models that users make to debias least squares and generalised linear models."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Hashable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,16 +11,20 @@ import pandas as pd
 from iqlearn.adaptive import ols
 from iqlearn.adaptive.collection import Collection, read_collection
 from iqlearn.adaptive.covariance import LargestVariance, linear_error
-from iqlearn.adaptive.lasso import fit_debiased_lasso
 from iqlearn.adaptive.linear_fit import DebiasedFit, LinearFit
 from iqlearn.adaptive.linear_results import DebiasedResults
-from iqlearn.common import Array, Seed, check_choice, check_reps, count, naming, quote
+from iqlearn.adaptive.logged_probabilities import read_probability
+from iqlearn.adaptive.ols import LinearEstimate
+from iqlearn.adaptive.regressions import WorkingModel
+from iqlearn.common import Array, check_choice, count, naming, warn
 from iqlearn.core.distributions import t_critical
-from iqlearn.core.least_squares import identified_solver
+from iqlearn.core.drift import check_drift
+from iqlearn.core.families import FAMILIES, GAUSSIAN, Family
 from iqlearn.core.sandwich import COV_TYPES
 from iqlearn.formula.rows import check_enough_rows
 from iqlearn.formula.table import check_frame
 from iqlearn.formula.terms import check_formula
+from iqlearn.reporting.display_names import DisplayNames, read_labels
 
 # A coefficient is flagged when more than this share of the naive error stays in it, or when its
 # interval is more than this many times as wide as that of least squares.
@@ -29,7 +33,7 @@ _VERY_WIDE = 3
 
 
 @dataclass(frozen=True, eq=False)
-class _DebiasedModel(ABC):
+class DebiasedModel(ABC):
     formula: str
     data: pd.DataFrame = field(repr=False)
     _: KW_ONLY
@@ -38,6 +42,7 @@ class _DebiasedModel(ABC):
     missing: str = "drop"
     functions: Mapping[str, Any] | None = None
     cov_type: str = "max"
+    labels: Mapping[Hashable, str] | None = None
 
     def __post_init__(self) -> None:
         check_formula(self.formula)
@@ -67,11 +72,16 @@ class _DebiasedModel(ABC):
                 batch=self.batch,
                 missing=self.missing,
                 functions=self.functions,
+                not_in_dot=[getattr(self, "propensity", None)],
             )
             return DebiasedResults(self._fit(data, cov_type))
 
     @abstractmethod
     def _fit(self, data: Collection, cov_type: str) -> DebiasedFit: ...
+
+    @property
+    def _display(self) -> DisplayNames:
+        return DisplayNames(read_labels(self.labels))
 
     def _collection_note(self, data: Collection) -> str:
         order = "the frame's order" if self.order is None else f"order of {self.order}"
@@ -82,13 +92,95 @@ class _DebiasedModel(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class DebiasedOLS(_DebiasedModel):
+class _DebiasedRegression(DebiasedModel):
+    _: KW_ONLY
+    propensity: str | None = None
+    drift: Any = "auto"
+    c: float = ols.DEFAULT_C
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_drift(self.drift)
+        if not 0 < self.c < np.inf:
+            raise ValueError(f"c must be a positive number, not {self.c!r}.")
+        if self.propensity is not None and self.c != ols.DEFAULT_C:
+            raise ValueError("c= tunes the debiasing, which propensity= replaces. Pass only one.")
+
+    def _regress(
+        self, data: Collection, cov_type: str, family: Family, nu: float | None = None
+    ) -> tuple[DebiasedFit, WorkingModel, Array | None]:
+        """With the first fit, and the bias matrix of any debiasing."""
+        names, used = data.names, np.ones(len(data.rows), dtype=bool)
+        remedy = "DebiasedLasso or fewer terms" if family == GAUSSIAN else "fewer terms"
+        check_enough_rows(names, used, data.left_out, data.encoder, remedy)
+        model = WorkingModel.of(
+            family, data.matrix(), names, data.outcome, data.offset, data.timeline, self.drift
+        )
+        if self.propensity is None:
+            arguments = model.design, model.solver, model.response, data.ends
+            found = ols.debias_least_squares(*arguments, self.c, nu)
+            naive, estimate, bias_matrix = found.naive, found.debiased, found.bias_matrix
+            unrepaired = found.unrepaired_share[: len(names)]
+            tuning = f"weights with c = {self.c:g}"
+            tuning = tuning if nu is None else f"weights with the published rule, nu = {nu:g}"
+            error = linear_error(model.described(estimate), cov_type, model.described(naive))
+        else:
+            propensities = read_probability(data.table, self.propensity, data.rows)
+            naive, estimate, bias_matrix = model.naive(), model.root_weighted(propensities), None
+            unrepaired, tuning = np.zeros(len(names)), f"weighted by 1/sqrt({self.propensity})"
+            error = linear_error(model.described(estimate), cov_type)
+        usual = linear_error(model.described(naive), "nonrobust" if cov_type == "max" else cov_type)
+        method = [f"{self._collection_note(data)}; {tuning}"]
+        method += model.drift.describe("The intercept and means are")
+
+        def as_fit(title: str, own: LinearEstimate, own_error: LargestVariance) -> LinearFit:
+            fit = LinearFit(title, data, names, own.coef[: len(names)], own_error, naive.leverage)
+            return replace(fit, family=family, trend=model.trend(own), display=self._display)
+
+        kind = "least squares" if family == GAUSSIAN else f"regression for the {family.scale}"
+        title = f"{'Debiased' if self.propensity is None else 'Root-weighted'} {kind}"
+        fit = DebiasedFit(
+            **vars(as_fit(title, estimate, error)),
+            naive=as_fit("Least squares" if family == GAUSSIAN else "Firth's fit", naive, usual),
+            cov_type=cov_type,
+            method=method,
+            notes=self._notes(np.array(names), unrepaired, _margin(error) / _margin(usual), nu),
+            least_squares_margin=_margin(usual),
+            drift=model.drift,
+        )
+        return fit, model, bias_matrix
+
+    def _notes(
+        self, names: Array, unrepaired: Array, width_ratio: Array, nu: float | None
+    ) -> dict[str, list[str]]:
+        cause = "too little information came late: an abandoned arm, a rare level or few rows"
+        if nu is not None:
+            cause += ", or nu is too large for its units"
+        advice = "A column is rare, or very uneven over the batches."
+        if self.propensity is not None:
+            advice = "Some probabilities are very small."
+        elif self.batch is None:
+            advice = (
+                "A column is rare or starts late. If the data came in batches, pass their labels "
+                "as batch=."
+            )
+        biased = (
+            f"cannot be repaired, because {cause}. The estimate keeps most of any adaptive bias, "
+            "and the interval may under-cover."
+        )
+        wide = f"over {_VERY_WIDE} times as wide as the naive one. {advice}"
+        is_biased, is_wide = unrepaired > _UNREPAIRED, width_ratio > _VERY_WIDE
+        return {biased: names[is_biased].tolist(), wide: names[is_wide].tolist()}
+
+
+@dataclass(frozen=True, eq=False)
+class DebiasedOLS(_DebiasedRegression):
     """Least squares with intervals that stay valid when data are collected adaptively.
 
     Parameters
     ----------
     formula : str
-        A dot means every column but the outcome, ``order`` and ``batch``.
+        A dot means every column but the outcome, ``order``, ``batch`` and ``propensity``.
     data : DataFrame
         Rows must be in the order of collection, unless ``order`` is given. Dates or numbered
         batches that say otherwise are an error.
@@ -97,6 +189,11 @@ class DebiasedOLS(_DebiasedModel):
     batch : str, optional
         A column of batch labels: a promise that every row of a batch was chosen before any of its
         outcomes was seen. It narrows the intervals.
+    propensity : str, optional
+        A column with the probability of the arm that each row received. Rows are then weighted by
+        one over its square root, in place of debiasing, which gives narrower intervals.
+    drift : "auto", False or int
+        The degree of a polynomial in time to adjust for, up to 5. By default the data choose.
     c : float
         How early the default spends its weights. 1 is narrower but can under-cover.
     nu : float, optional
@@ -106,7 +203,7 @@ class DebiasedOLS(_DebiasedModel):
         The estimator to correct, such as ``Ridge()``, in place of least squares.
     cov_type : {"max", "nonrobust", "HC0", "HC1", "HC2", "HC3"}
         By default each coefficient or contrast takes the larger of its classical and HC2 variances.
-    missing, functions
+    missing, functions, labels
         As in :class:`IQLearning`.
 
     Notes
@@ -131,216 +228,88 @@ class DebiasedOLS(_DebiasedModel):
     """
 
     _: KW_ONLY
-    c: float = 2.0
     nu: float | None = None
     base: Any = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, value in (("c", self.c), ("nu", 1 if self.nu is None else self.nu)):
-            if not 0 < value < np.inf:
-                raise ValueError(f"{name} must be a positive number, not {value!r}.")
-        if self.nu is not None and self.c != DebiasedOLS.c:
+        if self.nu is not None and not 0 < self.nu < np.inf:
+            raise ValueError(f"nu must be a positive number, not {self.nu!r}.")
+        if self.nu is not None and self.c != ols.DEFAULT_C:
             raise ValueError("c= tunes the default weights, which nu= replaces. Pass only one.")
+        if self.propensity is not None and (self.nu is not None or self.base is not None):
+            raise ValueError("nu= and base= are for the debiasing, which propensity= replaces.")
 
     def _fit(self, data: Collection, cov_type: str) -> DebiasedFit:
-        names, used = data.names, np.ones(len(data.rows), dtype=bool)
-        check_enough_rows(names, used, data.left_out, data.encoder, "DebiasedLasso or fewer terms")
-        design, y = data.matrix(), data.response
-        solver = identified_solver(design, used, names)
-        found = ols.debias_least_squares(design, solver, y, data.ends, self.c, self.nu)
-        ols_error = linear_error(found.naive, "nonrobust" if cov_type == "max" else cov_type)
-        ols_margin = _margin(ols_error)
-        coef, error = found.debiased.coef, linear_error(found.debiased, cov_type, found.naive)
-        notes = self._notes(np.array(names), found.unrepaired_share, _margin(error) / ols_margin)
-        tuning = f"c = {self.c:g}" if self.nu is None else f"the published rule, nu = {self.nu:g}"
-        method = [f"{self._collection_note(data)}; weights with {tuning}"]
-        if self.base is None:
-            title, naive_coef, naive_error = "Least squares", found.naive.coef, ols_error
-        else:
-            title = repr(self.base)
-            naive_coef = ols.fit_base(self.base, design, solver, y, data.has_intercept)
-            naive_error = LargestVariance.unknown(len(names), solver.df_resid)
-            # The weights leave B·(θ̃ − θ̂) of the base's shrinkage. As a bias, it widens intervals.
-            bias = found.bias_matrix @ solver.to_basis @ (naive_coef - found.naive.coef)
-            coef, error = coef + bias, error.plus_bias(bias)
-            method.append(f"Naive estimates are from {title}")
-        return DebiasedFit(
-            "Debiased least squares",
-            data,
-            names,
-            coef,
-            error,
-            solver.leverage,
-            naive=LinearFit(title, data, names, naive_coef, naive_error, solver.leverage),
-            cov_type=cov_type,
-            method=method,
-            notes=notes,
-            least_squares_margin=ols_margin,
+        fit, model, bias_matrix = self._regress(data, cov_type, GAUSSIAN, self.nu)
+        if self.base is None or bias_matrix is None:
+            return fit
+        solver, size = model.solver, len(data.names)
+        coef = ols.fit_base(self.base, model.design, solver, model.response, data.has_intercept)
+        # The weights leave B·(θ̃ − θ̂) of the base's shrinkage. As a bias, it widens intervals.
+        bias = (bias_matrix @ solver.to_basis @ (coef - solver.coefficients(model.response)))[:size]
+        unknown = LargestVariance.unknown(size, solver.df_resid)
+        return replace(
+            fit,
+            coef=fit.coef + bias,
+            error=fit.error.plus_bias(bias),
+            naive=replace(fit.naive, title=repr(self.base), coef=coef[:size], error=unknown),
+            method=[*fit.method, f"Naive estimates are from {self.base!r}"],
         )
 
-    def _notes(self, names: Array, unrepaired: Array, width_ratio: Array) -> dict[str, list[str]]:
-        cause = "too little information came late: an abandoned arm, a rare level or few rows"
-        if self.nu is not None:
-            cause += ", or nu is too large for its units"
-        advice = "A column is rare, or very uneven over the batches."
-        if self.batch is None:
-            advice = (
-                "A column is rare or starts late. If the data came in batches, pass their labels "
-                "as batch=."
-            )
-        biased = (
-            f"cannot be repaired, because {cause}. The estimate keeps most of any adaptive bias, "
-            "and the interval may under-cover."
+
+@dataclass(frozen=True, eq=False)
+class DebiasedGLM(_DebiasedRegression):
+    """Logistic or Poisson regression whose intervals stay valid on adaptively collected data.
+
+    Parameters
+    ----------
+    family : {"binomial", "poisson"}
+        A binomial outcome is 0 or 1. A count may have an ``offset(log(exposure))``.
+    formula, data, order, batch, propensity, drift, c, cov_type, missing, functions, labels
+        As in :class:`DebiasedOLS`.
+
+    Notes
+    -----
+    It debiases Firth's fit, which is finite even when the data are separated. The classical
+    variance is the model's own, so the default's robust one allows for overdispersion. The
+    assumptions are otherwise those of :class:`DebiasedOLS`, and the method rests on simulation.
+
+    References
+    ----------
+    Firth (1993). Bias reduction of maximum likelihood estimates. *Biometrika* 80.
+
+    Examples
+    --------
+    >>> import iqlearn as iq
+    >>> log = iq.simulate.logged_bandit((0.2, 0.6), family="binomial")
+    >>> bool(iq.DebiasedGLM("y ~ arm", log, family="binomial").fit().params["arm[T.B]"] > 0)
+    True
+    """
+
+    _: KW_ONLY
+    family: str = "binomial"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("family", self.family, ("binomial", "poisson"))
+
+    def _fit(self, data: Collection, cov_type: str) -> DebiasedFit:
+        y, is_binomial = data.outcome, self.family == "binomial"
+        if outside := np.sum(~np.isin(y, (0, 1)) if is_binomial else y < 0):
+            needed = "a binomial outcome is 0 or 1" if is_binomial else "a count is not negative"
+            raise ValueError(f"{needed}, which fails in {count(outside)}. Check family=.")
+        fit, model, _ = self._regress(data, cov_type, FAMILIES[self.family])
+        if not model.is_separated:
+            return fit
+        note = (
+            "The data are separated: some kind of row has only one outcome. Firth's fit is finite, "
+            "but the intervals that rest on those rows say little"
         )
-        wide = f"over {_VERY_WIDE} times as wide as least squares. {advice}"
-        is_biased, is_wide = unrepaired > _UNREPAIRED, width_ratio > _VERY_WIDE
-        return {biased: names[is_biased].tolist(), wide: names[is_wide].tolist()}
+        warn(f"{note}.")
+        return replace(fit, method=[*fit.method, note])
 
 
 def _margin(error: LargestVariance) -> Array:
     """Half the width of each 95% interval."""
     return np.asarray(t_critical(error.df, 0.05) * error.standard_errors())
-
-
-@dataclass(frozen=True, eq=False)
-class DebiasedLasso(_DebiasedModel):
-    """Intervals for a sparse linear model with many columns, on adaptively collected data.
-
-    Parameters
-    ----------
-    formula, data, order, batch, cov_type, missing, functions
-        As in :class:`DebiasedOLS`. Without ``batch``, rows are grouped into growing episodes.
-    coefficients : list of str, optional
-        Debias only these, which is faster. Every column still enters the fit.
-
-    Notes
-    -----
-    It assumes a right linear model with s real effects, and many more rows than (s log p)². The
-    tuning, and the least-squares refit on the LASSO's support that it corrects, are not the
-    paper's: they rest on simulation.
-
-    References
-    ----------
-    Deshpande, Javanmard and Mehrabi (2019). Online debiasing for adaptively collected
-    high-dimensional data. arXiv:1911.01040.
-
-    Examples
-    --------
-    >>> import iqlearn as iq
-    >>> log = iq.simulate.GaussianTopSampling([2.0] + [0.0] * 149, sizes=(50, 50)).sample()
-    >>> fit = iq.DebiasedLasso("y ~ .", log, batch="batch").fit()
-    >>> fit.adjusted_pvalues().idxmin()
-    'x1'
-    """
-
-    _: KW_ONLY
-    coefficients: Sequence[str] | None = None
-
-    def _fit(self, data: Collection, cov_type: str) -> DebiasedFit:
-        if data.encoder.most_levels > len(data.rows) / 2 or len(data.rows) < 10:
-            raise ValueError(
-                f"too few rows: {count(len(data.rows))}.{data.encoder.largest_factor()}"
-            )
-        wanted = self._wanted(data)
-        found = fit_debiased_lasso(
-            data.matrix(), data.response, data.ends, wanted, data.has_intercept, data.margins
-        )
-        estimate, names = found.debiased, np.array(data.names)[wanted]
-        notes = {
-            "no estimate, as the column is constant.": found.is_constant,
-            "no estimate, as the columns are exact combinations of one another. Leave one out, or "
-            "pass a factor in place of its dummies.": found.is_collinear,
-            "no estimate, as a column is too rare, varies within no batch, or starts too "
-            "late.": found.is_unscored,
-            "each is nearly a copy of another column, so its interval may "
-            "under-cover.": found.is_fragile,
-        }
-        unknown = LargestVariance.unknown(len(data.names), estimate.df_resid)
-        kept = f"The LASSO keeps {count(found.selected, 'column')}"
-        return DebiasedFit(
-            "Debiased LASSO",
-            data,
-            names.tolist(),
-            estimate.coef,
-            linear_error(estimate, cov_type),
-            estimate.leverage,
-            is_known=~(found.is_constant | found.is_collinear | found.is_unscored),
-            naive=LinearFit("LASSO", data, data.names, found.lasso, unknown, estimate.leverage),
-            cov_type=cov_type,
-            method=[self._collection_note(data), kept],
-            notes={note: names[flags].tolist() for note, flags in notes.items()},
-        )
-
-    def _wanted(self, data: Collection) -> Array:
-        if self.coefficients is None:
-            return np.arange(len(data.names))
-        given = [self.coefficients] if isinstance(self.coefficients, str) else self.coefficients
-        chosen = list(dict.fromkeys(map(str, given)))
-        slopes = data.names[1:] if data.has_intercept else data.names
-        if not chosen or not set(chosen) <= set(slopes):
-            unknown = [name for name in chosen if name not in slopes]
-            raise ValueError(f"coefficients must be among {quote(slopes)}, not [{quote(unknown)}].")
-        return np.array([data.names.index(name) for name in chosen])
-
-
-def calibrate_nu(
-    formula: str,
-    simulate: Callable[[np.random.Generator], pd.DataFrame],
-    *,
-    quantile: float = 0.1,
-    reps: int = 500,
-    rng: Seed = 0,
-    **options: Any,
-) -> float:
-    """The published choice of ``nu``: a low quantile of the least eigenvalue of XᵀX, over log n.
-
-    Parameters
-    ----------
-    formula : str
-        The formula to be fitted. The result holds only for these columns, in these units.
-    simulate : function
-        Takes a Generator and returns one run of the design, as a DataFrame.
-    quantile : float
-        The paper takes 0.15 for bandits and 0.05 for a time series with a unit root.
-    reps : int
-        The number of runs.
-    rng : int or Generator
-    **options
-        ``order``, ``batch``, ``missing`` and ``functions``, as for :class:`DebiasedOLS`.
-
-    Returns
-    -------
-    float
-
-    References
-    ----------
-    Deshpande, Mackey, Syrgkanis and Taddy (2018). Accurate inference for adaptive linear models.
-    *Proceedings of the International Conference on Machine Learning* 35.
-
-    Examples
-    --------
-    >>> import iqlearn as iq
-    >>> def simulate(rng):
-    ...     return iq.simulate.autoregression(1.0, n=100, rng=rng)
-    >>> iq.calibrate_nu("y ~ 0 + lag", simulate, reps=50) > 0
-    True
-    """
-    rng = np.random.default_rng(rng)
-    check_reps(reps)
-    if reps * quantile < 1:
-        raise ValueError(f"{reps=} is too few for {quantile=}.")
-    sizes, values = [], []
-    for _ in range(reps):
-        design = read_collection(formula, simulate(rng), **options).matrix()
-        singular = np.linalg.svd(design, compute_uv=False)
-        is_full_rank = len(singular) == design.shape[1] and singular[-1] > 1e-13 * singular[0]
-        sizes.append(design.shape[1])
-        values.append(singular[-1] ** 2 / np.log(len(design)) if is_full_rank else 0)
-    # A run that never shows a level has no information in that direction.
-    nu = float(np.quantile(np.where(np.array(sizes) == max(sizes), values, 0), quantile))
-    if nu == 0:
-        raise ValueError(
-            f"Over {quantile:.0%} of the simulated designs are singular. Use fewer terms."
-        )
-    return nu

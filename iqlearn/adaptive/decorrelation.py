@@ -21,37 +21,68 @@ from iqlearn.core.least_squares import LeastSquares
 
 # Blocks advance in step, each with its own p × p matrix. Together these should stay in cache.
 _STATE_CELLS = 2**16
+_LEAST_STRETCH, _STEADY = 256, 0.05
 
 
 def row_weights(design: Array, c: float, nu: float | None) -> Array:
     """(n, p). Without ``nu``, the columns of ``design`` must be orthonormal.
 
-    A block of rows needs only the sum of squares and the product of updates before it, so many
-    blocks run the recursion side by side and are joined afterwards.
+    Far from both ends of a long log, B and S hardly change from row to row. There they are held for
+    a stretch of a hundredth of the distance to the nearer end, which keeps each weight predictable.
     """
-    n, p = design.shape
-    length = min(128, math.isqrt(n) + 1)
-    span = length * max(1, _STATE_CELLS // p**2)
-    weights = np.empty((n, p))
+    (n, p), start = design.shape, 0
+    weights = np.empty((n, p), order="F")
     information, bias_matrix = np.eye(p) / n, np.eye(p)
-    for start in range(0, n, span):
-        rows = design[start : start + span]
-        blocks = np.pad(rows, ((0, -len(rows) % length), (0, 0))).reshape(-1, length, p)
-        steps = np.ascontiguousarray(blocks.transpose(1, 2, 0))
-        if nu is None:
-            grams = blocks.transpose(0, 2, 1) @ blocks
-            before = information + np.cumsum(grams, axis=0) - grams
-            information = before[-1] + grams[-1]
-            position = np.minimum(start + 1 + np.arange(blocks[..., 0].size), n).reshape(-1, length)
-            gains = _gains(steps, np.linalg.inv(before), _horizon(n, position.T, c))
+    length = min(128, math.isqrt(n) + 1)
+    span = length * int(np.clip(_STATE_CELLS // p**2, 1, 100 * _LEAST_STRETCH // length))
+    while start < n:
+        stretch = min(start, n - start) // 100
+        is_long = nu is None and stretch >= _LEAST_STRETCH
+        end = start + (stretch if is_long else span)
+        rows = design[start:end]
+        gram = rows.T @ rows
+        gain = np.linalg.inv(information) / _horizon(n, start + 1 + len(rows) // 2, c)
+        # A column that starts here changes them at once.
+        if is_long and np.trace(np.linalg.solve(information, gram)) < _STEADY + p / 100:
+            weights[start:end] = (bias_matrix @ gain @ rows.T).T
+            bias_matrix = bias_matrix - bias_matrix @ gain @ gram
         else:
-            gains = steps / (nu + np.sum(steps**2, axis=1, keepdims=True))
-        local, updates = _decorrelate(steps, gains)
-        for block, update in enumerate(updates):
-            local[block] = local[block] @ bias_matrix.T
-            bias_matrix = bias_matrix @ update
-        weights[start : start + span] = local.reshape(-1, p)[: len(rows)]
+            state = information, bias_matrix
+            weights[start:end], bias_matrix = _recursion(rows, start, n, length, *state, c, nu)
+        start, information = end, information + gram
     return weights
+
+
+def _recursion(
+    rows: Array,
+    start: int,
+    n: int,
+    length: int,
+    information: Array,
+    bias_matrix: Array,
+    c: float,
+    nu: float | None,
+) -> tuple[Array, Array]:
+    """The weights of the rows from ``start`` on, and B after them.
+
+    A block of rows needs only the sum of squares and the product of updates before it, so many
+    blocks of this ``length`` run the recursion side by side and are joined afterwards.
+    """
+    p = rows.shape[1]
+    blocks = np.pad(rows, ((0, -len(rows) % length), (0, 0))).reshape(-1, length, p)
+    steps = np.ascontiguousarray(blocks.transpose(1, 2, 0))
+    if nu is None:
+        grams = blocks.transpose(0, 2, 1) @ blocks
+        before = information + np.cumsum(grams, axis=0) - grams
+        position = np.minimum(start + 1 + np.arange(blocks[..., 0].size), n).reshape(-1, length)
+        gains = _gains(steps, np.linalg.inv(before), _horizon(n, position.T, c))
+    else:
+        gains = steps / (nu + np.sum(steps**2, axis=1, keepdims=True))
+    local, updates = _decorrelate(steps, gains)
+    for block, update in enumerate(updates):
+        local[block] = local[block] @ bias_matrix.T
+        bias_matrix = bias_matrix @ update
+    return local.reshape(-1, p)[: len(rows)], bias_matrix
 
 
 def batch_weights(design: Array, ends: Array, c: float, nu: float | None) -> Array:

@@ -1,18 +1,21 @@
 """The record of a linear model on adaptively collected data, which the results only view."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from iqlearn.adaptive.collection import Collection
 from iqlearn.adaptive.covariance import LargestVariance
 from iqlearn.common import Array
+from iqlearn.core.drift import Drift
 from iqlearn.core.estimates import Estimates
+from iqlearn.core.families import GAUSSIAN, Family
+from iqlearn.reporting.display_names import DisplayNames
 
 
 @dataclass(frozen=True)
 class LinearFit:
-    """``leverage`` is in the order of collection."""
+    """``leverage``, and the fitted ``trend`` of any drift, are in the order of collection."""
 
     title: str
     data: Collection
@@ -21,6 +24,9 @@ class LinearFit:
     error: LargestVariance
     leverage: Array
     is_known: Array | bool = True
+    family: Family = GAUSSIAN
+    trend: Array | float = 0.0
+    display: DisplayNames = field(default_factory=DisplayNames)
 
     @cached_property
     def estimates(self) -> Estimates:
@@ -39,3 +45,4 @@ class DebiasedFit(LinearFit):
     method: Sequence[str]
     notes: Mapping[str, Sequence[str]]
     least_squares_margin: Array | None = None
+    drift: Drift = field(default_factory=Drift)

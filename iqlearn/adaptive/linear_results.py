@@ -10,9 +10,11 @@ import pandas as pd
 
 from iqlearn.adaptive.decorrelation import information_path
 from iqlearn.adaptive.linear_fit import DebiasedFit, LinearFit
-from iqlearn.common import Array, count, quote
+from iqlearn.common import Array, check_alpha, count, quote
 from iqlearn.core.distributions import t_critical
 from iqlearn.core.estimates import CoefficientResults, Estimates
+from iqlearn.core.families import GAUSSIAN
+from iqlearn.core.quantile_residuals import randomised_residuals
 from iqlearn.formula.rows import describe_rows
 from iqlearn.formula.table import as_pandas
 from iqlearn.reporting import debiasing_plots, diagnostics
@@ -45,8 +47,10 @@ class LinearResults(CoefficientResults):
 
     @property
     def fittedvalues(self) -> "pd.Series[float]":
-        """Fitted values of the rows used, in the frame's order."""
-        return self.predict().iloc[np.sort(self._fit.data.rows)]
+        """Fitted values of the rows used, with any drift, in the frame's order."""
+        fit, (_, linear, index) = self._fit, self._profiles(None)
+        linear[fit.data.rows] += fit.trend
+        return pd.Series(fit.family.mean(linear), index).iloc[np.sort(fit.data.rows)]
 
     @property
     def resid(self) -> "pd.Series[float]":
@@ -85,7 +89,7 @@ class LinearResults(CoefficientResults):
             Missing where a row lacks a covariate.
         """
         _, estimate, index = self._profiles(new)
-        return pd.Series(estimate, index)
+        return pd.Series(self._fit.family.mean(estimate), index)
 
     def mean_conf_int(self, new: pd.DataFrame | None = None, alpha: float = 0.05) -> pd.DataFrame:
         """Intervals for the mean outcome of each patient profile.
@@ -104,7 +108,8 @@ class LinearResults(CoefficientResults):
         """
         matrix, estimate, index = self._profiles(new)
         lower, upper = self._fit.error.each_of(matrix).limits(estimate, alpha)
-        return pd.DataFrame({"estimate": estimate, "lower": lower, "upper": upper}, index=index)
+        limits = self._fit.family.mean(np.column_stack([estimate, lower, upper]))
+        return pd.DataFrame(limits, index, ["estimate", "lower", "upper"])
 
     def summary(self, alpha: float = 0.05) -> Summary:
         """The coefficient table.
@@ -118,7 +123,8 @@ class LinearResults(CoefficientResults):
         -------
         Summary
         """
-        section = Section("Coefficients", _table(self._fit, alpha), self._about(), formats=_FORMATS)
+        table = self._fit.display.table(_table(self._fit, alpha), has_terms=True)
+        section = Section("Coefficients", table, self._about(), formats=_FORMATS)
         note = "These estimates are not corrected for how the data were collected."
         return Summary(self._fit.title, [section], [note])
 
@@ -130,9 +136,12 @@ class LinearResults(CoefficientResults):
         Figure
         """
         fitted, resid = self.fittedvalues.to_numpy(), self.resid.to_numpy()
-        leverage = self._fit.leverage[np.argsort(self._fit.data.rows)]
+        leverage, title = self._fit.leverage[np.argsort(self._fit.data.rows)], self._fit.title
+        if self._fit.family != GAUSSIAN:
+            resid = randomised_residuals(self._fit.family, fitted + resid, fitted)
+            title += ": quantile residuals"
         rank = self.nobs - self.df_resid
-        residuals = diagnostics.Residuals(self._fit.title, fitted, resid, leverage, rank)
+        residuals = diagnostics.Residuals(title, fitted, resid, leverage, rank)
         return diagnostics.plot_residuals([residuals])
 
     def __repr__(self) -> str:
@@ -163,7 +172,8 @@ class DebiasedResults(LinearResults):
 
     Notes
     -----
-    The assumptions are those of :class:`DebiasedOLS` or :class:`DebiasedLasso`.
+    The assumptions are those of :class:`DebiasedOLS`, :class:`DebiasedGLM` or
+    :class:`DebiasedLasso`.
 
     Examples
     --------
@@ -187,7 +197,7 @@ class DebiasedResults(LinearResults):
 
     @property
     def width_ratio(self) -> "pd.Series[float]":
-        """The width of each 95% interval over that of least squares; missing for the LASSO."""
+        """The width of each 95% interval over that of the naive one; missing for the LASSO."""
         error, usual = self._fit.error, self._fit.least_squares_margin
         margin = t_critical(error.df, 0.05) * error.standard_errors()
         return self._estimates.named(margin / (np.nan if usual is None else usual))
@@ -220,9 +230,27 @@ class DebiasedResults(LinearResults):
                 f"{quote(few.index)}: few rows carry these, so t has only {few.min():.0f} to "
                 f"{few.max():.0f} degrees of freedom."
             )
+        table = fit.display.table(table, has_terms=True)
         section = Section("Coefficients", table, [*self._about(), *fit.method], below, _FORMATS)
         note = "Debiasing corrects for adaptive collection. It does not repair a wrong model."
         return Summary(fit.title, [section], [note])
+
+    def checks(self, alpha: float = 0.05) -> pd.DataFrame:
+        """The test for drift: of the trend that was fitted, or else of a straight line.
+
+        Parameters
+        ----------
+        alpha : float
+            The level at which it is flagged.
+
+        Returns
+        -------
+        DataFrame
+            Its ``statistic`` and ``pvalue``, whether it is ``flagged``, and then what to ``try``.
+            They are missing for the LASSO, for one batch, and for under 20 spare rows.
+        """
+        check_alpha(alpha)
+        return self._fit.drift.as_checks(alpha)
 
     def plot_diagnostics(self) -> Figure:
         """The residual panels of the naive fit, whose residuals hold no added noise.
@@ -234,7 +262,7 @@ class DebiasedResults(LinearResults):
         return self.naive.plot_diagnostics()
 
     def plot_intervals(self, terms: Sequence[str] | None = None, alpha: float = 0.05) -> Figure:
-        """The naive and debiased intervals of each coefficient, each on its own scale.
+        """The naive and debiased intervals of each coefficient. Comparable ones share an axis.
 
         Parameters
         ----------
@@ -250,8 +278,19 @@ class DebiasedResults(LinearResults):
         terms = self._choose(terms, most=20)
         fits = {"Naive": self._fit.naive, "Debiased": self._fit}
         tables = {name: _table(fit, alpha).loc[terms] for name, fit in fits.items()}
-        xlabel = f"Coefficient, with {100 * (1 - alpha):g}% interval"
-        return debiasing_plots.plot_intervals(tables, xlabel)
+        scale = "" if self._fit.family == GAUSSIAN else f" ({self._fit.family.scale})"
+        xlabel = f"Coefficient{scale}, with {100 * (1 - alpha):g}% interval"
+        data, names = self._fit.data, self._fit.display
+        # The levels of factors are all in the outcome's units; a slope is in its own term's.
+        is_level = ((matrix := data.matrix()) == (matrix == 1)).all(axis=0)
+        axes = {
+            name: "levels" if term and is_level[column] else term
+            for column, (name, term) in enumerate(
+                zip(data.names, data.encoder.terms(), strict=True)
+            )
+        }
+        rows = [(names.readable(name), axes[name]) for name in terms]
+        return debiasing_plots.plot_intervals(tables, rows, xlabel)
 
     def plot_information(
         self, terms: Sequence[str] | None = None, *, ax: Axes | None = None
@@ -280,6 +319,7 @@ class DebiasedResults(LinearResults):
         if terms is None:
             stray = curves.sub(rows / rows[-1], axis=0).abs().max()
             curves = curves.loc[:, stray.rank(ascending=False, method="first") <= 7]
+        curves = curves.rename(columns=self._fit.display.readable)
         return debiasing_plots.plot_information(curves, data.ends, ax)
 
     def _choose(self, terms: Sequence[str] | None, most: int) -> list[str]:

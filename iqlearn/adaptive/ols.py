@@ -10,10 +10,15 @@ from iqlearn.common import Array
 from iqlearn.core.least_squares import LeastSquares
 from iqlearn.core.sklearn_steps import seeded_clone
 
+DEFAULT_C = 2.0
+
 
 @dataclass(frozen=True)
 class LinearEstimate:
-    """``coef`` has the error ``to_coef @ weights.T @ noise``; the rest describes that noise."""
+    """``coef`` has the error ``to_coef @ weights.T @ noise``; the rest describes that noise.
+
+    Its classical variance is the ``dispersion`` or, without one, the residuals'.
+    """
 
     coef: Array
     weights: Array
@@ -21,6 +26,7 @@ class LinearEstimate:
     resid: Array
     leverage: Array
     df_resid: int
+    dispersion: float | None = None
 
 
 @dataclass(frozen=True)
@@ -56,7 +62,7 @@ def debias_least_squares(
         weights = weights @ solver.to_basis.T
     bias_matrix = np.eye(p) - weights.T @ basis
     debiased = coef + solver.to_coef @ (resid @ weights)
-    weights += basis @ bias_matrix.T
+    weights += (bias_matrix @ basis.T).T
     return Decorrelated(
         LinearEstimate(coef, basis, solver.to_coef, resid, leverage, n - p),
         LinearEstimate(debiased, weights, solver.to_coef, resid, leverage, n - p),

@@ -117,6 +117,14 @@ class Curved(Family):
             coef[is_separated] = corrected[is_separated]
         return Solution(coef, singular, is_separated)
 
+    def firth(self, solver: LeastSquares, y: Array, offset: Array | None) -> tuple[Array, bool]:
+        """(p,): one fit with the correction, whether or not it is separated; and whether it is."""
+        weights = np.ones((1, len(y)))
+        plain = self.solve(solver, weights, y[None], offset)
+        newton = _Newton(self, solver, weights, y[None], offset, self.start(weights, y[None])[1])
+        coef, _ = newton.run(plain.coef, np.ones(1, dtype=bool), 1e-8, is_corrected=True)
+        return coef[0], bool(plain.is_corrected[0])
+
 
 @dataclass(frozen=True)
 class Binomial(Curved):

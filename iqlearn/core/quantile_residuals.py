@@ -4,7 +4,7 @@ import numpy as np
 from scipy import special
 
 from iqlearn.common import Array
-from iqlearn.core.families import POISSON
+from iqlearn.core.families import POISSON, Family
 from iqlearn.core.glm import GLMStep
 from iqlearn.core.steps import Fits
 
@@ -19,9 +19,14 @@ def comparable_residuals(step: GLMStep, fits: Fits) -> tuple[str, Array]:
     mean, whole = step.fitted(fits)[0] * step.exposure, np.rint(counts)
     if not np.allclose(counts, whole) or step.inputs or step.sample.weight:
         return "Pearson", step.pearson_residuals(fits)
-    if step.family == POISSON:
+    return "randomised quantile", randomised_residuals(step.family, counts, mean)
+
+
+def randomised_residuals(family: Family, counts: Array, mean: Array) -> Array:
+    whole = np.rint(counts)
+    if family == POISSON:
         below, up_to = np.nan_to_num(special.pdtr([whole - 1, whole], mean))
     else:
         below, up_to = whole * (1 - mean), 1 - mean * (1 - whole)
     level = np.random.default_rng(0).uniform(below, np.maximum(below, up_to))
-    return "randomised quantile", np.asarray(special.ndtri(np.clip(level, 1e-12, 1 - 1e-12)))
+    return np.asarray(special.ndtri(np.clip(level, 1e-12, 1 - 1e-12)))

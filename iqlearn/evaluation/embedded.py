@@ -255,7 +255,9 @@ def compare_embedded(
     table.loc[is_valued] = [(v.estimate, v.se, *v.conf_int(alpha)) for v in values.values()]
     rng = np.random.default_rng(seed)
     error = joint_error(list(estimates.values()), evaluation.units, rng)
-    pairs = PairwiseComparisons(index[is_valued], table.estimate[is_valued].to_numpy(), error, rng)
+    pairs = PairwiseComparisons.of(
+        index[is_valued], table.estimate[is_valued].to_numpy(), error, rng
+    )
     ruled_out = list(compress(values, ~pairs.may_be_best(evaluation.direction, alpha)))
     differences, support = pairs.table(alpha), next(iter(estimates.values())).support
     differences[["lower", "upper"]] = (support - support).clip(

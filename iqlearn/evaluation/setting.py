@@ -116,6 +116,8 @@ class Evaluation:
         self.notes = [f"Method: {METHODS[method]}"]
         if method != "plugin":
             self.notes.append(f"Propensities: {describe_propensities(trial, self.assignments)}")
+        if trial.enrolment:
+            self.notes.append("The allocation adapted; values are for the average over the study")
         has_outcome = ~np.isnan(self.cohort.outcome.values)
         self.notes += describe_losses(trial, self.patients, has_outcome)
 

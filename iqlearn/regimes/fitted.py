@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from iqlearn.common import Array, check_choice
+from iqlearn.core.drift import Drift
 from iqlearn.core.score_tests import Test
 from iqlearn.core.steps import Fits, Step
 from iqlearn.evaluation.policy import OutcomeModel
@@ -61,7 +62,8 @@ class FittedRegime:
     """``learner`` holds the arguments, but no data. The notes say what the fit decided.
 
     ``omissions`` are a stage's terms that a later model should not have left out. A pooled fit has
-    ``members``, and if it imputed them itself, the ``incomplete`` table.
+    ``members``, and if it imputed them itself, the ``incomplete`` table. An adaptive trial has
+    its ``drift``.
     """
 
     method: str
@@ -75,6 +77,7 @@ class FittedRegime:
     notes: Sequence[str] = ()
     members: Sequence["FittedRegime"] = ()
     incomplete: Table | None = None
+    drift: Drift | None = None
 
     @property
     def imputed(self) -> Sequence["FittedRegime"]:

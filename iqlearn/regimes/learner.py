@@ -31,7 +31,9 @@ class Learner(TrialOptions, ABC, Generic[Formulas]):
         check_frame(self.data)
         check_choice("pseudo_outcome", self.pseudo_outcome, ("auto", "fitted", "regret"))
         check_choice("cov_type", self.cov_type, COV_TYPES)
-        is_weighted = self.horizon or self.dropout_model or has_propensity_formula(self)
+        is_weighted = (
+            self.horizon or self.dropout_model or self.order or has_propensity_formula(self)
+        )
         if self.cov_type == "nonrobust" and (self.weights or self.cluster or is_weighted):
             raise ValueError("cov_type='nonrobust' ignores weights and clusters. Leave it out.")
 
@@ -63,12 +65,16 @@ def _with_dots_filled(old: Any, new: Any) -> Any:
 
 
 def refit(learner: Learner[Any], data: pd.DataFrame, changes: Mapping[str, Any]) -> Any:
+    return changed(learner, data, changes).fit()
+
+
+def changed(learner: Self, data: pd.DataFrame, changes: Mapping[str, Any]) -> Self:
     filled = learner._fill_dots(changes)  # noqa: SLF001
     for name in changes.keys() & {"dropout_model", "propensity"}:
         filled[name] = _with_dots_filled(getattr(learner, name), changes[name])
     if changes.get("missing", "impute") != "impute":
         filled.setdefault("imputations", TrialOptions.imputations)
-    return replace(learner, **{"data": data, **filled}).fit()
+    return replace(learner, **{"data": data, **filled})
 
 
 def with_terms(learner: Learner[Any], stage: int, update: str) -> dict[str, Any]:

@@ -30,6 +30,8 @@ def check_table(fit: FittedRegime, alpha: float, seed: int | None) -> pd.DataFra
                 is_flagged = test.pvalue < alpha
                 row = test.statistic, test.pvalue, is_flagged, advice if is_flagged else ""
                 rows[component.design.title, name] = row
+    if fit.drift:
+        rows["All models", "drift"] = tuple(fit.drift.as_checks(alpha).iloc[0])
     index = pd.MultiIndex.from_tuples(list(rows), names=["model", "check"])
     return pd.DataFrame(list(rows.values()), index, ["statistic", "pvalue", "flagged", "try"])
 

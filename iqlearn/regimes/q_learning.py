@@ -17,6 +17,7 @@ from iqlearn.regimes import doubly_robust
 from iqlearn.regimes.backward import Plan, backward_steps, plan_stages, read_rewards
 from iqlearn.regimes.best import Best
 from iqlearn.regimes.component import Component, FitOptions
+from iqlearn.regimes.drifting import learn_with_drift
 from iqlearn.regimes.extrapolation import Overlap
 from iqlearn.regimes.fitted import FittedRegime, LearnedModel
 from iqlearn.regimes.last_stage import view_of_stage
@@ -52,7 +53,7 @@ class QLearning(Learner[Sequence[str]]):
         their effects are right if, at each stage, either the propensity or the main effect is.
     rng : int or Generator
         For the imputations.
-    dropout_model, imputations, labels
+    dropout_model, imputations, labels, order, drift
         As in :class:`IQLearning`.
     family, horizon, stage_times
         As in :class:`IQLearning`. Every stage has the family's link, by quasi-likelihood.
@@ -107,7 +108,9 @@ class QLearning(Learner[Sequence[str]]):
         """
         formulas = _as_list(self.formula)
         learner = replace(self, formula=formulas, cov_type=cov_type or self.cov_type)
-        return QLearningResults(_learn(replace(learner, rng=fixed_seed(self.rng))))
+        return QLearningResults(
+            learn_with_drift(replace(learner, rng=fixed_seed(self.rng)), _learn)
+        )
 
     def _with_terms(self, stage: int, update: str) -> dict[str, Any]:
         formulas = _as_list(self.formula)

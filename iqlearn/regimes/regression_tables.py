@@ -83,12 +83,12 @@ def _coefficients(component: Component, options: IntervalOptions) -> tuple[pd.Da
     if isinstance(estimates.error, Resamples):
         table = table.drop(columns="t")
         return table, f"{subject} {_describe_resamples(component, estimates.error, details)}"
-    cov_type = component.cov_type
+    cov_type, trial = component.cov_type, component.design.trial
     kinds = {"nonrobust": "are classical", "max": "are robust (HC3), with a pooled floor"}
     kind = kinds.get(cov_type, f"are robust ({cov_type})")
     if component.step.inputs:
         kind = "carry the uncertainty of the later stages"
-    if component.design.sample.weight:
+    if component.design.sample.weight and (trial.dropout or not trial.enrolment):
         kind += ", with the fitted weights taken as known"
     if component.design.sample.clusters is not None:
         kind += ", by cluster"

@@ -15,6 +15,7 @@ from iqlearn.formula.encoder import Encoder
 from iqlearn.formula.labels import match_levels
 from iqlearn.formula.table import Schema, Table, as_pandas
 from iqlearn.trial.eligibility import Decision, History, eligibility, with_feasible_sets
+from iqlearn.trial.enrolment import TREND
 from iqlearn.trial.stage_design import encode_features
 
 _TIE = 1e-10
@@ -78,6 +79,8 @@ class Reader:
     def history_of(self, frame: pd.DataFrame, more: Schema | None = None) -> History:
         """``more`` is how the fit read any other columns that are wanted."""
         decision, stage_schema = self.decisions[-1], {**(more or {}), **self.stage_schema}
+        # Whenever a patient came, they are treated as one at the study's average.
+        frame = frame.assign(**{name: 0.0 for name in TREND if name in stage_schema})
         with naming(f"Who can receive {decision.name!r}"):
             table = Table(frame, like={**stage_schema, **self.schema})
             history = eligibility(decision.eligible, self.decisions[:-1], table, stage_schema)

@@ -21,6 +21,7 @@ from iqlearn.regimes.intervals import XI, IntervalOptions, Intervals, confidence
 from iqlearn.regimes.linked_contrasts import LinkedContrasts
 from iqlearn.regimes.nonregular import Nonregularity
 from iqlearn.regimes.rule import Patients, Reader, Rule
+from iqlearn.trial.enrolment import TREND
 from iqlearn.trial.outcome import Outcome
 from iqlearn.trial.patient_order import resampling_units
 from iqlearn.trial.stage_design import StageDesign
@@ -99,6 +100,8 @@ class Stage:
 
     def patients(self, new: pd.DataFrame | None) -> Patients:
         """New ones, or else the training rows."""
+        if new is None and not set(TREND).isdisjoint(self.rule.reader.stage_schema):
+            new = self.trial.table.frame
         if new is not None:
             return self.rule.reader.read(new)
         observed = {key: features.observed() for key, features in self.training_terms.items()}

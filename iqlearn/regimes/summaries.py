@@ -52,6 +52,7 @@ def describe_regime(fit: FittedRegime) -> list[str]:
     lines += [f"Nobody was eligible for {each.name}" for each in treatments if not each.labels]
     named = {"Sampling weights": options.weights, "Clusters": options.cluster}
     named |= {"Propensities": options.propensity, "Dropout model": options.dropout_model}
+    named["Adaptive, with regressions weighted by 1/sqrt(p), in order of"] = options.order
     lines += [f"{role}: {name}" for role, name in named.items() if name is not None]
     if fit.learner.pseudo_outcome == "regret":
         lines.append("Pseudo-outcome: regret")

@@ -13,6 +13,7 @@ from iqlearn.regimes.covariates import reference_patient
 from iqlearn.regimes.regression_tables import coding_note
 from iqlearn.regimes.small_groups import LEAST_PATIENTS
 from iqlearn.regimes.stage import Stage
+from iqlearn.trial.enrolment import TREND
 
 _MOST_GROUPS = 6
 _CLOSE_ENOUGH = 0.9
@@ -55,7 +56,7 @@ def exact_rule(stage: Stage) -> str | None:
 
 def covariates(stage: Stage) -> list[Hashable]:
     names = [name for each in stage.designs for name in each.formula.columns]
-    names = [name for name in names if name != stage.rule.labels.name]
+    names = [name for name in names if name not in (stage.rule.labels.name, *TREND)]
     if stage.needs_first_treatment:
         names.append(stage.trial.treatment(1).name)
     treatments = stage.trial.treatments[: stage.number]

@@ -1,6 +1,6 @@
 """Plots of debiased fits, and of studies of them."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -13,26 +13,52 @@ from iqlearn.reporting.canvas import GUIDE, Axes, Figure, colour, finish, litera
 from iqlearn.reporting.diagnostics import qq_panel
 
 
-def plot_intervals(tables: Mapping[str, pd.DataFrame], xlabel: str) -> Figure:
-    """A strip for each coefficient, since coefficients seldom share units."""
-    terms = next(iter(tables.values())).index
-    figure = canvas.new_figure(6.8, 0.9 + 0.6 * len(terms))
-    for ax, term in zip(figure.subplots(len(terms), squeeze=False)[:, 0], terms, strict=True):
+def plot_intervals(
+    tables: Mapping[str, pd.DataFrame], rows: Sequence[tuple[str, Hashable]], xlabel: str
+) -> Figure:
+    """Each of the tables' ``rows`` has a name, and a key. Those with the same key share an axis."""
+    groups = [
+        [at for at, row in enumerate(rows) if row[1] == key]
+        for key in dict.fromkeys(k for _, k in rows)
+    ]
+    figure = canvas.new_figure(6.8, 0.9 + 0.38 * len(rows) + 0.25 * len(groups))
+    axes = figure.subplots(len(groups), squeeze=False, height_ratios=list(map(len, groups)))
+    for ax, positions in zip(axes[:, 0], groups, strict=True):
         for group, (name, table) in enumerate(tables.items()):
-            row, shade = table.loc[term], colour(group)
-            ax.hlines(-group, row["lower"], row["upper"], color=shade)
-            ax.plot(
-                row["estimate"], -group, canvas.marker(group), color=shade, markersize=5, label=name
-            )
+            some, shade = table.iloc[positions], colour(group)
+            heights = np.arange(len(some)) + 0.36 * (group - 0.5)
+            ax.hlines(heights, some["lower"], some["upper"], color=shade)
+            ax.plot(some["estimate"], heights, canvas.marker(group), color=shade, ms=5, label=name)
         ax.axvline(0, **GUIDE)
-        ax.set(yticks=[], ylim=(0.4 - len(tables), 0.6))
-        ax.set_ylabel(literal(term), rotation=0, ha="right", va="center")
-        ax.tick_params(labelsize="small")
+        ax.set_yticks(range(len(positions)), [literal(rows[at][0]) for at in positions])
+        ax.set_ylim(len(positions) - 0.5, -0.5)
+        ax.tick_params("x", labelsize="small")
+        ax.tick_params("y", length=0)
         ax.spines[["top", "right", "left"]].set_visible(False)
     ax.set_xlabel(xlabel)
     figure.legend(
         *ax.get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False
     )
+    return figure
+
+
+def plot_sequence(table: pd.DataFrame, texts: tuple[str, str], ax: Axes | None) -> Figure:
+    """``texts`` name the vertical axis and the band, which starts far too wide to show whole."""
+    figure, ax = canvas.single_axes(ax, height=4.6)
+    last = table.iloc[-1]
+    reach = 1.5 * (last["upper"] - last["lower"])
+    low, high = (
+        min(last["estimate"] - reach, -reach / 10),
+        max(last["estimate"] + reach, reach / 10),
+    )
+    limits = table["lower"].clip(low, high), table["upper"].clip(low, high)
+    ax.fill_between(table.index, *limits, color=colour(0), alpha=0.2, lw=0, label=texts[1])
+    ax.plot(table.index, table["estimate"], color=colour(0), label="Estimate")
+    ax.axhline(0, **GUIDE)
+    if np.isfinite(reach):
+        ax.set_ylim(limits[0].min(), limits[1].max())
+    finish(ax, "Rows collected", texts[0])
+    canvas.legend_below(ax)
     return figure
 
 

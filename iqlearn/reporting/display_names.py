@@ -1,5 +1,6 @@
 """The names that readers see in place of columns' own."""
 
+import itertools
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,6 +33,17 @@ class DisplayNames:
         columns = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
         pattern = rf"(?<![\w.])({columns})(?![\w.(])|\[.*?\]| = .*|'.*?'|\".*?\""
         return re.sub(pattern, lambda found: names.get(found[1], found[0]), str(text))
+
+    def readable(self, coefficient: Hashable) -> str:
+        """For a plot: ``arm[T.b]:age`` as ``arm = b × age``."""
+
+        def plainly(found: re.Match[str]) -> str:
+            return " × " if found[0] == ":" else f" = {found[1]}"
+
+        parts = re.split(r"(\[.*?\](?=:|$)|:)", str(coefficient))
+        joints = (re.sub(r"^\[(?:T\.)?(.*)\]$|^:$", plainly, each) for each in parts[1::2])
+        pairs = itertools.zip_longest(map(self.term, parts[::2]), joints, fillvalue="")
+        return "".join(itertools.chain(*pairs))
 
     def table(self, table: pd.DataFrame, *, has_terms: bool = False) -> pd.DataFrame:
         """With its index named for display. A plain index may be one that ``has_terms``."""

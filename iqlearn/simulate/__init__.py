@@ -2,6 +2,7 @@
 
 from iqlearn.simulate.bandits import autoregression, epsilon_greedy, thompson, ucb
 from iqlearn.simulate.learners import compare_learners, measure_debiasing
+from iqlearn.simulate.logged import adaptive_smart, logged_bandit
 from iqlearn.simulate.sampling import GaussianTopSampling, TopSampling
 from iqlearn.simulate.smart_examples import EffectSizeModel, NonRegularModel, nine_examples
 from iqlearn.simulate.smarts import TrialModel
@@ -14,9 +15,11 @@ __all__ = [
     "Study",
     "TopSampling",
     "TrialModel",
+    "adaptive_smart",
     "autoregression",
     "compare_learners",
     "epsilon_greedy",
+    "logged_bandit",
     "measure_debiasing",
     "monte_carlo",
     "nine_examples",

@@ -49,6 +49,18 @@ def declared_assignments(
     return assignments
 
 
+def logged_propensities(trial: Trial, given: Any) -> Array:
+    """(stages, n): of each treatment received, and 1 where there was none."""
+    assignments = read_assignments(trial, given, [], [], Fits(trial.base_weights[None]))
+    received = np.ones((len(assignments), len(trial.table)))
+    for row, treatment, assignment in zip(received, trial.treatments, assignments, strict=True):
+        if len(treated := np.flatnonzero((treatment.arms >= 0) & (trial.base_weights > 0))):
+            row[treated] = assignment.propensities[treated, treatment.arms[treated]]
+        if gaps := np.isnan(row).sum():
+            raise ValueError(f"The propensity of {treatment.name!r} is missing in {count(gaps)}.")
+    return received
+
+
 def propensities_by_treatment(trial: Trial, given: Any) -> dict[str, Any]:
     names = trial.options.treatments
     if not isinstance(given, Mapping):
@@ -86,6 +98,11 @@ def read_assignment(
     if not len(treated):
         return Assignment(np.zeros(options.shape), WeightProduct([]))
     if given is None or is_formula(given):
+        if trial.options.order is not None:
+            raise ValueError(
+                "with order=, it must be the logged one, as no estimate can follow an allocation "
+                f'that adapted. Name its column, as in propensity={{"{treatment.name}": "p"}}.'
+            )
         if given is None:
             estimated = by_default(trial, designs[:stage], rewards, options, is_treated, fits)
         else:

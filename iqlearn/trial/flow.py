@@ -27,8 +27,8 @@ def describe_follow_up(trial: Trial) -> list[str]:
     for treatment, history in zip(trial.treatments[1:], trial.histories[1:], strict=True):
         if missed := np.sum(history.eligible & (treatment.arms < 0)):
             lines.append(
-                f"{count(missed, 'patient')} did not have {trial.names(treatment.name)} when it was "
-                f"due; the {np.sum(treatment.arms >= 0):,} who did stand for them from then on"
+                f"{count(missed, 'patient')} did not have {trial.names(treatment.name)} when it "
+                f"was due; the {np.sum(treatment.arms >= 0):,} who did stand for them from then on"
             )
     return lines
 

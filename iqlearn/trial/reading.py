@@ -15,7 +15,9 @@ from iqlearn.formula.table import Table
 from iqlearn.formula.terms import Variable, bare, split_sides
 from iqlearn.formula.variable import complete
 from iqlearn.reporting.display_names import read_labels
+from iqlearn.trial.assignment import logged_propensities
 from iqlearn.trial.censoring import model_censoring
+from iqlearn.trial.enrolment import Enrolment
 from iqlearn.trial.follow_up import FollowUp, read_follow_up
 from iqlearn.trial.outcome import Outcome
 from iqlearn.trial.outcome_types import read_outcome, survival_outcome
@@ -43,6 +45,8 @@ def read_trial(table: Table, formulas: Sequence[str], given: TrialOptions) -> Tr
         dropout_model=copy.deepcopy(given.dropout_model),
         imputations=given.imputations,
         labels=read_labels(given.labels),
+        order=table.spelling(given.order),
+        drift=given.drift,
     )
     if len(set(names)) < len(names):
         raise ValueError(f"treatments names one column twice: {quote(names)}.")
@@ -85,6 +89,11 @@ def read_trial(table: Table, formulas: Sequence[str], given: TrialOptions) -> Tr
     trial = Trial(
         table, options, outcome, tuple(treatments), tuple(histories), weights, clusters, needs
     )
+    if options.order is not None:
+        propensities = logged_propensities(trial, options.propensity)
+        return replace(
+            trial, enrolment=Enrolment.read(table, options.order, enrolled, propensities)
+        )
     return _with_censoring(trial, outcome.follow_up, formulas) if outcome.follow_up else trial
 
 

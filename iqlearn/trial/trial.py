@@ -10,14 +10,16 @@ import pandas as pd
 
 from iqlearn.common import Array, check_choice, quote, warn
 from iqlearn.core.bootstrap import Units
+from iqlearn.core.drift import check_drift
 from iqlearn.core.families import FAMILIES, POISSON
 from iqlearn.core.groups import patterns
-from iqlearn.core.row_weights import Refitted, WeightProduct
+from iqlearn.core.row_weights import KnownWeight, Refitted, WeightProduct
 from iqlearn.formula.table import Table
 from iqlearn.formula.terms import Formula, parse_formula
 from iqlearn.reporting.display_names import DisplayNames, read_labels
 from iqlearn.trial.censoring import Censoring, has_terms
 from iqlearn.trial.eligibility import History, Treatment
+from iqlearn.trial.enrolment import TREND, Enrolment
 from iqlearn.trial.outcome import Outcome
 
 MOST_IMPUTATIONS = 200
@@ -42,6 +44,8 @@ class TrialOptions:
     dropout_model: Any = None
     imputations: int = 20
     labels: Mapping[Hashable, str] | None = None
+    order: str | None = None
+    drift: Any = "auto"
 
     def __post_init__(self) -> None:
         if isinstance(self.treatments, Set):
@@ -62,6 +66,13 @@ class TrialOptions:
         horizon = 1 if self.horizon is None else self.horizon
         if isinstance(horizon, bool) or not isinstance(horizon, Real) or not 0 < horizon < np.inf:
             raise ValueError(f"horizon must be a positive time, not {horizon!r}.")
+        check_drift(self.drift)
+        if self.order is None and self.drift != "auto":
+            raise ValueError("drift= needs order=, the column that says when patients enrolled.")
+        if self.order is not None and (self.horizon or self.cluster or self.missing == "impute"):
+            raise ValueError(
+                "With order=, nothing is derived for a time to an event, clusters or imputation."
+            )
 
 
 def is_formula(propensity: object) -> bool:
@@ -82,7 +93,8 @@ def treatment_names(options: TrialOptions) -> tuple[str, ...]:
 class Trial:
     """``weights`` have mean 1, and ``needs`` marks the rows that any regression may use.
 
-    ``dropout`` has each stage's weight for staying observed, if it has a model of its own.
+    ``dropout`` has each stage's weight for staying observed, if it has a model of its own. A trial
+    whose randomisation adapted has its ``enrolment``.
     """
 
     table: Table
@@ -95,6 +107,7 @@ class Trial:
     needs: Mapping[str, Array]
     censoring: Censoring | None = None
     dropout: Sequence[Refitted | None] | None = None
+    enrolment: Enrolment | None = None
     warned: set[str] = field(default_factory=set)
 
     @property
@@ -133,6 +146,9 @@ class Trial:
         weights = [self.staying_weight(each) for each in range(1, stage + 1)]
         if self.censoring:
             weights[:-1] = [each for each in weights[:-1] if each and has_terms(each)]
+        if self.enrolment:
+            root = KnownWeight(self.enrolment.root_weights(stage))
+            weights.append(Refitted.of(root, self.base_weights))
         given = list(filter(None, weights))
         if len(given) < 2:
             return next(iter(given), None)
@@ -202,7 +218,10 @@ def keyed_by_treatment(
 
 
 def parse_in(text: str, table: Table, options: TrialOptions) -> Formula:
-    columns, bookkeeping = table.frame.columns, (options.weights, options.cluster)
+    columns, bookkeeping = table.frame.columns, [options.weights, options.cluster]
+    if options.order is not None:
+        logged = options.propensity.values() if isinstance(options.propensity, Mapping) else ()
+        bookkeeping += [options.order, *TREND, *(each for each in logged if isinstance(each, str))]
     formula = parse_formula(text, columns, options.functions or {}, not_in_dot=bookkeeping)
     table.keep(formula.mentioned)
     return formula

@@ -54,7 +54,7 @@ def _effects(
     fit: PrimaryFit, covariates: Mapping[str, str]
 ) -> Iterator[tuple[Comparison, ValueEstimate]]:
     evaluation = fit.evaluation.as_observed(range(1, len(fit.trial.treatments) + 1))
-    last = fit.visits_under(evaluation)[-1]
+    last = (fit.visits if fit.trial.enrolment else fit.visits_under(evaluation))[-1]
     for stage, treatment in enumerate(fit.trial.treatments, start=1):
         if (features := evaluation.features[stage - 1]) is None:
             continue
@@ -83,6 +83,10 @@ def _effect(
     inverse = pd.Series(fit.evaluation.inverse_propensities(stage)).where(population)
     # Equal propensities within a stratum then give no weights at all.
     factors = (inverse / inverse.groupby([strata, arms]).transform("mean")).fillna(0).to_numpy()
+    if fit.trial.enrolment:
+        # An allocation that adapted is no average to refer to, so it is weighted to equal shares.
+        sizes = [each.options.sum(axis=1) for each in evaluation.features if each]
+        factors = population / np.maximum(sizes, 1).prod(axis=0)
     cells = [Cell(1.0 * (seen == arm), 0, factors * (arms == arm)) for arm in seen]
     terms = np.hstack([indicators(strata), known])
     regression = MarginalRegression(evaluation, [last], cells, terms, population, fit.cov_type)

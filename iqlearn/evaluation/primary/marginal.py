@@ -212,9 +212,9 @@ class MarginalRegression:
 
     @cached_property
     def _noise(self) -> PooledNoise:
-        """Events, counts and scores can show no spread in a cell, so they get the pooled floor."""
-        is_coarse = self._support.spacing or self._evaluation.trial.censoring
-        if self._cov_type or not is_coarse:
+        """The pooled floor is for coarse outcomes and starved arms, which can show no spread."""
+        trial = self._evaluation.trial
+        if self._cov_type or not (self._support.spacing or trial.censoring or trial.enrolment):
             return PooledNoise(0, 3, 1)
         working, _ = self._step.working_regression(self._fits)
         resid = self._step.residuals(self._fits)

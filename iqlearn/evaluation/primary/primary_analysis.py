@@ -13,7 +13,7 @@ from iqlearn.evaluation.primary.schedule import read_schedule, repeated_outcomes
 from iqlearn.formula.left_side import read_numbers
 from iqlearn.formula.syntax import source
 from iqlearn.formula.table import Table, check_frame
-from iqlearn.formula.terms import Formula, check_formula, split_sides, terms_alone
+from iqlearn.formula.terms import Formula, check_formula, split_sides, terms_alone, update_formula
 from iqlearn.trial.imputation import imputer_for
 from iqlearn.trial.reading import read_trial
 from iqlearn.trial.trial import Trial, TrialOptions, parse_in, treatment_names
@@ -48,7 +48,7 @@ class PrimaryAnalysis(TrialOptions):
         For the imputations.
     maximize, eligible, feasible, missing, imputations, dropout_model, weights, cluster
         As in :class:`IQLearning`.
-    family, horizon, labels, functions
+    family, horizon, order, drift, labels, functions
         As in :class:`IQLearning`.
 
     Notes
@@ -105,8 +105,14 @@ class PrimaryAnalysis(TrialOptions):
         -------
         PrimaryResults
         """
-        trial, formula = self._read(self.data)
+        trial, formula = self._read(self.data, self.formula)
         fits, notes = [self._fit(trial, formula)], []
+        if trial.enrolment:
+            drift = trial.enrolment.drift_in(fits[0].regressions_by_path(), self.drift)
+            frame, update = trial.enrolment.with_trend(trial.table.frame, drift)
+            notes = drift.describe("Means are")
+            if drift.degrees:
+                fits = [self._fit(*self._read(frame, update_formula(self.formula, update)))]
         if self.missing == "impute":
             formulas = [[terms_alone(formula.text)], *[[]] * (len(trial.treatments) - 1)]
             imputer = imputer_for(trial, formulas)
@@ -114,13 +120,13 @@ class PrimaryAnalysis(TrialOptions):
             if imputer.gaps:
                 frames = imputer.frames(self.imputations, np.random.default_rng(self.rng))
                 rounds = steps_of(range(self.imputations), "Imputing")
-                fits = [self._fit(*self._read(next(frames))) for _ in rounds]
+                fits = [self._fit(*self._read(next(frames), self.formula)) for _ in rounds]
                 notes.append(f"Pooled over {len(fits)} imputations")
         return PrimaryResults(fits, trial, self.formula, notes, fixed_seed(self.rng))
 
-    def _read(self, data: pd.DataFrame) -> tuple[Trial, Formula]:
+    def _read(self, data: pd.DataFrame, text: str) -> tuple[Trial, Formula]:
         """With repeated outcomes, the trial's own outcome is the last."""
-        table, text, options = Table(data), self.formula, self
+        table, options = Table(data), self
         if visits := repeated_outcomes(whole := parse_in(text, table, self)):
             if any(each.is_determined_by(whole.columns) for each in visits) or whole.offsets:
                 raise ValueError("Repeated outcomes take no offset, and cannot be covariates too.")

@@ -46,6 +46,11 @@ class PrimaryFit:
     def visits(self) -> list[Visit]:
         return self.visits_under(self.evaluation)
 
+    def regressions_by_path(self) -> list[tuple[Array, Array, Array]]:
+        """The design, rows and response of the last outcome on the treatments and covariates."""
+        design = np.hstack([indicators(patterns(*self.evaluation.received)), self.covariates])
+        return [(design, self.visits[-1].weights > 0, self.visits[-1].outcome)]
+
     def visits_under(self, evaluation: Evaluation) -> list[Visit]:
         if self.schedule:
             return weighted_visits(evaluation, self.schedule, self.covariates)

@@ -32,6 +32,7 @@ from iqlearn.formula.terms import term_label
 from iqlearn.reporting import trial_plots
 from iqlearn.reporting.canvas import Axes, Figure
 from iqlearn.reporting.summary import PVALUE, Section, Summary
+from iqlearn.trial.enrolment import TREND
 from iqlearn.trial.flow import flow_table
 from iqlearn.trial.trial import Trial
 
@@ -90,7 +91,9 @@ class PrimaryResults(CoefficientResults):
             Text, with a column for each group and one for all who had a first treatment.
         """
         first = self._trial.treatment(1).name
-        covariates = [name for name in self._fits[0].design.formula.columns if name != first]
+        covariates = [
+            name for name in self._fits[0].design.formula.columns if name not in (first, *TREND)
+        ]
         listed = covariates if columns is None else _as_list(columns)
         groups = _as_list(first if by is None else by) or [first]
         return describe_baseline(

@@ -12,6 +12,7 @@ from iqlearn.formula.table import Table
 from iqlearn.formula.terms import check_formula, terms_alone, update_formula
 from iqlearn.regimes.backward import read_rewards
 from iqlearn.regimes.component import Component, FitOptions
+from iqlearn.regimes.drifting import learn_with_drift
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.iq import regressions, roles
 from iqlearn.regimes.iq.assembly import METHOD, Regressions, assemble, check_density_and_target
@@ -94,6 +95,11 @@ class IQLearning(Learner[str]):
         columns that no other model has. The regressions and values are weighted by it.
     propensity : number or mapping, optional
         Known propensities, as in :meth:`RegimeResults.value`, which inherits them.
+    order : str, optional
+        The column of times of enrolment. It declares that the randomisation adapted to earlier
+        outcomes, and needs the logged probabilities in ``propensity``.
+    drift : "auto", False or int
+        With ``order``, the degree of a polynomial in time to adjust for. By default, as needed.
     labels : mapping, optional
         Display names for columns, in summaries, plots and the report.
     functions : mapping, optional
@@ -163,6 +169,8 @@ class IQLearning(Learner[str]):
         for name in _FLEXIBLE_MODELS:
             split_model(getattr(self, name), terms)
         check_density_and_target(self.density, self.target)
+        if self.order is not None and self.target is not None:
+            raise ValueError("With order=, nothing is derived for a threshold or a quantile.")
         if has_propensity_formula(self):
             raise ValueError(
                 "IQ-learning has no doubly robust form. Use QLearning, or give the propensity "
@@ -182,7 +190,7 @@ class IQLearning(Learner[str]):
         IQLearningResults
         """
         learner = replace(self, cov_type=cov_type or self.cov_type, rng=fixed_seed(self.rng))
-        return IQLearningResults(_learn(learner))
+        return IQLearningResults(learn_with_drift(learner, _learn))
 
     def _with_terms(self, stage: int, update: str) -> dict[str, Any]:
         """A model that has no formula of its own follows the main one."""
@@ -288,10 +296,10 @@ def fit_stage2(
     learner = IQLearning(formula, data, treatments=treatments, main="~ 1", **options)
     # The next step may name any column, so a pickle of this one must keep them all.
     trial = read_trial(Table(data, keep_unused=True), ["~ 1", formula], learner)
-    if trial.censoring or learner.dropout_model is not None or learner.missing == "impute":
+    if trial.censoring or trial.enrolment or learner.dropout_model or learner.missing == "impute":
         raise ValueError(
-            "Surv(), dropout_model= and imputation need both stages' terms, so they are fitted in "
-            "one call. Use IQLearning, and update() to change a model."
+            "Surv(), order=, dropout_model= and imputation need both stages' terms, so they are "
+            "fitted in one call. Use IQLearning, and update() to change a model."
         )
     return Stage2Results(regressions.fit_outcome(trial, formula, _fit_options(learner)))
 

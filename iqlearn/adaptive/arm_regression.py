@@ -1,0 +1,82 @@
+"""Arms' means from one regression: root-weighted with probabilities, and debiased without."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from iqlearn.adaptive.covariance import LargestVariance, linear_error
+from iqlearn.adaptive.log import Log
+from iqlearn.adaptive.ols import DEFAULT_C, debias_least_squares
+from iqlearn.adaptive.regressions import WorkingModel
+from iqlearn.common import Array, NotEstimableError
+from iqlearn.core.drift import Drift
+from iqlearn.core.error_models import StandardErrors
+from iqlearn.core.families import GAUSSIAN
+
+
+@dataclass(frozen=True)
+class ArmRegression:
+    """The coefficients are each arm's mean, and then the covariates' slopes.
+
+    Without probabilities the covariates may have chosen the arm, so each arm has its own slopes.
+    """
+
+    log: Log
+    coef: Array
+    error: LargestVariance
+    drift: Drift
+
+    @classmethod
+    def of(cls, log: Log, drift: Any) -> "ArmRegression":
+        model = working_model(log, drift)
+        if log.probabilities:
+            estimate, naive = model.described(model.root_weighted(log.probabilities.received)), None
+        else:
+            arguments = model.design, model.solver, model.response, log.data.ends
+            found = debias_least_squares(*arguments, DEFAULT_C, None)
+            estimate, naive = model.described(found.debiased), model.described(found.naive)
+        error = linear_error(estimate, "max", naive, least_noise(log)[log.arms])
+        return cls(log, estimate.coef, error, model.drift)
+
+    def estimate(self, target: Array) -> tuple[float, StandardErrors]:
+        """The mean over all rows of Σₐ c(a)·Q(x, a), for (K, n) or (K, 1) coefficients c."""
+        log, size = self.log, len(self.log.arms)
+        x, target = log.covariates, np.broadcast_to(target, (len(log.labels), size))
+        slopes = self.coef[len(target) :].reshape(1 if log.probabilities else len(target), -1)
+        on_slopes = target.sum(axis=0, keepdims=True) if log.probabilities else target
+        combination = np.append(target.mean(axis=1), on_slopes @ x / size)
+        # The rows are a sample of those whom the mean is over.
+        by_row = self.coef[: len(target)] @ target + np.einsum("kn,nk->n", on_slopes, x @ slopes.T)
+        error = self.error.each_of(combination[None])
+        errors = np.sqrt(error.errors**2 + by_row.var() / (size - 1))
+        return float(combination @ self.coef), StandardErrors(errors, error.df)
+
+
+def working_model(log: Log, drift: Any) -> WorkingModel:
+    design, names = arm_design(log), [f"{log.treatment} = {each}" for each in log.labels]
+    groups = [""] if log.probabilities else [f" in {name}" for name in names]
+    names += [f"{term}{group}" for group in groups for term in log.data.names[1:]]
+    if len(design) <= design.shape[1] + 1:
+        raise NotEstimableError(
+            f"{len(design):,} rows are too few for {len(names):,} coefficients."
+        )
+    return WorkingModel.of(GAUSSIAN, design, names, log.y, None, log.data.timeline, drift)
+
+
+def arm_design(log: Log) -> Array:
+    in_arm, x = log.arms == np.arange(len(log.labels))[:, None], log.covariates.T
+    slopes = [x] if log.probabilities else [x * each for each in in_arm]
+    return np.vstack([in_arm, *slopes]).T
+
+
+def least_noise(log: Log) -> Array:
+    """(K,): for a chance, each arm's SD with two more events and two more failures.
+
+    Otherwise an arm with few rows and no event would borrow the others' low rate, and seem known
+    (Agresti and Coull, The American Statistician 52, 1998).
+    """
+    if not log.support.spacing:
+        return np.zeros(len(log.labels))
+    rate = (np.bincount(log.arms, log.y) + 2) / (np.bincount(log.arms) + 4)
+    return np.asarray(np.sqrt(rate * (1 - rate)))

@@ -1,0 +1,271 @@
+"""The model that users make of an adaptive experiment, and its results."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.adaptive.arms import Arms, PolicyValue, compare_arms
+from iqlearn.adaptive.collection import read_collection
+from iqlearn.adaptive.experiment_fit import ExperimentFit
+from iqlearn.adaptive.log import Log
+from iqlearn.adaptive.sequences import regression_sequence, weighted_sequence
+from iqlearn.common import Seed, check_alpha, check_choice, count, naming
+from iqlearn.core.drift import check_drift
+from iqlearn.formula.table import check_frame
+from iqlearn.formula.terms import check_formula
+from iqlearn.reporting import debiasing_plots
+from iqlearn.reporting.canvas import Axes, Figure
+from iqlearn.reporting.display_names import DisplayNames, read_labels
+from iqlearn.reporting.summary import Summary
+
+
+@dataclass(frozen=True, eq=False)
+class AdaptiveExperiment:
+    """The arms and policies of an experiment whose allocation followed its earlier outcomes.
+
+    Parameters
+    ----------
+    formula : str
+        The outcome, and any covariates that were known before each arm was chosen: ``"y ~ 1"``.
+    data : DataFrame
+        Rows must be in the order of collection, unless ``order`` is given.
+    treatment : str
+        The column of arms.
+    propensity : str or mapping, optional
+        The column that holds the probability of the arm received, or a mapping from each arm to
+        its column. Without it, online debiasing is used, and the formula must hold every covariate
+        that the allocation used.
+    contextual : bool, optional
+        ``False`` declares that the probabilities depended on earlier rows alone, which narrows the
+        intervals. By default they may depend on a row's covariates, unless its batch shows not.
+    maximize : bool
+        ``False`` when smaller outcomes are better.
+    order, batch, drift, missing, functions, labels
+        As in :class:`DebiasedOLS`.
+
+    Notes
+    -----
+    With probabilities, it assumes that they are right and used only earlier rows, and that any
+    drift is smooth. No model of the outcome need be right. Intervals assume a number of rows that
+    was fixed in advance; :meth:`ExperimentResults.confidence_sequence` does not.
+
+    References
+    ----------
+    Hadad, Hirshberg, Zhan, Wager and Athey (2021). Confidence intervals for policy evaluation in
+    adaptive experiments. *Proceedings of the National Academy of Sciences* 118.
+
+    Examples
+    --------
+    >>> import iqlearn as iq
+    >>> log = iq.simulate.logged_bandit((0, 1))
+    >>> model = iq.AdaptiveExperiment("y ~ 1", log, treatment="arm", propensity="p", batch="batch")
+    >>> model.fit().arms().best
+    ['B']
+    """
+
+    formula: str
+    data: pd.DataFrame = field(repr=False)
+    _: KW_ONLY
+    treatment: str
+    propensity: str | Mapping[Any, str] | None = None
+    contextual: bool | None = None
+    maximize: bool = True
+    order: str | None = None
+    batch: str | None = None
+    drift: Any = "auto"
+    missing: str = "drop"
+    functions: Mapping[str, Any] | None = None
+    labels: Mapping[Hashable, str] | None = None
+
+    def __post_init__(self) -> None:
+        check_formula(self.formula)
+        check_frame(self.data)
+        check_drift(self.drift)
+        check_choice("contextual", self.contextual, (True, False, None))
+        check_choice("maximize", self.maximize, (True, False))
+        check_choice("missing", self.missing, ("drop", "raise"))
+        if not isinstance(self.treatment, str):
+            raise TypeError(f"treatment must name the column of arms, not {self.treatment!r}.")
+        if self.contextual is not None and self.propensity is None:
+            raise ValueError("contextual= describes the probabilities, so it needs propensity=.")
+
+    def fit(self) -> "ExperimentResults":
+        """Read the log, and look for drift.
+
+        Returns
+        -------
+        ExperimentResults
+        """
+        given, names = self.propensity, DisplayNames(read_labels(self.labels))
+        logged = list(given.values()) if isinstance(given, Mapping) else [given]
+        with naming("AdaptiveExperiment"):
+            data = read_collection(
+                self.formula,
+                self.data,
+                order=self.order,
+                batch=self.batch,
+                missing=self.missing,
+                functions=self.functions,
+                not_in_dot=[self.treatment, *logged],
+            )
+            log = Log.read(data, data.table.spelling(self.treatment), given)
+            direction = 1 if self.maximize else -1
+            return ExperimentResults(
+                ExperimentFit.of(log, self.contextual, self.drift, direction, names)
+            )
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ExperimentResults:
+    """The results of an :class:`AdaptiveExperiment`.
+
+    Examples
+    --------
+    >>> import iqlearn as iq
+    >>> log = iq.simulate.logged_bandit((0, 1))
+    >>> fit = iq.AdaptiveExperiment("y ~ 1", log, treatment="arm", propensity="p").fit()
+    >>> fit.confidence_sequence("B", "A").columns.tolist()
+    ['estimate', 'lower', 'upper']
+    """
+
+    _fit: ExperimentFit
+
+    def arms(self, alpha: float = 0.05, *, rng: Seed = 0) -> Arms:
+        """Each arm's mean, their differences, and the arms that may be best.
+
+        Parameters
+        ----------
+        alpha : float
+            One less the confidence level.
+        rng : int or Generator
+            For the allowance for comparing many arms.
+
+        Returns
+        -------
+        Arms
+        """
+        return compare_arms(self._fit, alpha, np.random.default_rng(rng))
+
+    def value(self, rule: Any) -> PolicyValue:
+        """The mean outcome if every row had followed a policy.
+
+        Parameters
+        ----------
+        rule : label, mapping or function
+            An arm; each arm's probability; or a function that takes the data and returns an arm
+            for each row, or a DataFrame with a column of probabilities for each arm. It must have
+            been chosen without looking at these outcomes.
+
+        Returns
+        -------
+        PolicyValue
+        """
+        name = "a rule" if callable(rule) or np.ndim(rule) else str(rule)
+        value = PolicyValue(self._fit, name, self._fit.log.policy(rule))
+        # A rule that the data cannot value is refused here, not when it is printed.
+        _ = value.se
+        return value
+
+    def confidence_sequence(
+        self, first: Any, second: Any, alpha: float = 0.05, *, planned: int | None = None
+    ) -> pd.DataFrame:
+        """Intervals for one arm less another that hold at all looks at once, however you stopped.
+
+        Parameters
+        ----------
+        first, second : labels
+        alpha : float
+            The chance that any of the intervals misses.
+        planned : int, optional
+            The number of rows at which they are to be narrowest, chosen before looking. By default,
+            the number so far.
+
+        Returns
+        -------
+        DataFrame
+            ``estimate``, ``lower`` and ``upper``, indexed by the rows collected: after each batch
+            or row, or 1,000 of those.
+
+        References
+        ----------
+        Waudby-Smith, Arbour, Sinha, Kennedy and Ramdas (2024). Time-uniform central limit theory
+        and asymptotic confidence sequences. *Annals of Statistics* 52.
+        """
+        check_alpha(alpha)
+        fit, log = self._fit, self._fit.log
+        target, planned = log.indicator(first) - log.indicator(second), planned or len(log.y)
+        if not target.any():
+            raise ValueError(f"A confidence sequence compares two arms, not {first!r} with itself.")
+        if not isinstance(planned, int | np.integer) or planned < 1:
+            raise ValueError(f"planned must be a whole number of rows from 1 up, not {planned!r}.")
+        if log.probabilities:
+            table = weighted_sequence(fit.aipw, target, planned, alpha)
+        else:
+            table = regression_sequence(log, target, fit.trend, planned, alpha)
+        note = (
+            f"{first} less {second}. The {100 * (1 - alpha):g}% limits hold at all looks at once."
+        )
+        return fit.names.annotated(table, [note])
+
+    def plot_sequence(
+        self,
+        first: Any,
+        second: Any,
+        alpha: float = 0.05,
+        *,
+        planned: int | None = None,
+        ax: Axes | None = None,
+    ) -> Figure:
+        """A plot of :meth:`confidence_sequence`.
+
+        Parameters
+        ----------
+        first, second, alpha, planned
+            As there.
+        ax : Axes, optional
+            Where to draw.
+
+        Returns
+        -------
+        Figure
+        """
+        table = self.confidence_sequence(first, second, alpha, planned=planned)
+        texts = f"{self._fit.scale}: {first} less {second}", f"{100 * (1 - alpha):g}% at all looks"
+        return debiasing_plots.plot_sequence(table, texts, ax)
+
+    def checks(self, alpha: float = 0.05) -> pd.DataFrame:
+        """The test for drift.
+
+        Parameters
+        ----------
+        alpha : float
+            The level at which it is flagged.
+
+        Returns
+        -------
+        DataFrame
+            As in :meth:`DebiasedResults.checks`.
+        """
+        check_alpha(alpha)
+        return self._fit.drift.as_checks(alpha)
+
+    def summary(self, alpha: float = 0.05) -> Summary:
+        """The tables of :meth:`arms`.
+
+        Parameters
+        ----------
+        alpha : float
+            One less the confidence level.
+
+        Returns
+        -------
+        Summary
+        """
+        return self.arms(alpha).summary()
+
+    def __repr__(self) -> str:
+        log = self._fit.log
+        return f"<Adaptive experiment: {count(len(log.labels), 'arm')}, {count(len(log.y))}>"

@@ -1,0 +1,133 @@
+"""An experiment's log as arrays in the order of collection: arms, outcomes and probabilities."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.adaptive.collection import Collection
+from iqlearn.adaptive.logged_probabilities import Probabilities
+from iqlearn.common import Array, count, quote
+from iqlearn.core.least_squares import identified_solver
+from iqlearn.core.support import PROBABILITY, Support
+from iqlearn.formula.column import as_recorded_series
+from iqlearn.formula.labels import as_categorical, position, recode
+
+MOST_ARMS = 100
+
+
+@dataclass(frozen=True)
+class Log:
+    """``covariates`` are uncorrelated, with mean 0 and SD 1.
+
+    ``kept`` is each arm's share of rows that have an outcome, over that of all rows. The ``hidden``
+    columns are not known when an arm is chosen.
+    """
+
+    data: Collection
+    treatment: str
+    labels: tuple[Hashable, ...]
+    arms: Array
+    covariates: Array
+    probabilities: Probabilities | None
+    kept: Array
+    hidden: frozenset[Hashable]
+
+    @classmethod
+    def read(cls, data: Collection, treatment: str, propensity: Any) -> "Log":
+        table, formula = data.table, data.formula
+        if treatment in formula.columns or formula.offsets or not data.has_intercept:
+            raise ValueError(
+                "the formula holds the outcome and any covariates, as in 'y ~ 1' or 'y ~ x', with "
+                f"no offset and without {treatment!r}."
+            )
+        column = table[treatment]
+        if column.missing_codes:
+            raise ValueError(f"{column.doubt}. If that is a real arm, make it a Categorical.")
+        given = column.labels[data.rows].remove_unused_categories()
+        if gaps := np.sum(given.codes < 0):
+            raise ValueError(f"{treatment!r} is missing in {count(gaps)} that have an outcome.")
+        labels, arms = tuple(given.categories.tolist()), given.codes.astype(np.intp)
+        if not 2 <= len(labels) <= min(MOST_ARMS, len(arms) / 2):
+            raise ValueError(
+                f"{treatment!r} has {count(len(labels), 'arm')} in {count(len(arms))}. It needs "
+                f"from 2 to {MOST_ARMS}, with two rows for each on average."
+            )
+        probabilities, names = None, []
+        if propensity is not None:
+            probabilities = Probabilities.read(table, data.rows, propensity, labels, arms)
+            names = list(propensity.values()) if isinstance(propensity, Mapping) else [propensity]
+        assigned = recode(column.labels, labels)
+        kept = np.bincount(arms) / np.bincount(assigned[assigned >= 0])
+        basis = identified_solver(data.matrix(), np.ones(len(arms), bool), data.names).basis
+        outcome = formula.outcome.columns if formula.outcome else ()
+        hidden = {treatment, *map(table.spelling, names), *outcome} - set(formula.columns)
+        covariates, overall = basis[:, 1:] * np.sqrt(len(arms)), len(arms) / np.sum(assigned >= 0)
+        return cls(
+            data,
+            treatment,
+            labels,
+            arms,
+            covariates,
+            probabilities,
+            kept / overall,
+            frozenset(hidden),
+        )
+
+    @property
+    def y(self) -> Array:
+        return self.data.outcome
+
+    @property
+    def support(self) -> Support:
+        """Only a chance has limits that its mean must keep to."""
+        return PROBABILITY if np.isin(self.y, (0, 1)).all() else Support(-np.inf, np.inf)
+
+    def indicator(self, label: Any) -> Array:
+        """(K, 1): the target that is one arm's mean."""
+        if (arm := position(label, self.labels)) < 0:
+            raise ValueError(f"{label!r} is none of the arms {quote(self.labels, most=20)}.")
+        return np.eye(len(self.labels))[:, [arm]]
+
+    def policy(self, rule: Any) -> Array:
+        """(K, n), or (K, 1) if it is the same for all: each arm's probability under a rule."""
+        frame = self.data.table.frame
+        chosen = self._called(rule) if callable(rule) else rule
+        if isinstance(chosen, Mapping):
+            shares = sum(
+                np.asarray(share) * self.indicator(label) for label, share in chosen.items()
+            )
+            return self._checked(np.asarray(shares, dtype=float))
+        if np.ndim(chosen) == 0:
+            return self.indicator(chosen)
+        is_pandas = isinstance(chosen, pd.Series | pd.DataFrame)
+        if len(chosen) != len(frame) or (is_pandas and not chosen.index.equals(frame.index)):
+            raise ValueError("A rule must give one row for each of the data's, with its index.")
+        if isinstance(chosen, pd.DataFrame):
+            return self.policy(dict(chosen.items()))
+        arms = recode(as_categorical(chosen), self.labels)[self.data.rows]
+        if unknown := np.sum(arms < 0):
+            raise ValueError(f"The rule gives {count(unknown)} none of {quote(self.labels)}.")
+        return np.asarray(arms == np.arange(len(self.labels))[:, None], dtype=float)
+
+    def _checked(self, shares: Array) -> Array:
+        shares = shares[:, self.data.rows] if shares.shape[1] > 1 else shares
+        if not ((shares >= 0).all() and np.allclose(shares.sum(axis=0), 1, atol=1e-6)):
+            raise ValueError("A policy's probabilities must be from 0 to 1, and sum to one.")
+        return shares
+
+    def _called(self, rule: Any) -> Any:
+        frame = self.data.table.frame
+        past = frame.loc[:, ~frame.columns.isin(self.hidden)].copy()
+        for column in range(past.shape[1]):
+            past.isetitem(column, as_recorded_series(past.iloc[:, column]).array)
+        try:
+            return rule(past)
+        except (KeyError, AttributeError) as error:
+            if read := [name for name in self.hidden if repr(name) in str(error)]:
+                raise ValueError(
+                    f"The rule reads {quote(read)}, which is not known when an arm is chosen."
+                ) from error
+            raise

@@ -1,0 +1,85 @@
+"""Reading the probabilities with which arms were given, and refusing those that cannot be right."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from iqlearn.common import OVERWHELMING, Array, count, quote
+from iqlearn.formula.labels import key
+from iqlearn.formula.table import Table
+
+# Logs round their probabilities, at worst to two decimals.
+_ROUNDING = 0.005
+_TOLERATED_SHARE = 0.04
+
+
+@dataclass(frozen=True)
+class Probabilities:
+    """Of the arm ``received`` (n,) and, if they are known, of ``every`` arm (K, n)."""
+
+    received: Array
+    every: Array | None
+
+    @classmethod
+    def read(
+        cls, table: Table, rows: Array, given: Any, labels: Sequence[Hashable], arms: Array
+    ) -> "Probabilities":
+        if not isinstance(given, Mapping):
+            received, every = read_probability(table, given, rows), None
+            if len(labels) == 2:
+                every = np.where(arms == np.arange(2)[:, None], received, 1 - received)
+        else:
+            columns = {key(label): name for label, name in given.items()}
+            if set(columns) != set(map(key, labels)):
+                raise ValueError(
+                    f"propensity needs a column for each of the arms {quote(labels, most=20)}, not "
+                    f"for {quote(given, most=20)}. For the arm received alone, name one column."
+                )
+            every = np.array([read_probability(table, columns[key(each)], rows) for each in labels])
+            if off := np.sum(np.abs(every.sum(axis=0) - 1) > _ROUNDING * len(labels) + 1e-9):
+                raise ValueError(f"the arms' probabilities do not sum to one in {count(off)}.")
+            received = every[arms, np.arange(len(arms))]
+        if every is not None:
+            _check_calibrated(received, every, given)
+        return cls(received, every)
+
+    def are_fixed_within(self, batch: Array, arms: Array) -> bool:
+        """Whether batches show that no covariate moved them: each arm has one value in each."""
+        cell = batch * (arms.max() + 1) + arms
+        cells, first, position = np.unique(cell, return_index=True, return_inverse=True)
+        has_repeats = len(cells) <= len(cell) / 2
+        is_constant = np.allclose(self.received, self.received[first][position], rtol=1e-6, atol=0)
+        return bool(is_constant and (has_repeats or np.ptp(self.received) == 0))
+
+
+def read_probability(table: Table, name: Any, rows: Array) -> Array:
+    if not isinstance(name, str):
+        raise TypeError(f"propensity must name a column of probabilities, not {name!r}.")
+    column = table[table.spelling(name)]
+    if column.kind != "number":
+        raise ValueError(column.doubt or f"{name!r} must hold probabilities, but holds labels.")
+    values = np.asarray(column.values[rows])
+    if gaps := np.isnan(values).sum():
+        raise ValueError(f"the probability {name!r} is missing in {count(gaps)}. Fill them in.")
+    if outside := np.sum((values <= 0) | (values > 1)):
+        raise ValueError(
+            f"the probability {name!r} must be above 0 and at most 1, but is not in "
+            f"{count(outside)}. It runs from {values.min():g} to {values.max():g}."
+        )
+    return values
+
+
+def _check_calibrated(received: Array, every: Array, given: Any) -> None:
+    """The probability of the arm received has the mean Σp², and the variance Σp³ − (Σp²)²."""
+    expected = np.einsum("kn,kn->n", every, every)
+    variance = np.einsum("kn,kn,kn->", every, every, every) - expected @ expected
+    surplus = np.sum(received - expected)
+    is_clear = 2 * special.ndtr(-abs(surplus) / np.sqrt(max(variance, 1e-12))) < OVERWHELMING
+    if is_clear and abs(surplus) > _TOLERATED_SHARE * np.sqrt(max(variance, 0) * len(received)):
+        advice = "Check which column belongs to which arm."
+        if isinstance(given, str):
+            advice = "It must hold the probability of the arm received, not that of one label."
+        raise ValueError(f"{given!r} does not fit the arms that were given. {advice}")

@@ -1,0 +1,117 @@
+"""The estimates of one regression on a log: naive, and debiased or weighted by its probabilities.
+
+Each is linear in the residuals, θ̂ − θ ≈ Gᵀε. Under a link, a row's terms and residual are those of
+Firth's fit, scaled to √v·x and r/√v, where v is its variance:
+
+    logistic: r = y − μ + H·(½ − μ)        Poisson: r = y − μ + H/2
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
+
+import numpy as np
+
+from iqlearn.adaptive.ols import LinearEstimate
+from iqlearn.common import Array
+from iqlearn.core.drift import Drift, Timeline, find_drift
+from iqlearn.core.families import GAUSSIAN, Curved, Family
+from iqlearn.core.least_squares import LeastSquares, identified_solver
+
+
+@dataclass(frozen=True)
+class WorkingModel:
+    """The least squares that the first fit amounts to. Its last columns are any trend's.
+
+    ``response`` is √v·xᵀθ̃ + r/√v, and ``resid`` is (y − μ)/√v.
+    """
+
+    family: Family
+    design: Array
+    solver: LeastSquares
+    response: Array
+    resid: Array
+    scale: Array | float = 1.0
+    drift: Drift = field(default_factory=Drift)
+    is_separated: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        family: Family,
+        design: Array,
+        names: Sequence[str],
+        y: Array,
+        offset: Array | None,
+        timeline: Timeline,
+        drift: Any,
+    ) -> "WorkingModel":
+        model = cls._fitted(family, design, names, y, offset)
+        adjusted = model.resid
+        if family != GAUSSIAN:
+            adjusted = model.response - model.solver.project(model.response)
+        found = find_drift(timeline, model.solver, adjusted, drift, model.scale)
+        if found.degrees:
+            design = np.hstack([design, timeline.columns(found.degrees)])
+            names = [*names, *(f"the trend of degree {each}" for each in found.degrees)]
+            model = cls._fitted(family, design, names, y, offset)
+        return replace(model, drift=found)
+
+    @classmethod
+    def _fitted(
+        cls, family: Family, design: Array, names: Sequence[str], y: Array, offset: Array | None
+    ) -> "WorkingModel":
+        used = np.ones(len(y), dtype=bool)
+        solver, known = identified_solver(design, used, names), 0 if offset is None else offset
+        if family == GAUSSIAN:
+            return cls(family, design, solver, y - known, y - known - solver.project(y - known))
+        curved = cast(Curved, family)
+        coef, is_separated = curved.firth(solver, y, offset)
+        linear = solver.fitted(coef)
+        mean = family.mean(linear + known)
+        scale = np.sqrt(np.maximum(family.slope(mean), 1e-200))
+        scaled = design * scale[:, None]
+        working = LeastSquares(scaled, used)
+        adjusted = y - mean + working.leverage / 2 - curved.pseudo_trials(working.leverage) * mean
+        response, resid = scale * linear + adjusted / scale, (y - mean) / scale
+        return cls(family, scaled, working, response, resid, scale, is_separated=is_separated)
+
+    def root_weighted(self, propensities: Array) -> LinearEstimate:
+        """With the weights W = 1/√p (Zhang, Janson and Murphy, NeurIPS 34, 2021).
+
+        They give each row's score a variance that the allocation cannot change. G = WX(XᵀWX)⁻¹.
+        """
+        weights = 1 / np.sqrt(propensities)
+        weights /= weights.mean()
+        solver = LeastSquares(self.design, self.solver.used, weights)
+        coef = solver.coefficients(self.response)
+        resid, leverage = self.response - solver.fitted(coef), solver.leverage
+        if self.family != GAUSSIAN:
+            resid, leverage = self.resid, self.solver.leverage
+        weighted = solver.basis * weights[:, None]
+        return LinearEstimate(coef, weighted, solver.to_coef, resid, leverage, solver.df_resid)
+
+    def naive(self) -> LinearEstimate:
+        solver, coef = self.solver, self.solver.coefficients(self.response)
+        return LinearEstimate(
+            coef, solver.basis, solver.to_coef, self.resid, solver.leverage, solver.df_resid
+        )
+
+    def described(self, estimate: LinearEstimate) -> LinearEstimate:
+        """Without the trend's coefficients. Under a link, the model's own noise is 1."""
+        own = slice(len(estimate.coef) - len(self.drift.degrees))
+        estimate = replace(
+            estimate, coef=estimate.coef[own], to_coef=np.asarray(estimate.to_coef)[own]
+        )
+        if self.family == GAUSSIAN:
+            return estimate
+        return replace(estimate, resid=self.resid, dispersion=1.0)
+
+    def trend(self, estimate: LinearEstimate) -> Array | float:
+        """(n,): the fitted trend, from an estimate that is not yet ``described``."""
+        first = len(estimate.coef) - len(self.drift.degrees)
+        return (
+            self.design[:, first:] @ estimate.coef[first:] / self.scale
+            if self.drift.degrees
+            else 0.0
+        )

@@ -1,0 +1,127 @@
+"""Confidence sequences for the difference between two arms: intervals that hold at every look.
+
+Both forms mix over normal alternatives, and so are exact only for normal noise of known variance.
+"""
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from iqlearn.adaptive.arm_regression import arm_design
+from iqlearn.adaptive.covariance import guarded_df
+from iqlearn.adaptive.log import Log
+from iqlearn.adaptive.stabilised import StabilisedAIPW
+from iqlearn.common import Array
+
+_MOST_LOOKS = 1_000
+
+
+def looks_of(log: Log) -> Array:
+    """The rows collected at each look: after every batch or row, or an even spread of those."""
+    ends = np.arange(1, len(log.y) + 1) if log.data.ends is None else log.data.ends
+    return np.asarray(
+        ends[np.unique(np.linspace(0, len(ends) - 1, _MOST_LOOKS).round().astype(int))]
+    )
+
+
+def weighted_sequence(
+    aipw: StabilisedAIPW, target: Array, planned: int, alpha: float
+) -> pd.DataFrame:
+    """The guarded error of the first t scores, times √((1 + r/t)·log((1 + t/r)/α²)).
+
+    That is the boundary of Waudby-Smith, Arbour, Sinha, Kennedy and Ramdas (Annals of Statistics
+    52, 2024). Its r makes it narrowest at the ``planned`` size.
+    """
+    looks, scores, log = looks_of(aipw.log), aipw.scores(target), aipw.log
+
+    def so_far(values: Array) -> Array:
+        return np.asarray(np.cumsum(values)[looks - 1])
+
+    h, values, squares = scores.weights, scores.values, (scores.weights * scores.k) ** 2
+    total = np.maximum(so_far(h), 1e-150)
+    estimate = so_far(h * values) / total
+    sandwich = so_far((h * values) ** 2) - 2 * estimate * so_far(h**2 * values)
+    sandwich += estimate**2 * so_far(h**2)
+    arms = np.flatnonzero(target)
+    by_arm = np.array([so_far(squares * (log.arms == arm)) for arm in arms])
+    pooled = by_arm.sum(axis=0) * so_far(aipw.resid**2) / looks
+    floor = np.maximum(pooled, np.sum(by_arm * _least_variances(log, arms, looks), axis=0))
+    errors = np.sqrt(np.maximum(sandwich, floor)) / total
+    size = by_arm.sum(axis=0) ** 2 / np.maximum(so_far(squares**2), 1e-300)
+    ratio = looks / planned * _best_ratio(alpha)
+    boundary = np.sqrt((1 + 1 / ratio) * np.log((1 + ratio) / alpha**2))
+    margin = _as_t(boundary, guarded_df(size, np.maximum(looks - 1, 1))) * errors
+    return _as_table(log, looks, estimate, np.where(by_arm.all(axis=0), margin, np.inf))
+
+
+def regression_sequence(
+    log: Log, target: Array, trend: Array, planned: int, alpha: float
+) -> pd.DataFrame:
+    """Least squares on the two arms' rows so far, with information S, and a prior precision Λ:
+
+        (aᵀ(θ̂ − θ))² ≤ σ²·aᵀS⁻¹(S + Λ)S⁻¹a · log(det(S + Λ)/(det Λ·α²))
+
+    It holds however the arms were chosen (Abbasi-Yadkori, Pál and Szepesvári, NeurIPS 24, 2011).
+    """
+    looks, arms = looks_of(log), np.flatnonzero(target)
+    is_compared = np.isin(log.arms, arms)
+    design = np.hstack([arm_design(log), trend]) * is_compared[:, None]
+    kept = design.any(axis=0)
+    contrast = np.append(target, np.zeros(len(kept) - len(target)))[kept]
+    columns = np.column_stack([design[:, kept], log.y - log.y.mean()])
+    # (arms, looks, p + 1, p + 1): each arm's sums of products so far, the outcome last.
+    sums = np.zeros((2, len(looks), columns.shape[1], columns.shape[1]))
+    for look, rows in enumerate(np.split(np.arange(len(columns)), looks[:-1])):
+        for side, arm in enumerate(arms):
+            own = columns[rows[log.arms[rows] == arm]]
+            sums[side, look] = own.T @ own
+    sums = np.cumsum(sums, axis=1)
+    information, sizes = sums.sum(axis=0)[:, :-1, :-1], sums[[0, 1], :, [0, 1], [0, 1]]
+    inverse, rank = np.linalg.pinv(information, hermitian=True), len(contrast)
+    coef = np.einsum("lpq,lq->lp", inverse, sums.sum(axis=0)[:, :-1, -1])
+    errors = np.column_stack([-coef, np.ones(len(looks))])
+    squares = np.einsum("lp,slpq,lq->sl", errors, sums, errors)
+    variances = np.maximum(
+        squares / np.maximum(sizes - rank / 2, 1), _least_variances(log, arms, looks)
+    )
+    direction = inverse @ contrast
+    shares = np.einsum("lp,slpq,lq->sl", direction, sums[..., :-1, :-1], direction)
+    pooled = squares.sum(axis=0) / np.maximum(sizes.sum(axis=0) - rank, 1)
+    variance = np.maximum(
+        np.sum(shares * variances, axis=0) / shares.sum(axis=0).clip(1e-300), pooled
+    )
+    prior = information[-1] * planned / looks[-1] / _best_ratio(alpha)
+    gain = np.linalg.slogdet(information + prior)[1] - np.linalg.slogdet(prior)[1]
+    spread = np.einsum("lp,lpq,lq->l", direction, information + prior, direction)
+    df = np.minimum(guarded_df(sizes.min(axis=0), np.inf), np.maximum(sizes.sum(axis=0) - rank, 1))
+    margin = _as_t(np.sqrt(gain - 2 * np.log(alpha)), df) * np.sqrt(variance * spread)
+    is_known = (np.linalg.matrix_rank(information, hermitian=True) == rank) & (
+        sizes.sum(axis=0) > rank
+    )
+    return _as_table(log, looks, coef @ contrast, np.where(is_known, margin, np.inf))
+
+
+def _best_ratio(alpha: float) -> float:
+    """The t/r at which the boundary is lowest: 8.2 for 5%."""
+    return float(-special.lambertw(-(alpha**2) / np.e, -1).real - 1)
+
+
+def _as_t(boundary: Array, df: Array) -> Array:
+    """With the same tail, as the variance is estimated."""
+    return np.asarray(-special.stdtrit(df, special.ndtr(-boundary)))
+
+
+def _least_variances(log: Log, arms: Array, looks: Array) -> Array:
+    """(arms, looks): the square of ``least_noise``, from the rows so far."""
+    in_arm = log.arms == arms[:, None]
+    events, sizes = (np.cumsum(each, axis=1)[:, looks - 1] for each in (in_arm * log.y, in_arm))
+    rate = (events + 2) / (sizes + 4)
+    return np.asarray(rate * (1 - rate) if log.support.spacing else 0 * rate)
+
+
+def _as_table(log: Log, looks: Array, estimate: Array, margin: Array) -> pd.DataFrame:
+    """Until the data give any limits, there is no estimate."""
+    limits = (log.support - log.support).confine(estimate, estimate - margin, estimate + margin)
+    table = pd.DataFrame(np.column_stack(limits), pd.Index(looks, name="rows"))
+    table = table.set_axis(["estimate", "lower", "upper"], axis=1)
+    return table.assign(estimate=table.estimate.where(np.isfinite(margin)))

@@ -1,0 +1,130 @@
+"""Augmented inverse-probability weighting, with a stabilising weight for each target.
+
+A target gives each arm a coefficient c(a). With m fitted to earlier rows, and p the probability of
+the arm A that was received, each row scores (Hadad et al., PNAS 118, 2021)
+
+    Γ = Σₐ c(a)·m(a) + k·(y − m(A)),    k = c(A)/p
+
+The estimate is ΣhΓ/Σh, with h = 1/√V and V = Σₐ c(a)²/p(a). A row's own V may depend on its
+covariates, and would then reweight the population. So V is the mean over earlier batches, unless
+those show that it does not. Where only p is logged, k² stands for V.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from iqlearn.adaptive.arm_regression import least_noise
+from iqlearn.adaptive.covariance import guarded_df
+from iqlearn.adaptive.log import Log
+from iqlearn.adaptive.logged_probabilities import Probabilities
+from iqlearn.common import Array, NotEstimableError
+from iqlearn.core.error_models import StandardErrors
+
+# The outcome model is refitted whenever the rows have grown by this factor.
+_GROWTH = 1.05
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Each row's score Γ, its weight h, and the weight k of its noise in Γ."""
+
+    values: Array
+    weights: Array
+    k: Array
+
+
+@dataclass(frozen=True)
+class StabilisedAIPW:
+    """``predictions`` are m, (K, n). ``trend`` holds any terms of drift."""
+
+    log: Log
+    probabilities: Probabilities
+    predictions: Array
+    is_contextual: bool
+    trend: Array
+
+    @cached_property
+    def resid(self) -> Array:
+        return np.asarray(self.log.y - self.predictions[self.log.arms, np.arange(len(self.log.y))])
+
+    def scores(self, target: Array) -> Scores:
+        """For (K, n) or (K, 1) coefficients."""
+        log, every, received = self.log, self.probabilities.every, self.probabilities.received
+        arms = np.flatnonzero(target.any(axis=1))
+        own = np.broadcast_to(target, self.predictions.shape)[log.arms, np.arange(len(received))]
+        # A missing outcome is one more way of not seeing an arm.
+        k = own / (received * log.kept[log.arms])
+        values = sum(target[arm] * self.predictions[arm] for arm in arms) + k * self.resid
+        # Where an arm was certain, nothing stands for the others.
+        is_random = received < 1
+        variances = k**2
+        if every is not None:
+            variances = sum(target[a] ** 2 / np.where(is_random, every[a], 1) for a in arms)
+        if self.is_contextual or every is None or target.shape[1] > 1:
+            at_equal_allocation = len(target) * np.mean(np.sum(target**2, axis=0))
+            variances = self._earlier_mean(variances, is_random, at_equal_allocation)
+        return Scores(values, is_random / np.sqrt(variances), k)
+
+    def estimate(self, target: Array) -> tuple[float, StandardErrors]:
+        """A difference is free of a shared trend. A mean is its scores' trend, at the average."""
+        if not target.any():
+            return 0.0, StandardErrors(np.zeros(1), np.ones(1))
+        scores = self.scores(target)
+        if not (scores.k * scores.weights).any():
+            raise NotEstimableError(
+                "No row that was randomised had the arm that the rule gives it."
+            )
+        is_difference = np.allclose(target.sum(axis=0), 0)
+        terms = np.column_stack(
+            [np.ones(len(scores.k)), self.trend[:, : 0 if is_difference else None]]
+        )
+        projection = np.linalg.pinv((terms.T * scores.weights) @ terms) @ (terms.T * scores.weights)
+        coef, shares = projection @ scores.values, projection[0]
+        sandwich = np.sum((shares * (scores.values - terms @ coef)) ** 2)
+        squares = (shares * scores.k) ** 2
+        floor = max(np.mean(self.resid**2) * squares.sum(), squares @ self._least_variance)
+        df = guarded_df(squares.sum() ** 2 / (squares @ squares), len(squares) - 1)
+        return float(coef[0]), StandardErrors(np.sqrt([max(sandwich, floor)]), df)
+
+    @cached_property
+    def _least_variance(self) -> Array:
+        return np.asarray(least_noise(self.log)[self.log.arms] ** 2)
+
+    def _earlier_mean(self, values: Array, counted: Array, first: float) -> Array:
+        """Over the ``counted`` rows of earlier batches, and one more with the value ``first``."""
+        totals, sizes = (
+            np.cumsum(np.append(first, values * counted)),
+            np.cumsum(np.append(1, counted)),
+        )
+        return np.asarray((totals / sizes)[self.log.data.starts])
+
+
+def predict_from_the_past(log: Log) -> Array:
+    """(K, n): each arm's mean for each row, by ridge regressions on earlier rows alone.
+
+    All arms share a level, slopes and a trend, and each adds a level and slopes of its own.
+    """
+    size, arms, y = len(log.y), len(log.labels), log.y - log.y[0]
+    terms = np.column_stack([np.ones(size), log.covariates, np.arange(size)])
+    width = terms.shape[1]
+    grams, moments = np.zeros((arms, width, width)), np.zeros((arms, width))
+    predictions = np.zeros((arms, size))
+    ends = np.unique(
+        np.minimum(_GROWTH ** np.arange(np.log(size) / np.log(_GROWTH) + 1), size).astype(int)
+    )
+    for (start, end), until in zip(pairwise([0, *ends]), ends[1:], strict=False):
+        for arm in np.unique(log.arms[start:end]):
+            rows = start + np.flatnonzero(log.arms[start:end] == arm)
+            grams[arm] += terms[rows].T @ terms[rows]
+            moments[arm] += y[rows] @ terms[rows]
+        # A row's worth of prior for each slope, and for a trend across the rows so far.
+        ridge = np.diag([0, *np.ones(width - 2), float(end) ** 2])
+        shared = np.linalg.solve(grams.sum(axis=0) + ridge, moments.sum(axis=0))
+        left = (moments - grams @ shared)[:, :-1, None]
+        own = np.linalg.solve(grams[:, :-1, :-1] + np.eye(width - 1), left)[..., 0]
+        predictions[:, end:until] = (shared + np.pad(own, ((0, 0), (0, 1)))) @ terms[end:until].T
+    predictions += log.y[0]
+    return log.support.clip(predictions)

@@ -1,0 +1,123 @@
+"""A smooth trend over the order of collection: its terms, and how many of them the data call for.
+
+When allocation adapts, an arm is given mostly early or mostly late, so a trend passes for its
+effect. The terms are polynomials with a mean of zero, so that a model's other terms describe the
+average over the study, on the scale of any link.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from iqlearn.common import Array
+from iqlearn.core.least_squares import LeastSquares
+
+MOST_DEGREES = 5
+# A needless term costs a little width and a missed one the coverage, so little evidence is asked:
+# each must add this much to χ², the 10% point.
+_PENALTY = 2.71
+_ROWS_A_TERM = 20
+# Time moves in at most this many steps, which no smooth trend can tell from more.
+_MOST_STEPS = 1_000
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """``step`` numbers each row's place in time, and ``terms`` is (steps, degrees)."""
+
+    step: Array
+    terms: Array
+
+    @classmethod
+    def of(cls, ranks: Array) -> "Timeline":
+        """Rows that were collected together share a rank. Ranks count up from zero."""
+        step = ranks * min(ranks.max() + 1, _MOST_STEPS) // (ranks.max() + 1)
+        sizes = np.bincount(step)
+        middles = (np.cumsum(sizes) - sizes / 2) / len(step)
+        powers = np.polynomial.legendre.legvander(
+            2 * middles - 1, min(MOST_DEGREES, len(sizes) - 1)
+        )
+        return cls(step, (powers - sizes @ powers / len(step))[:, 1:])
+
+    def columns(self, degrees: Any) -> Array:
+        """(n, k), for a list of degrees."""
+        return np.asarray(self.terms[:, np.array(degrees, dtype=int) - 1][self.step])
+
+
+@dataclass(frozen=True)
+class Drift:
+    """The ``degrees`` of the terms to fit, and the χ² test of those or else of a straight line."""
+
+    degrees: tuple[int, ...] = ()
+    statistic: float = np.nan
+    pvalue: float = np.nan
+    is_chosen: bool = False
+
+    def describe(self, subject: str) -> list[str]:
+        """``subject`` is what depends on the time."""
+        if not self.degrees:
+            return [f"No drift was found (p = {self.pvalue:.2g})"] * self.is_chosen
+        shape = "a line" if self.degrees == (1,) else f"a polynomial of degree {self.degrees[-1]}"
+        cause = f"The outcome may drift (p = {self.pvalue:.2g}), so " * self.is_chosen
+        text = f"{cause}time is adjusted for, as {shape}. {subject} for the average over the study"
+        return [text[0].upper() + text[1:]]
+
+    def as_checks(self, alpha: float) -> pd.DataFrame:
+        is_flagged = self.pvalue < alpha
+        advice = "Time is adjusted for." if self.degrees else "Leave out drift=False."
+        row = self.statistic, self.pvalue, is_flagged, advice if is_flagged else ""
+        index = pd.Index(["drift"], name="check")
+        return pd.DataFrame([row], index, ["statistic", "pvalue", "flagged", "try"])
+
+
+def check_drift(drift: object) -> None:
+    if drift != "auto" and drift not in range(MOST_DEGREES + 1):
+        raise ValueError(
+            f"drift must be 'auto', False, or a degree from 1 to {MOST_DEGREES}, not {drift!r}."
+        )
+
+
+def find_drift(
+    timeline: Timeline, solver: LeastSquares, resid: Array, drift: Any, scale: Array | float = 1.0
+) -> Drift:
+    """For the residuals of an unweighted ``solver``, whose rows were multiplied by ``scale``.
+
+    With Z its basis, T the terms and RᵀR = TᵀT − TᵀZZᵀT, the scores z = R⁻ᵀTᵀr/σ are independent
+    standard normals, one for each degree, unless there is a trend.
+    """
+    terms, factor = timeline.terms, scale * solver.used
+
+    def summed(values: Array) -> Array:
+        return np.asarray(np.bincount(timeline.step, values, len(terms)))
+
+    is_plain = np.ndim(scale) == 0
+    by_step = [summed(each if is_plain else each * scale) for each in solver.basis.T]
+    shared = np.array(by_step) @ terms
+    whole = (terms.T * summed(factor**2)) @ terms
+    information, sums = whole - shared.T @ shared, summed(resid * factor) @ terms
+    most = (
+        solver.df_resid // _ROWS_A_TERM if drift in ("auto", 0) else min(drift, solver.df_resid - 1)
+    )
+    # A degree that the model's own terms span is no candidate.
+    kept: list[int] = []
+    for degree in range(min(most, len(sums))):
+        own = information[np.ix_([*kept, degree], [*kept, degree])]
+        if np.linalg.eigvalsh(own)[0] > 1e-4 * whole[degree, degree]:
+            kept.append(degree)
+    if not kept:
+        return Drift()
+    explained = (
+        np.linalg.solve(np.linalg.cholesky(information[np.ix_(kept, kept)]), sums[kept]) ** 2
+    )
+    total = resid @ (resid * solver.used)
+    variance = max(total - explained.sum(), 1e-12 * total, 1e-300) / (solver.df_resid - len(kept))
+    statistics = np.append(0, np.cumsum(explained) / variance)
+    size = len(kept) if drift else 0
+    if drift == "auto":
+        size = int(np.argmax(statistics - _PENALTY * np.arange(len(statistics))))
+    statistic = float(statistics[max(size, 1)])
+    pvalue = float(special.chdtrc(max(size, 1), statistic))
+    return Drift(tuple(each + 1 for each in kept[:size]), statistic, pvalue, drift == "auto")

@@ -1,0 +1,65 @@
+"""A trial whose randomisation adapted to earlier outcomes: its order, weights and drift."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array, count
+from iqlearn.core.drift import MOST_DEGREES, Drift, Timeline, find_drift
+from iqlearn.core.least_squares import LeastSquares
+from iqlearn.formula.table import Table
+
+# The columns that hold the terms of a trend. They are zero for a patient at the study's middle.
+TREND = tuple(f"(trend {degree})" for degree in range(1, MOST_DEGREES + 1))
+
+
+@dataclass(frozen=True)
+class Enrolment:
+    """``propensities`` (stages, n) are of the treatments received, and 1 where there was none."""
+
+    timeline: Timeline
+    propensities: Array
+
+    @classmethod
+    def read(cls, table: Table, name: Any, enrolled: Array, propensities: Array) -> "Enrolment":
+        if not isinstance(name, str):
+            raise TypeError(f"order must be the name of a column, not {name!r}.")
+        times = table.series(name)
+        table.keep([name])
+        if gaps := np.sum(enrolled & times.isna().to_numpy()):
+            raise ValueError(f"order: {name!r} is missing in {count(gaps)}. Fill them in.")
+        is_time = pd.api.types.infer_dtype(times).startswith(("date", "time", "period"))
+        if not is_time and table[name].kind != "number":
+            raise ValueError(
+                f"order: {name!r} holds labels, which do not sort by time. Convert it with "
+                "pd.to_datetime(..., format=...), or to numbers."
+            )
+        own, step = Timeline.of(times[enrolled].factorize(sort=True)[0]), np.zeros(len(table), int)
+        step[enrolled] = own.step
+        return cls(replace(own, step=step), propensities)
+
+    def root_weights(self, stage: int) -> Array:
+        """1/√(p₁⋯pⱼ), under which stage j's scores have a variance that adaptation cannot change.
+
+        A later treatment's probability would tilt the outcomes that came before it.
+        """
+        weights = 1 / np.sqrt(self.propensities[:stage].prod(axis=0))
+        return np.asarray(weights / weights.mean())
+
+    def drift_in(self, regressions: Sequence[tuple[Array, Array, Array]], drift: Any) -> Drift:
+        """The richest trend that any needs. Each is a design, the rows in use and a response."""
+        found = []
+        for design, used, response in regressions:
+            solver = LeastSquares(design, used)
+            resid = (response - solver.project(response)) * used
+            found.append(find_drift(self.timeline, solver, resid, drift))
+        return max(found, key=lambda each: (len(each.degrees), -np.nan_to_num(each.pvalue, nan=1)))
+
+    def with_trend(self, frame: pd.DataFrame, drift: Drift) -> tuple[pd.DataFrame, str]:
+        """A copy of the frame with the trend's columns, and the update that adds their terms."""
+        names = [TREND[degree - 1] for degree in drift.degrees]
+        columns = dict(zip(names, self.timeline.columns(drift.degrees).T, strict=True))
+        return frame.assign(**columns), "~ ." + "".join(f" + `{name}`" for name in names)
