@@ -22,7 +22,7 @@ def _outcome(eta, family, rng):
 
 
 def top_enrolment(reps, rng, family="logistic", n=400, p=50, intercept=-0.5, slope=0.7, top=0.15):
-    """Half the rows are N(0, I); the rest lie in the top share along the first half's OLS slopes."""
+    """Half the rows are N(0, I); the rest are in the top share along the first half's slopes."""
     rng, half = np.random.default_rng(rng), n // 2
     theta = np.r_[intercept, slope, np.zeros(p - 1)]
     X = np.concatenate([np.ones((reps, n, 1)), rng.normal(size=(reps, n, p))], axis=2)
@@ -50,7 +50,7 @@ def bernoulli_thompson(reps, rng, rates=(0.2, 0.2), n=1000):
 
 
 def autoregression(reps, rng, family="logistic", theta=(-2.0, 4.0), n=200, memory=0.9):
-    """The covariate is s, or log(1 + s) for counts; s starts at 1/2, then s <- memory s + (1 - memory) y."""
+    """The covariate is s, or log(1 + s) for counts: 1/2, then memory s + (1 - memory) y."""
     rng, theta = np.random.default_rng(rng), np.array(theta)
     X, y, last = np.ones((reps, n, 2)), np.empty((reps, n)), np.full(reps, 0.5)
     for t in range(n):
@@ -147,8 +147,8 @@ def adaptive_smart(
     At its first randomisation cohort c sees cohorts before c - ``delay``; at its second, those
     before c - ``delay`` // 2. A cell (a1, response, a2) has mean sum/(count + 1) and variance
     2/(count + 1). Stage 2 compares two cells. Stage 1 compares the response-share-weighted better
-    cells, with variance 2/(the arm's count + 1). Each Phi(z) is raised to ``power``, renormalised and
-    clipped. ``table1`` (reps, cohorts) and ``table2`` (reps, cohorts, a1, response) hold P(+1).
+    cells, with variance 2/(the arm's count + 1). Each Phi(z) is raised to ``power``, renormalised
+    and clipped. ``table1`` (reps, cohorts) and ``table2`` (reps, cohorts, a1, response) are P(+1).
     """
     rng, cohorts = np.random.default_rng(rng), n // cohort
     x1 = rng.choice([-1.0, 1.0], size=(reps, n))
@@ -208,7 +208,7 @@ def adaptive_smart(
 
 
 def smart_q1(model, x1, a1, rule=None):
-    """The mean outcome given (x1, a1) when a2 = sign(rule[0] + rule[1] x2); by default, the best a2."""
+    """The mean given (x1, a1) when a2 = sign(rule[0] + rule[1] x2); by default, the best a2."""
     centre, slope = x1 / 2 + model.shift * a1, model.contrast[2]
     level = model.contrast[0] + model.contrast[1] * a1
     c0, c1 = (level, slope) if rule is None else rule

@@ -47,6 +47,8 @@ PLANS = {
     "clusters": ("regimes", USUAL | CLUSTERS),
     "clusters, first": ("first", {"effect": 0.5, "cluster_size": 20, "icc": 0.1, "dropout": 0.2}),
     "clusters, binary": ("second", {"rates": (0.5, 0.3), "response": 0.3, **CLUSTERS}),
+    "few clusters": ("regimes", {**USUAL, "effect": 0.5, "cluster_size": 50, "icc": 0.01}),
+    "rare events": ("regimes", {"rates": (0.05, 0.2), "response": 0.4}),
     "best": ("best", USUAL),
     "best, cells": ("best", {**CELLS, "response": 0.35, "margin": 0.5, "power": 0.9}),
     "highest": ("best", {"effect": 0.2, "design": "all", "select": "highest"}),

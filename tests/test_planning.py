@@ -122,6 +122,7 @@ def test_no_size_suffices_for_a_model_that_cannot_tailor():
     ("options", "message"),
     [
         ({"effect": 0}, "effect must be above 0"),
+        ({"effect": 50}, "at most 2"),
         ({"effect": np.nan}, "effect must be above 0"),
         ({"effect": 1e-6}, "over 1,000,000,000"),
         ({"response": 40}, "response must be at least 0 and below 1"),
@@ -139,3 +140,9 @@ def test_no_size_suffices_for_a_model_that_cannot_tailor():
 def test_impossible_inputs_get_their_range(options, message):
     with pytest.raises(ValueError, match=message):
         iq.sample_size("regimes", **{"effect": 0.4, "response": 0.4} | options)
+
+
+def test_few_large_clusters_are_enough_for_each_regime_to_be_followed():
+    """A cluster is a regime's non-responder with chance 0.15."""
+    plan = iq.sample_size("regimes", effect=0.5, response=0.4, cluster_size=500, icc=0.005)
+    assert (1 - 0.85**plan.clusters) ** 2 >= 0.8

@@ -125,3 +125,26 @@ def test_two_trials_that_are_sorted_alike_are_not_the_same_patients():
     arms = {"A1": np.repeat(["a", "b"], 200)}
     first, second = (lettered_trial(seed=seed).assign(**arms) for seed in (0, 1))
     assert "Cross-fitted" not in str(learn_q(first).value(data=second).summary())
+
+
+def test_an_imputed_subgroup_is_each_imputations_own():
+    rng = np.random.default_rng(0)
+    treated, group = rng.integers(2, size=(2, 4000))
+    data = pd.DataFrame(
+        {"A1": treated, "g": 1.0 * group, "y": treated * group + rng.normal(size=4000)}
+    )
+    data["g"] = data.g.mask(rng.random(4000) < 0.4)
+    fit = iq.QLearning("y ~ A1 * g", data, treatments="A1", missing="impute", imputations=5).fit()
+    expected = fit.effect_conf_int(pd.DataFrame({"g": [0, 1]})).estimate
+    assert_close(fit.effects("g").estimate, expected)
+    assert_close((fit.value(1, by="g") - fit.value(0, by="g")).table.estimate, expected, 0.01)
+
+
+def test_survival_in_a_subgroup_is_its_own_kaplan_meier():
+    data = iq.load_dataset("remission").assign(old=lambda d: d.age > 60)
+    options = {"treatments": "A1", "horizon": 12}
+    fit = iq.QLearning("Surv(months, died) ~ A1", data, **options).fit()
+    table = fit.value("standard", by="old", method="kaplan_meier").table
+    alone = fit.update(data=data[data.old]).value("standard", method="kaplan_meier")
+    assert_close(table.estimate[True], alone.estimate)
+    assert table.se[True] == pytest.approx(alone.se, rel=0.01)

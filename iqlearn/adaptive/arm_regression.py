@@ -61,7 +61,16 @@ def working_model(log: Log, drift: Any) -> WorkingModel:
         raise NotEstimableError(
             f"{len(design):,} rows are too few for {len(names):,} coefficients."
         )
-    return WorkingModel.of(GAUSSIAN, design, names, log.y, None, log.data.timeline, drift)
+    return WorkingModel.of(
+        GAUSSIAN,
+        design,
+        names,
+        log.y,
+        None,
+        log.data.timeline,
+        drift,
+        is_weighted=bool(log.probabilities),
+    )
 
 
 def arm_design(log: Log) -> Array:

@@ -127,19 +127,25 @@ def linear_error(
     if cov_type == "nonrobust":
         return LargestVariance((classical,), df)
     noise = sandwich.inflate(estimate.resid, estimate.leverage, df, cov_type)
-    robust = _factor(weights * noise[:, None], to_coef)
+    robust = _factor(weights, noise, to_coef)
     if cov_type != "max":
         return LargestVariance((robust,), df)
     row_weights = (own, _RowWeights.of(naive)) if naive else (own,)
     if least_noise is not None and least_noise.any():
-        least = _factor(weights * least_noise[:, None], to_coef)
+        least = _factor(weights, least_noise, to_coef)
         return LargestVariance((classical, least, robust), df, row_weights)
     return LargestVariance((classical, robust), df, row_weights)
 
 
-def _factor(rows: Array, to_coef: Array | None) -> Array:
-    """F with FᵀF = RᵀR for R = rows·to_coefᵀ. It is square, unless the columns may be many."""
-    return rows if to_coef is None else _root(rows.T @ rows, to_coef)
+def _factor(weights: Array, noise: Array, to_coef: Array | None) -> Array:
+    """F with FᵀF = Σ ggᵀ·noise², for g = to_coef·w. It is square, unless columns may be many."""
+    if to_coef is None:
+        return np.asarray(weights * noise[:, None])
+    pieces = (
+        slice(start, start + sandwich.PIECE) for start in range(0, len(noise), sandwich.PIECE)
+    )
+    scaled = (weights[some].T * noise[some] for some in pieces)
+    return _root(np.sum([each @ each.T for each in scaled], axis=0), to_coef)
 
 
 def _root(gram: Array, to_coef: Array) -> Array:

@@ -114,7 +114,14 @@ class _DebiasedRegression(DebiasedModel):
         remedy = "DebiasedLasso or fewer terms" if family == GAUSSIAN else "fewer terms"
         check_enough_rows(names, used, data.left_out, data.encoder, remedy)
         model = WorkingModel.of(
-            family, data.matrix(), names, data.outcome, data.offset, data.timeline, self.drift
+            family,
+            data.matrix(),
+            names,
+            data.outcome,
+            data.offset,
+            data.timeline,
+            self.drift,
+            is_weighted=self.propensity is not None,
         )
         if self.propensity is None:
             arguments = model.design, model.solver, model.response, data.ends
@@ -144,7 +151,9 @@ class _DebiasedRegression(DebiasedModel):
             naive=as_fit("Least squares" if family == GAUSSIAN else "Firth's fit", naive, usual),
             cov_type=cov_type,
             method=method,
-            notes=self._notes(np.array(names), unrepaired, _margin(error) / _margin(usual), nu),
+            notes=self._notes(
+                np.array(names), unrepaired, _margin(error) / np.maximum(_margin(usual), 1e-150), nu
+            ),
             least_squares_margin=_margin(usual),
             drift=model.drift,
         )
@@ -193,7 +202,8 @@ class DebiasedOLS(_DebiasedRegression):
         A column with the probability of the arm that each row received. Rows are then weighted by
         one over its square root, in place of debiasing, which gives narrower intervals.
     drift : "auto", False or int
-        The degree of a polynomial in time to adjust for, up to 5. By default the data choose.
+        The degree of a polynomial in time to adjust for, up to 5. By default the data choose it,
+        and with ``propensity`` it is at least a line.
     c : float
         How early the default spends its weights. 1 is narrower but can under-cover.
     nu : float, optional

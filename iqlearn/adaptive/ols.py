@@ -8,6 +8,7 @@ import numpy as np
 from iqlearn.adaptive.decorrelation import batch_weights, row_weights
 from iqlearn.common import Array
 from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.sandwich import PIECE
 from iqlearn.core.sklearn_steps import seeded_clone
 
 DEFAULT_C = 2.0
@@ -62,7 +63,8 @@ def debias_least_squares(
         weights = weights @ solver.to_basis.T
     bias_matrix = np.eye(p) - weights.T @ basis
     debiased = coef + solver.to_coef @ (resid @ weights)
-    weights += (bias_matrix @ basis.T).T
+    for start in range(0, n, PIECE):
+        weights[start : start + PIECE] += (bias_matrix @ basis[start : start + PIECE].T).T
     return Decorrelated(
         LinearEstimate(coef, basis, solver.to_coef, resid, leverage, n - p),
         LinearEstimate(debiased, weights, solver.to_coef, resid, leverage, n - p),

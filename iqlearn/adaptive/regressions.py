@@ -45,12 +45,16 @@ class WorkingModel:
         offset: Array | None,
         timeline: Timeline,
         drift: Any,
+        *,
+        is_weighted: bool,
     ) -> "WorkingModel":
         model = cls._fitted(family, design, names, y, offset)
         adjusted = model.resid
         if family != GAUSSIAN:
             adjusted = model.response - model.solver.project(model.response)
-        found = find_drift(timeline, model.solver, adjusted, drift, model.scale)
+        found = find_drift(
+            timeline, model.solver, adjusted, drift, model.scale, is_weighted=is_weighted
+        )
         if found.degrees:
             design = np.hstack([design, timeline.columns(found.degrees)])
             names = [*names, *(f"the trend of degree {each}" for each in found.degrees)]

@@ -44,7 +44,8 @@ def weighted_sequence(
     sandwich += estimate**2 * so_far(h**2)
     arms = np.flatnonzero(target)
     by_arm = np.array([so_far(squares * (log.arms == arm)) for arm in arms])
-    pooled = by_arm.sum(axis=0) * so_far(aipw.resid**2) / looks
+    noise_share = np.maximum(by_arm.sum(axis=0), so_far(h**2 * scores.expected))
+    pooled = noise_share * so_far(aipw.resid**2) / looks
     floor = np.maximum(pooled, np.sum(by_arm * _least_variances(log, arms, looks), axis=0))
     errors = np.sqrt(np.maximum(sandwich, floor)) / total
     size = by_arm.sum(axis=0) ** 2 / np.maximum(so_far(squares**2), 1e-300)

@@ -29,11 +29,12 @@ _GROWTH = 1.05
 
 @dataclass(frozen=True)
 class Scores:
-    """Each row's score Γ, its weight h, and the weight k of its noise in Γ."""
+    """Each row's score Γ, its weight h, the weight k of its noise in Γ, and V, the mean of k²."""
 
     values: Array
     weights: Array
     k: Array
+    expected: Array
 
 
 @dataclass(frozen=True)
@@ -63,10 +64,11 @@ class StabilisedAIPW:
         variances = k**2
         if every is not None:
             variances = sum(target[a] ** 2 / np.where(is_random, every[a], 1) for a in arms)
+        expected = variances
         if self.is_contextual or every is None or target.shape[1] > 1:
             at_equal_allocation = len(target) * np.mean(np.sum(target**2, axis=0))
             variances = self._earlier_mean(variances, is_random, at_equal_allocation)
-        return Scores(values, is_random / np.sqrt(variances), k)
+        return Scores(values, is_random / np.sqrt(variances), k, expected)
 
     def estimate(self, target: Array) -> tuple[float, StandardErrors]:
         """A difference is free of a shared trend. A mean is its scores' trend, at the average."""
@@ -85,7 +87,9 @@ class StabilisedAIPW:
         coef, shares = projection @ scores.values, projection[0]
         sandwich = np.sum((shares * (scores.values - terms @ coef)) ** 2)
         squares = (shares * scores.k) ** 2
-        floor = max(np.mean(self.resid**2) * squares.sum(), squares @ self._least_variance)
+        # The rare rows with the largest k may be absent, so the floor counts them by their chance.
+        noise_share = max(squares.sum(), shares**2 @ scores.expected)
+        floor = max(np.mean(self.resid**2) * noise_share, squares @ self._least_variance)
         df = guarded_df(squares.sum() ** 2 / (squares @ squares), len(squares) - 1)
         return float(coef[0]), StandardErrors(np.sqrt([max(sandwich, floor)]), df)
 

@@ -12,13 +12,14 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from iqlearn.common import Array
+from iqlearn.common import SUGGESTIVE, Array
 from iqlearn.core.least_squares import LeastSquares
 
 MOST_DEGREES = 5
-# A needless term costs a little width and a missed one the coverage, so little evidence is asked:
-# each must add this much to χ², the 10% point.
-_PENALTY = 2.71
+# Weighting has no defence against a trend that is too small to detect, and a line costs it little.
+# So it always has one, and each further degree must add only the 10% point of χ². Debiasing
+# withstands a small trend, so its degrees must each add the 1% point.
+_WEIGHTED_PENALTY, _DEBIASED_PENALTY = special.chdtri(1, [0.1, SUGGESTIVE])
 _ROWS_A_TERM = 20
 # Time moves in at most this many steps, which no smooth trend can tell from more.
 _MOST_STEPS = 1_000
@@ -54,20 +55,20 @@ class Drift:
     degrees: tuple[int, ...] = ()
     statistic: float = np.nan
     pvalue: float = np.nan
-    is_chosen: bool = False
 
     def describe(self, subject: str) -> list[str]:
         """``subject`` is what depends on the time."""
+        if np.isnan(self.pvalue):
+            return []
+        test = f"Drift (p {'< 0.001' if self.pvalue < 0.001 else f'= {self.pvalue:.3f}'})"
         if not self.degrees:
-            return [f"No drift was found (p = {self.pvalue:.2g})"] * self.is_chosen
+            return [f"{test} is not adjusted for"]
         shape = "a line" if self.degrees == (1,) else f"a polynomial of degree {self.degrees[-1]}"
-        cause = f"The outcome may drift (p = {self.pvalue:.2g}), so " * self.is_chosen
-        text = f"{cause}time is adjusted for, as {shape}. {subject} for the average over the study"
-        return [text[0].upper() + text[1:]]
+        return [f"{test} is adjusted for, as {shape}. {subject} for the average over the study"]
 
     def as_checks(self, alpha: float) -> pd.DataFrame:
         is_flagged = self.pvalue < alpha
-        advice = "Time is adjusted for." if self.degrees else "Leave out drift=False."
+        advice = "Time is adjusted for." if self.degrees else "Pass drift=1 to adjust for it."
         row = self.statistic, self.pvalue, is_flagged, advice if is_flagged else ""
         index = pd.Index(["drift"], name="check")
         return pd.DataFrame([row], index, ["statistic", "pvalue", "flagged", "try"])
@@ -81,21 +82,28 @@ def check_drift(drift: object) -> None:
 
 
 def find_drift(
-    timeline: Timeline, solver: LeastSquares, resid: Array, drift: Any, scale: Array | float = 1.0
+    timeline: Timeline,
+    solver: LeastSquares,
+    resid: Array,
+    drift: Any,
+    scale: Array | float = 1.0,
+    *,
+    is_weighted: bool = True,
 ) -> Drift:
     """For the residuals of an unweighted ``solver``, whose rows were multiplied by ``scale``.
 
     With Z its basis, T the terms and RᵀR = TᵀT − TᵀZZᵀT, the scores z = R⁻ᵀTᵀr/σ are independent
     standard normals, one for each degree, unless there is a trend.
     """
-    terms, factor = timeline.terms, scale * solver.used
+    factor = scale * solver.used
+    # Summing within steps first keeps a long log quick. Its steps are runs of rows.
+    runs = np.flatnonzero(np.diff(timeline.step, prepend=-1))
+    terms = timeline.terms[timeline.step[runs]]
 
     def summed(values: Array) -> Array:
-        return np.asarray(np.bincount(timeline.step, values, len(terms)))
+        return np.asarray(np.add.reduceat(values, runs, axis=-1))
 
-    is_plain = np.ndim(scale) == 0
-    by_step = [summed(each if is_plain else each * scale) for each in solver.basis.T]
-    shared = np.array(by_step) @ terms
+    shared = summed(solver.basis.T * scale if np.ndim(scale) else solver.basis.T) @ terms
     whole = (terms.T * summed(factor**2)) @ terms
     information, sums = whole - shared.T @ shared, summed(resid * factor) @ terms
     most = (
@@ -117,7 +125,9 @@ def find_drift(
     statistics = np.append(0, np.cumsum(explained) / variance)
     size = len(kept) if drift else 0
     if drift == "auto":
-        size = int(np.argmax(statistics - _PENALTY * np.arange(len(statistics))))
+        least = int(is_weighted and kept[0] == 0)
+        penalty = _WEIGHTED_PENALTY if is_weighted else _DEBIASED_PENALTY
+        size = least + int(np.argmax((statistics - penalty * np.arange(len(statistics)))[least:]))
     statistic = float(statistics[max(size, 1)])
     pvalue = float(special.chdtrc(max(size, 1), statistic))
-    return Drift(tuple(each + 1 for each in kept[:size]), statistic, pvalue, drift == "auto")
+    return Drift(tuple(each + 1 for each in kept[:size]), statistic, pvalue)

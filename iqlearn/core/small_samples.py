@@ -162,7 +162,7 @@ class SmallSampleError(JointErrorModel):
 
     def joint_test(self, values: Array) -> JointTest:
         """The more cautious of the jackknife's test and the pooled one."""
-        pooled = self.pooled.joint_test(values)
+        pooled = (self.pooled if self.noise.variance else self.jackknife).joint_test(values)
         if pooled.df_num == 1:
             ratio, df = values[0] / self.standard_errors()[0], float(self.df[0])
             return JointTest(float(ratio**2), 1, df, float(self.pvalues(values)[0]))

@@ -1,6 +1,6 @@
 """Subgroups of patients, and the value of a regime within each."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,12 +18,14 @@ from iqlearn.trial.future import follows_treatment
 from iqlearn.trial.stage_design import StageDesign
 
 _MOST_SUBGROUPS = 12
+_NO_ACCIDENT = 5
 
 
 def read_subgroups(
-    design: StageDesign, future: Mapping[Hashable, str], name: Hashable
+    designs: Sequence[StageDesign], future: Mapping[Hashable, str], name: Hashable
 ) -> dict[Hashable, Array]:
-    """The rows at each level of a column that was known before the design's treatment."""
+    """(imputations, n) for each level of a column that was known before the designs' treatment."""
+    design = designs[0]
     if not isinstance(name, str):
         raise TypeError(f"by= takes the name of a column, not {name!r}.")
     table, treatment = design.history.table, design.treatment.name
@@ -37,11 +39,15 @@ def read_subgroups(
     is_modelled = name in design.formula.columns or name in design.trial.options.treatments
     if what is None and not is_modelled and follows_treatment(design, name):
         what = "something that differs by it. If it came first, put it in that stage's formula"
+    for later in design.trial.histories[design.stage :]:
+        if later.skipped.sum() >= _NO_ACCIDENT and not table[name].present[later.skipped].any():
+            what = what or "recorded only for those who were due a later treatment"
     if what:
         raise ValueError(f"A subgroup must be known before {treatment!r}, but {name!r} is {what}.")
     if table[name].missing_codes:
         raise ValueError(f"{table[name].doubt}.")
-    return {level: np.asarray(labels == level) for level in levels.tolist()}
+    completed = [each.history.table[name].labels for each in designs]
+    return {level: np.array([each == level for each in completed]) for level in levels.tolist()}
 
 
 def interaction_pvalue(values: Array, error: JointErrorModel, sets: Array) -> float:

@@ -13,6 +13,7 @@ import numpy as np
 from iqlearn.common import Array, check_choice
 
 DESIGNS = ("nonresponders", "all", "one_arm")
+_LARGEST_EFFECT = 2
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,13 @@ def read_assumptions(
         sds = np.sqrt(means * (1 - means))
     else:
         if means is None:
-            means = _cell_means(aim, read_number("effect", effect, 0, np.inf), 0, again)
+            difference = read_number("effect", effect, 0, np.inf)
+            if sds is None and difference > _LARGEST_EFFECT:
+                raise ValueError(
+                    f"effect is in standard deviations, above 0 and at most {_LARGEST_EFFECT}, not "
+                    f"{effect!r}. For the outcome's own units, give sds= too."
+                )
+            means = _cell_means(aim, difference, 0, again)
         elif sds is None or np.shape(means) != (2, 3):
             raise ValueError(
                 "means= has a row for each first treatment, of three means: those not randomised "

@@ -72,10 +72,20 @@ class PlannedComparison:
 
     def power(self, n: float, *, is_small: bool = False) -> float:
         """If it ``is_small``, for t intervals and estimated errors."""
-        sd, correlation = self._spread(self._contrasts)
-        signal = np.sqrt(n) * self._differences / sd
-        limits = self._small_sample_limits(n, signal) if is_small else signal - self.critical
-        return float(normal_orthant(limits, correlation))
+        means, contrasts = self.means, self._contrasts
+        # The formula of Kidwell et al. is for the log odds ratio, and our test for the difference.
+        if self.assumptions.is_binary and self.aim != "best" and not is_small:
+            means, contrasts = BINOMIAL.link(means), contrasts / BINOMIAL.slope(means)
+        sd, correlation = self._spread(contrasts)
+        signal = np.sqrt(n) * (self._contrasts @ means) / sd
+        if not is_small:
+            return float(normal_orthant(signal - self.critical, correlation))
+        given = self.assumptions
+        units = max(
+            n / given.cluster_size if given.cluster_size > 1 else n * (1 - given.dropout), 1e-9
+        )
+        limits = self._small_sample_limits(units, signal)
+        return float(normal_orthant(limits, correlation)) * self._chance_of_answer(units)
 
     def size(self, power: float, *, is_small: bool = False) -> float:
         """Patients enrolled, not rounded."""
@@ -100,25 +110,20 @@ class PlannedComparison:
     def _contrasts(self) -> Array:
         return np.asarray(self._identity[self.means.argmax()] - self._identity[self.rivals])
 
-    @property
-    def _is_log_odds(self) -> bool:
-        """Two chances are compared by their log odds ratio, as Kidwell et al. do."""
-        return self.assumptions.is_binary and self.aim != "best"
-
-    @property
-    def _differences(self) -> Array:
-        means = BINOMIAL.link(self.means) if self._is_log_odds else self.means
-        return np.asarray(self._contrasts @ means)
-
     def _spread(self, contrasts: Array) -> tuple[Array, Array]:
         """The σ of each, and their correlations."""
-        if self._is_log_odds:
-            contrasts = contrasts / BINOMIAL.slope(self.means)
         covariance = contrasts @ self.assumptions.covariance(self.aim) @ contrasts.T
         sd = np.sqrt(np.diag(covariance))
         return sd, covariance / np.outer(sd, sd)
 
-    def _small_sample_limits(self, n: float, signal: Array) -> Array:
+    def _chance_of_answer(self, units: float) -> float:
+        """That each mean has someone on its least likely path, taking them as independent."""
+        given, weights = self.assumptions, self.assumptions.weights(self.aim)
+        weights = weights * (given.chances > 0)
+        chances = (weights == weights.max(axis=1, keepdims=True)) @ given.chances
+        return float(np.prod(1 - (1 - chances) ** units))
+
+    def _small_sample_limits(self, units: float, signal: Array) -> Array:
         """What the primary analysis loses with N patients or clusters, to first order in 1/N.
 
         A mean with weights w rests on N/E(w²) of them, so its leverage is h = E(w²)/N. Chance
@@ -127,7 +132,6 @@ class PlannedComparison:
         """
         given = self.assumptions
         is_clustered, weights = given.cluster_size > 1, given.weights(self.aim)
-        units = max(n / given.cluster_size if is_clustered else n * (1 - given.dropout), 1e-9)
         leverage = np.minimum(np.mean(weights**2 @ given.chances) / units, 0.9)
         k = self._contrasts @ weights
         df = np.maximum(units * (k**2 @ given.chances) ** 2 / (k**4 @ given.chances), 1)

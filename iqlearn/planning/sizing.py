@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Seed, check_choice, quote
+from iqlearn.common import Seed, check_choice, count, quote
 from iqlearn.planning.assumptions import read_assumptions, read_number
 from iqlearn.planning.comparisons import PlannedComparison
 from iqlearn.planning.plan import Plan
@@ -32,6 +32,8 @@ _OPTIONS = {
 }
 # Past this shortfall in power, the summary gives the size that makes it up.
 _SHORTFALL = 0.02
+# The analysis refuses under five clusters, and an arm of one.
+_FEWEST_UNITS = 8
 
 
 def sample_size(
@@ -73,7 +75,7 @@ def sample_size(
     means, sds : arrays, optional
         In place of that, the outcome in each cell. There is a row for each first treatment: those
         not randomised again, and then each second treatment. ``"regimes"`` compares the two that
-        give the first of those. ``sds`` may also go with ``effect``.
+        give the first of those. ``sds`` may also go with ``effect``, which is then in their units.
     response : float or pair of float
         The share who respond to each first treatment, and are not randomised again.
     design : {"nonresponders", "all", "one_arm"}
@@ -130,13 +132,13 @@ def sample_size(
     def rounded(size: float) -> int:
         return unit * math.ceil(round(size / unit, 9))
 
-    small_n = rounded(max(comparison.size(power, is_small=True), closed_form))
+    small_n = rounded(max(comparison.size(power, is_small=True), closed_form, _FEWEST_UNITS * unit))
     n = small_n if is_small else rounded(closed_form)
     expected = comparison.power(n, is_small=True)
     sentences = describe_plan(comparison, n, power, means is not None or sds is not None)
     notes = ["The aim is by the large-sample formula, and the power allows for t intervals."]
     if is_small:
-        formula = f"{rounded(closed_form) // unit:,} {'clusters' if unit > 1 else 'patients'}"
+        formula = count(rounded(closed_form) // unit, "cluster" if unit > 1 else "patient")
         sentences.append(
             f"The large-sample formula gives {formula}; the rest allow for t intervals."
         )

@@ -18,9 +18,6 @@ from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.stage import Stage
 from iqlearn.trial.trial import Trial
 
-# Where nearly all rows are distinct, a new patient seldom matches an old one by chance.
-_DISTINCT, _MOST_MATCHES = 0.99, 0.1
-
 
 def stage_for(other: FittedRegime, treatment: str) -> Stage:
     names = other.trial.options.treatments
@@ -94,7 +91,9 @@ def _check_are_new(other: FittedRegime, trial: Trial) -> None:
         for table in (other.trial.table, trial.table)
     )
     old, new = old[other.trial.outcome.present], new[trial.outcome.present]
-    if old.nunique() > _DISTINCT * len(old) and (shared := new.isin(old)).mean() > _MOST_MATCHES:
+    # A new patient matches an old one by chance about as often as old ones match one another.
+    by_chance = (old.duplicated(keep=False).sum() + 1) / len(old) * len(new)
+    if (shared := new.isin(old)).sum() > 3 * by_chance + 3:
         raise ValueError(
             f"That regime was learned from {shared.sum():,} of these patients, so its value would "
             "be too high. Leave them out; or fit both to one frame, and it will be cross-fitted."

@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from iqlearn.common import naming
@@ -44,13 +43,12 @@ class EffectTables:
         found: dict[Hashable, tuple[pd.DataFrame, float]] = {}
         refitted, treatment = [], fit.trial.treatment(stage).name
         for name in map(fit.trial.table.spelling, columns):
-            own, everyone = fit, np.ones(len(fit.trial.table), dtype=bool)
-            groups = {treatment: everyone} if name is None else subgroups_at(fit, stage, name)
-            if name is not None and not is_tailored_by(fit.stage(stage), groups):
+            own = fit
+            if name and not is_tailored_by(fit.stage(stage), subgroups_at(fit, stage, name)):
                 with naming(f"With {treatment} * {name} added"):
                     own = update(with_terms(fit.learner, stage, _subgroup_terms(fit, stage, name)))
                 refitted.append(name)
-            found[name] = effects_table(own, stage, groups, options)
+            found[name] = effects_table(own, stage, name, options)
         return cls(fit, stage, options.alpha, found, refitted)
 
     def table(self, *, is_listed: bool) -> pd.DataFrame:
@@ -87,9 +85,9 @@ class EffectTables:
     def _comparisons(self) -> str:
         keys = (key for table, _ in self.found.values() for key in table.index)
         pairs = dict.fromkeys(f"{level} less {other}" for _, level, other in keys)
-        return (
-            f"{self.fit.trial.names(self.fit.trial.treatment(self.stage).name)}: {'; '.join(pairs)}"
-        )
+        name = self.fit.trial.names(self.fit.trial.treatment(self.stage).name)
+        scale = ", in the chance of an outcome better than the threshold" * bool(self.fit.target)
+        return f"{name}: {'; '.join(pairs)}{scale}"
 
 
 def _subgroup_terms(fit: FittedRegime, stage: int, column: str) -> str:

@@ -91,14 +91,19 @@ class MeanEffects(Estimand):
         return estimates
 
 
-def subgroups_at(fit: FittedRegime, stage: int, by: str) -> dict[Any, Array]:
+def subgroups_at(fit: FittedRegime, stage: int, by: str | None) -> dict[Any, Array]:
+    """(imputations, n) for each level, as the column may itself be imputed. ``None`` is all."""
+    if by is None:
+        everyone = np.ones((len(fit.imputed), len(fit.trial.table)), dtype=bool)
+        return {fit.trial.treatment(stage).name: everyone}
     future = future_columns(fit.trial, fit.designs, fit.rewards, stage)
-    return read_subgroups(fit.stage(stage).first_component.design, future, by)
+    designs = [each.stage(stage).first_component.design for each in fit.imputed]
+    return read_subgroups(designs, future, by)
 
 
 def is_tailored_by(stage: Stage, groups: Mapping[Any, Array]) -> bool:
     """Whether every model of the stage's mean gives each subgroup an effect of its own."""
-    indicators = 1.0 * np.column_stack(list(groups.values()))
+    indicators = 1.0 * np.column_stack([rows[0] for rows in groups.values()])
     for component in stage.components:
         sample, contrast = component.design.sample, component.design.sample.features.contrast
         rows = sample.used & indicators.any(axis=1)
@@ -109,7 +114,7 @@ def is_tailored_by(stage: Stage, groups: Mapping[Any, Array]) -> bool:
 
 
 def effects_table(
-    fit: FittedRegime, number: int, groups: Mapping[Any, Array], options: IntervalOptions
+    fit: FittedRegime, number: int, by: str | None, options: IntervalOptions
 ) -> tuple[pd.DataFrame, float]:
     """Indexed by ``subgroup``, ``level`` and ``against``; and the p-value of interaction."""
     stages, labels = [each.stage(number) for each in fit.imputed], fit.stage(number).rule.labels
@@ -118,19 +123,19 @@ def effects_table(
     is_open = is_open & is_enrolled[:, None]
     members = {
         (name, *pair): rows & is_open[:, pair].all(axis=1)
-        for name, rows in groups.items()
+        for name, rows in subgroups_at(fit, number, by).items()
         for pair in compared_arms(is_open)
     }
-    if not (members := {key: rows for key, rows in members.items() if rows.any()}):
+    if not (members := {key: rows for key, rows in members.items() if rows.any(axis=1).all()}):
         raise NotEstimableError(f"Nobody had a choice at stage {number}.")
     names, first, second = map(list, zip(*members, strict=True))
     rows, contrasts = np.array(list(members.values())), arms[second] - arms[first]
     cov_type = stages[0].first_component.options.cov_type
     estimands = [
-        MeanEffects(each.fits, cov_type, each.nonregularity, each.q_function, contrasts, rows)
-        for each in stages
+        MeanEffects(each.fits, cov_type, each.nonregularity, each.q_function, contrasts, rows[:, m])
+        for m, each in enumerate(stages)
     ]
-    units = resampling_units(stages[0].designs, stages[0].units.in_play | rows.any(axis=0))
+    units = resampling_units(stages[0].designs, stages[0].units.in_play | rows.any(axis=(0, 1)))
     values, error, method = _with_error(estimands, units, options)
     index = pd.MultiIndex.from_arrays(
         [names, labels[second], labels[first]], names=["subgroup", "level", "against"]

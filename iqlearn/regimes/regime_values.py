@@ -125,12 +125,14 @@ def subgroup_values(
     by: str,
 ) -> SubgroupValues:
     by, first = fit.trial.table.spelling(by), evaluations[0]
-    groups = read_subgroups(fit.designs[0][0], first.future(1), by)
+    groups = read_subgroups([each.designs[0][0] for each in fit.imputed], first.future(1), by)
     policies = policies_of(fit, evaluations, regime, options, seed)
     values: dict[Any, Value | None] = dict.fromkeys(groups)
     for level, rows in groups.items():
         with suppress(NotFollowedError):
-            within = [(evaluation.within(rows), policy) for evaluation, policy in policies]
+            within = [
+                (e.within(own), policy) for (e, policy), own in zip(policies, rows, strict=True)
+            ]
             values[level] = _as_value(fit, within, regime, options, seed)
     if not any(values.values()):
         raise NotFollowedError(NO_FOLLOWER)

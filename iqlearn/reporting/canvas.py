@@ -1,5 +1,6 @@
 """What every plot shares: figures, colours, safe text and a cap on the points drawn."""
 
+from textwrap import fill
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -48,7 +49,7 @@ def single_axes(ax: Axes | None, height: float = 4.2, width: float = 6.4) -> tup
 
 
 def finish(ax: Axes, x: object, y: object, title: object = "") -> None:
-    ax.set(xlabel=literal(x), ylabel=literal(y))
+    ax.set(xlabel=literal(x), ylabel=literal(fill(str(y), 48)))
     ax.set_title(literal(title), loc="left", fontsize="medium")
     ax.spines[["top", "right"]].set_visible(False)
 

@@ -248,8 +248,10 @@ class PrimaryResults(CoefficientResults):
         """
         table, names = self.trajectories(by=by, alpha=alpha).dropna(), self._trial.names
         treatments = list(self._trial.options.treatments)
-        groups = table.reset_index("time").groupby(treatments, sort=False)
-        curves = {name_of(key): each.set_index("time") for key, each in groups}
+        groups = table.groupby(level=list(range(len(treatments))), sort=False)
+        curves = {
+            name_of(key): each.set_axis(each.index.get_level_values(-1)) for key, each in groups
+        }
         ylabel = f"{self._fits[0].evaluation.cohort.caption}, with {100 * (1 - alpha):g}% intervals"
         texts = (
             names("time") if "time" in names.labels else "Time",
