@@ -3,7 +3,7 @@
     python benchmarks/adaptive_coverage.py [RUNS] [DESIGN ...]
 
 A cell is the per cent covered, the per cent wholly above and below the truth, and the median width
-over the naive method's. The SMARTs resample, so they get a third of the runs.
+over the naive method's. The SMARTs resample, so they get a quarter of the runs.
 """
 
 import sys
@@ -239,9 +239,9 @@ def study(design, runs):
 
 
 if __name__ == "__main__":
-    runs, tables = int(sys.argv[1]) if sys.argv[1:] else 1500, {}
+    runs, tables = int(sys.argv[1]) if sys.argv[1:] else 1200, {}
     for name in sys.argv[2:] or DESIGNS:
-        tables[name] = study(DESIGNS[name], runs // 3 if "SMART" in name else runs)
+        tables[name] = study(DESIGNS[name], runs // 4 if "SMART" in name else runs)
         print(f"{name}\n{tables[name].round(2).to_string()}", flush=True)
     table = pd.concat(tables, names=["design", "target", "method"]).drop("naive", level="method")
     is_sequence = table.index.get_level_values("target") == "sequence"

@@ -42,7 +42,7 @@ if __name__ == "__main__":
     print(f"All 600 coefficients: {seconds:.2f} s, {seconds / baseline:.2f} times LassoCV")
     report(
         {
-            "at most 4 times statsmodels": table.ratio.iloc[-1] <= 4,
+            "at most 1.5 times statsmodels": table.ratio.iloc[-1] <= 1.5,
             "memory linear in n": table.MB.iloc[-1] <= 11 * table.MB.iloc[0],
             "at most twice LassoCV": seconds <= 2 * baseline,
         }

@@ -25,8 +25,8 @@ NEW = pd.DataFrame(
 REPS = 400
 
 
-def imputed(rng, effect):
-    whole, gaps = designs.gaps(300, rng, effect)
+def imputed(rng, effect, n=300):
+    whole, gaps = designs.gaps(n, rng, effect)
     options = {"treatments": designs.TREATMENTS, "main": designs.GAPS[0], "rng": rng}
     fit = iq.IQLearning(designs.GAPS[1], gaps, missing="impute", **options).fit()
     ideal = iq.IQLearning(designs.GAPS[1], whole, **options).fit()
@@ -117,6 +117,7 @@ def robust_arms(rng, right):
 DESIGNS = {
     "imputed": partial(imputed, effect=1),
     "imputed_null": partial(imputed, effect=0),
+    "imputed_small_paths": partial(imputed, effect=1, n=100),
     "imputed_q_null": partial(imputed_q, effect=0),
     "imputed_responders": imputed_responders,
     "dropout": dropout,

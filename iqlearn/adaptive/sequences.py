@@ -12,6 +12,7 @@ from iqlearn.adaptive.covariance import guarded_df
 from iqlearn.adaptive.log import Log
 from iqlearn.adaptive.stabilised import StabilisedAIPW
 from iqlearn.common import Array
+from iqlearn.core.support import Support
 
 _MOST_LOOKS = 1_000
 
@@ -45,7 +46,7 @@ def weighted_sequence(
     arms = np.flatnonzero(target)
     by_arm = np.array([so_far(squares * (log.arms == arm)) for arm in arms])
     noise_share = np.maximum(by_arm.sum(axis=0), so_far(h**2 * scores.expected))
-    pooled = noise_share * so_far(aipw.resid**2) / looks
+    pooled = noise_share * (so_far(aipw.resid**2) + _one_step(log)) / looks
     floor = np.maximum(pooled, np.sum(by_arm * _least_variances(log, arms, looks), axis=0))
     errors = np.sqrt(np.maximum(sandwich, floor)) / total
     size = by_arm.sum(axis=0) ** 2 / np.maximum(so_far(squares**2), 1e-300)
@@ -87,7 +88,7 @@ def regression_sequence(
     )
     direction = inverse @ contrast
     shares = np.einsum("lp,slpq,lq->sl", direction, sums[..., :-1, :-1], direction)
-    pooled = squares.sum(axis=0) / np.maximum(sizes.sum(axis=0) - rank, 1)
+    pooled = (squares.sum(axis=0) + _one_step(log)) / np.maximum(sizes.sum(axis=0) - rank, 1)
     variance = np.maximum(
         np.sum(shares * variances, axis=0) / shares.sum(axis=0).clip(1e-300), pooled
     )
@@ -102,6 +103,11 @@ def regression_sequence(
     return _as_table(log, looks, coef @ contrast, np.where(is_known, margin, np.inf))
 
 
+def _one_step(log: Log) -> float:
+    """One more squared residual, so that counts which are all zero so far still have some noise."""
+    return float(Support.of(log.y).spacing ** 2)
+
+
 def _best_ratio(alpha: float) -> float:
     """The t/r at which the boundary is lowest: 8.2 for 5%."""
     return float(-special.lambertw(-(alpha**2) / np.e, -1).real - 1)
@@ -109,7 +115,7 @@ def _best_ratio(alpha: float) -> float:
 
 def _as_t(boundary: Array, df: Array) -> Array:
     """With the same tail, as the variance is estimated."""
-    return np.asarray(-special.stdtrit(df, special.ndtr(-boundary)))
+    return np.asarray(-special.stdtrit(df, np.maximum(special.ndtr(-boundary), 1e-100)))
 
 
 def _least_variances(log: Log, arms: Array, looks: Array) -> Array:

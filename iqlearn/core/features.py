@@ -9,6 +9,7 @@ from iqlearn.core.groups import is_constant_within
 from iqlearn.core.least_squares import LeastSquares
 from iqlearn.core.row_weights import RowWeight
 from iqlearn.core.steps import Fits
+from iqlearn.core.weighted import effective_size
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,8 @@ class Sample:
     """The training rows of one regression: their terms, their treatments and which are used.
 
     ``clusters`` numbers each row's cluster, if rows are not independent. Every fit multiplies its
-    row weights by any ``weight``, whose value in the data is part of the solver's weights.
+    row weights by any ``weight``, whose value in the data is part of the solver's weights. It
+    ``is_adaptive`` if its treatments followed earlier outcomes.
     """
 
     features: Features
@@ -120,6 +122,7 @@ class Sample:
     solver: LeastSquares
     clusters: Array | None = None
     weight: RowWeight | None = None
+    is_adaptive: bool = False
 
     def weights(self, fits: Fits) -> Array:
         """(B, n)."""
@@ -143,6 +146,13 @@ class Sample:
             np.column_stack([self.arms, np.asarray(self.clusters)])[self.used], axis=0
         )
         return int(np.unique(pairs[:, 0], return_counts=True)[1].min())
+
+    @property
+    def rows_a_term(self) -> float:
+        """The effective rows for each term of its effect, in the treatment that has the fewest."""
+        weights, arms = self.solver.weights * self.used, np.unique(self.arms[self.used])
+        fewest = min(effective_size(weights[self.arms == arm]) for arm in arms)
+        return fewest / max(self.features.contrast.shape[1], 1)
 
     def treated_together(self, rows: Array) -> Array | None:
         """The clusters of these rows, if each had its treatment whole."""

@@ -11,6 +11,7 @@ import numpy as np
 from iqlearn.common import Array, Seed, check_alpha, check_choice, check_reps, fixed_seed
 from iqlearn.core.bootstrap import Draws, Units, refit_rescued, resample
 from iqlearn.core.coreset import Coreset, draw_coreset
+from iqlearn.core.distributions import t_critical
 from iqlearn.core.error_models import Resamples
 from iqlearn.core.families import GAUSSIAN
 from iqlearn.core.simultaneous import simultaneous_band
@@ -119,6 +120,9 @@ class Resampling:
             # and a basic interval would turn that tail to the wrong side.
             is_linear = estimand.steps[0].link == GAUSSIAN
             interval = "basic" if estimand.nonregularity.maxima and is_linear else "symmetric"
+        if self.method == "m_out_of_n" and sample.is_adaptive:
+            # A starved arm's resamples err as a normal would, and its estimate as t does.
+            errors = errors * t_critical(max(sample.rows_a_term - 1, 1), 0.05) / 1.96
         error = Resamples(errors, interval, df, self.m / n, sample.clusters is not None)
         if self.method == "m_out_of_n" and error.is_clustered:
             # A treatment's estimate rests on the clusters that had it, which may be few.

@@ -165,7 +165,9 @@ def design_regression(
         as_treated = features.matrix(treatment.arms)
         weights = trial.base_weights * weight.fitted if weight else trial.weights
         solver = identified_solver(as_treated, used, names, weights, may_alias)
-        sample = Sample(features, treatment.arms, solver, trial.clusters, weight)
+        sample = Sample(
+            features, treatment.arms, solver, trial.clusters, weight, bool(trial.enrolment)
+        )
         design = StageDesign(
             title, trial, stage, formula, reward, encoder, tuple(names), sample, left_out
         )
