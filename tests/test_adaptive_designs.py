@@ -86,5 +86,5 @@ def test_the_vignette_runs_on_a_users_table(tmp_path, monkeypatch, capsys):
         runpy.run_path(
             str(Path(__file__).parents[1] / "vignettes/adaptive_dosing.py"), run_name="__main__"
         )
-    assert "width ratio" in capsys.readouterr().out
+    assert "width_ratio" in capsys.readouterr().out
     assert len(list(tmp_path.glob("figures/*.png"))) == 4

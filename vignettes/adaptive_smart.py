@@ -12,7 +12,7 @@ import pandas as pd
 
 import iqlearn as iq
 
-trial = iq.simulate.adaptive_smart(n=600, first=0, second=(0, 0), drift=1.5, floor=0.05)
+trial = iq.simulate.adaptive_smart(n=600, first=0, second=(0, 0), drift=1.5)
 quarters = trial.groupby(pd.qcut(trial.enrolled, 4, labels=[1, 2, 3, 4]), observed=True)
 print("Table 1: as the trial went on, one first treatment took over, and outcomes rose")
 print(quarters.agg(share_given_1=("A1", lambda a: (a == 1).mean()), mean_y=("y", "mean")).round(2))

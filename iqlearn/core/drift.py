@@ -12,14 +12,14 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from iqlearn.common import SUGGESTIVE, Array
+from iqlearn.common import OVERWHELMING, Array
 from iqlearn.core.least_squares import LeastSquares
 
 MOST_DEGREES = 5
 # Weighting has no defence against a trend that is too small to detect, and a line costs it little.
 # So it always has one, and each further degree must add only the 10% point of χ². Debiasing
-# withstands a small trend, so its degrees must each add the 1% point.
-_WEIGHTED_PENALTY, _DEBIASED_PENALTY = special.chdtri(1, [0.1, SUGGESTIVE])
+# withstands a small trend, and a wandering series mimics one, so it asks for overwhelming evidence.
+_WEIGHTED_PENALTY, _DEBIASED_PENALTY = special.chdtri(1, [0.1, OVERWHELMING])
 _ROWS_A_TERM = 20
 # Time moves in at most this many steps, which no smooth trend can tell from more.
 _MOST_STEPS = 1_000
