@@ -138,6 +138,8 @@ def test_the_open_bandit_log(outside):
         ({"pA": 0.9}, {"propensity": EVERY}, "do not sum to one"),
         ({}, {"propensity": {"A": "pA"}}, "a column for each of the arms"),
         ({}, {"propensity": {"A": "pC", "B": "pB", "C": "pA"}}, "does not fit the arms"),
+        ({"p": 1 - LOG.p}, {"propensity": "p"}, "does not fit the arms"),
+        ({"batch": 0}, {**ROUTES[2], "contextual": False}, "varies within a batch"),
         ({"arm": "A"}, {}, "has 1 arm"),
         ({}, {"formula": "y ~ arm"}, "without 'arm'"),
     ],
@@ -150,6 +152,36 @@ def test_mistakes_are_named(changes, options, message):
 def test_a_rule_cannot_read_the_outcome():
     with pytest.raises(ValueError, match="reads 'y'"):
         experiment(propensity="p").value(lambda d: np.where(d.y > 0, "A", "B"))
+
+
+def test_without_probabilities_a_rule_reads_only_the_models_covariates():
+    with pytest.raises(ValueError, match="only the formula's covariates"):
+        experiment(LOG.assign(x=LOG.index)).value(lambda d: np.where(d.x > 99, "A", "B"))
+
+
+@pytest.mark.parametrize("formula", ["y ~ 1", "y ~ site"])
+def test_a_batchs_own_site_may_have_set_its_probabilities(formula):
+    rng, batch = np.random.default_rng(0), np.arange(4000) // 20
+    site = 2 * (batch % 2) - 1
+    is_b = rng.random(4000) < 0.5 + 0.4 * site
+    sign = np.where(is_b, 1, -1)
+    log = pd.DataFrame({"batch": batch, "site": site, "arm": is_b, "p": 0.5 + 0.4 * site * sign})
+    table = (
+        experiment(log.assign(y=site * sign + rng.normal(size=4000)), formula, **ROUTES[2])
+        .arms()
+        .table
+    )
+    assert (table.estimate.abs() < 3 * table.se).all()
+
+
+@pytest.mark.parametrize("options", [ROUTES[0], ROUTES[2], {}])
+def test_rows_without_an_outcome_are_stood_for(options):
+    rng = np.random.default_rng(0)
+    log = iq.simulate.logged_bandit((0, 0.2, 0.5), n=6000, batch=200, floor=0.15)
+    log["x"] = rng.choice([-1, 1], len(log))
+    is_lost = rng.random(len(log)) < 1 / (1 + np.exp(1.5 - 1.5 * log.x - (log.arm == "C")))
+    table = experiment(log.assign(y=(log.y + log.x).mask(is_lost)), "y ~ x", **options).arms().table
+    assert (np.abs(table.estimate - [0, 0.2, 0.5]) < 3 * table.se).all()
 
 
 def test_the_simulators_log_the_chances_that_they_used():

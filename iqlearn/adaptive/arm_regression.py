@@ -31,7 +31,12 @@ class ArmRegression:
     def of(cls, log: Log, drift: Any) -> "ArmRegression":
         model = working_model(log, drift)
         if log.probabilities:
-            estimate, naive = model.described(model.root_weighted(log.probabilities.received)), None
+            estimate, naive = (
+                model.described(
+                    model.root_weighted(log.probabilities.received / log.stands_for**2)
+                ),
+                None,
+            )
         else:
             arguments = model.design, model.solver, model.response, log.data.ends
             found = debias_least_squares(*arguments, DEFAULT_C, None)
@@ -45,7 +50,7 @@ class ArmRegression:
         x, target = log.covariates, np.broadcast_to(target, (len(log.labels), size))
         slopes = self.coef[len(target) :].reshape(1 if log.probabilities else len(target), -1)
         on_slopes = target.sum(axis=0, keepdims=True) if log.probabilities else target
-        combination = np.append(target.mean(axis=1), on_slopes @ x / size)
+        combination = np.append(target @ log.stands_for, (on_slopes * log.stands_for) @ x) / size
         # The rows are a sample of those whom the mean is over.
         by_row = self.coef[: len(target)] @ target + np.einsum("kn,nk->n", on_slopes, x @ slopes.T)
         error = self.error.each_of(combination[None])

@@ -10,7 +10,10 @@ import pandas as pd
 from iqlearn.adaptive.collection import Collection
 from iqlearn.adaptive.logged_probabilities import Probabilities
 from iqlearn.common import Array, count, quote
-from iqlearn.core.least_squares import identified_solver
+from iqlearn.core.groups import indicators
+from iqlearn.core.least_squares import LeastSquares, identified_solver
+from iqlearn.core.probabilities import InverseProbability, LogitStep
+from iqlearn.core.steps import Fits
 from iqlearn.core.support import PROBABILITY, Support
 from iqlearn.formula.column import as_recorded_series
 from iqlearn.formula.labels import as_categorical, position, recode
@@ -22,8 +25,8 @@ MOST_ARMS = 100
 class Log:
     """``covariates`` are uncorrelated, with mean 0 and SD 1.
 
-    ``kept`` is each arm's share of rows that have an outcome, over that of all rows. The ``hidden``
-    columns are not known when an arm is chosen.
+    Each row ``stands_for`` its like who lack an outcome, with a mean of 1. A rule may not read the
+    ``hidden`` columns.
     """
 
     data: Collection
@@ -32,7 +35,7 @@ class Log:
     arms: Array
     covariates: Array
     probabilities: Probabilities | None
-    kept: Array
+    stands_for: Array
     hidden: frozenset[Hashable]
 
     @classmethod
@@ -55,26 +58,40 @@ class Log:
                 f"{treatment!r} has {count(len(labels), 'arm')} in {count(len(arms))}. It needs "
                 f"from 2 to {MOST_ARMS}, with two rows for each on average."
             )
-        probabilities, names = None, []
+        assigned, outcome = (
+            recode(column.labels, labels),
+            formula.outcome.columns if formula.outcome else (),
+        )
+        # Without probabilities, a rule's value is known only through the model's terms.
+        hidden: set[Hashable] = set(table.frame.columns)
+        probabilities = None
         if propensity is not None:
             probabilities = Probabilities.read(table, data.rows, propensity, labels, arms)
             names = list(propensity.values()) if isinstance(propensity, Mapping) else [propensity]
-        assigned = recode(column.labels, labels)
-        kept = np.bincount(arms) / np.bincount(assigned[assigned >= 0])
-        basis = identified_solver(data.matrix(), np.ones(len(arms), bool), data.names).basis
-        outcome = formula.outcome.columns if formula.outcome else ()
-        hidden = {treatment, *map(table.spelling, names), *outcome} - set(formula.columns)
-        covariates, overall = basis[:, 1:] * np.sqrt(len(arms)), len(arms) / np.sum(assigned >= 0)
+            hidden = {treatment, *map(table.spelling, names), *outcome}
+            logged = np.flatnonzero((assigned >= 0) & table.complete(map(table.spelling, names)))
+            whole = probabilities
+            if len(logged) > len(arms):
+                whole = Probabilities.read(table, logged, propensity, labels, assigned[logged])
+            whole.check_against(arms if whole is probabilities else assigned[logged], propensity)
+        weights = _inverse_chance_of_outcome(data, assigned)
+        basis = identified_solver(
+            data.matrix(), np.ones(len(arms), bool), data.names, weights
+        ).basis
+        covariates, hidden = basis[:, 1:] * np.sqrt(len(arms)), hidden - set(formula.columns)
         return cls(
-            data,
-            treatment,
-            labels,
-            arms,
-            covariates,
-            probabilities,
-            kept / overall,
-            frozenset(hidden),
+            data, treatment, labels, arms, covariates, probabilities, weights, frozenset(hidden)
         )
+
+    def has_fixed_probabilities(self) -> bool:
+        """Whether each arm has one value in each batch, as if no row's covariates moved it."""
+        assert self.probabilities is not None
+        received, cell = (
+            self.probabilities.received,
+            self.data.starts * len(self.labels) + self.arms,
+        )
+        _, first, position = np.unique(cell, return_index=True, return_inverse=True)
+        return bool(np.allclose(received, received[first][position], rtol=1e-6, atol=0))
 
     @property
     def y(self) -> Array:
@@ -129,5 +146,25 @@ class Log:
             if read := [name for name in self.hidden if repr(name) in str(error)]:
                 raise ValueError(
                     f"The rule reads {quote(read)}, which is not known when an arm is chosen."
+                    if self.probabilities
+                    else f"The rule reads {quote(read)}. Without probabilities, it may read only "
+                    "the formula's covariates."
                 ) from error
             raise
+
+
+def _inverse_chance_of_outcome(data: Collection, assigned: Array) -> Array:
+    """(rows used,): by a logistic model on the arms and, with two losses a term, the covariates."""
+    has_outcome = np.zeros(len(assigned), dtype=bool)
+    has_outcome[data.rows] = True
+    if has_outcome[assigned >= 0].all():
+        return np.ones(len(data.rows))
+    found = data.encode(None)
+    among, terms = found.covered & (assigned >= 0), indicators(assigned)
+    if np.sum(among & ~has_outcome) >= 2 * len(data.names):
+        terms = np.hstack([terms, *found.matrices])
+    step = LogitStep(
+        np.array([among & ~has_outcome, has_outcome]), terms, LeastSquares(terms, among)
+    )
+    weights = InverseProbability(step).value(Fits(np.ones((1, len(among)))))[0, data.rows]
+    return np.asarray(weights / weights.mean())

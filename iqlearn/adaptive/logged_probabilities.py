@@ -13,7 +13,8 @@ from iqlearn.formula.table import Table
 
 # Logs round their probabilities, at worst to two decimals.
 _ROUNDING = 0.005
-_TOLERATED_SHARE = 0.04
+_TOLERATED_SHARE, _TOLERATED_WEIGHT = 0.04, 1.1
+_CAPS = (4, 16, 64)
 
 
 @dataclass(frozen=True)
@@ -42,17 +43,15 @@ class Probabilities:
             if off := np.sum(np.abs(every.sum(axis=0) - 1) > _ROUNDING * len(labels) + 1e-9):
                 raise ValueError(f"the arms' probabilities do not sum to one in {count(off)}.")
             received = every[arms, np.arange(len(arms))]
-        if every is not None:
-            _check_calibrated(received, every, given)
         return cls(received, every)
 
-    def are_fixed_within(self, batch: Array, arms: Array) -> bool:
-        """Whether batches show that no covariate moved them: each arm has one value in each."""
-        cell = batch * (arms.max() + 1) + arms
-        cells, first, position = np.unique(cell, return_index=True, return_inverse=True)
-        has_repeats = len(cells) <= len(cell) / 2
-        is_constant = np.allclose(self.received, self.received[first][position], rtol=1e-6, atol=0)
-        return bool(is_constant and (has_repeats or np.ptp(self.received) == 0))
+    def check_against(self, arms: Array, given: Any) -> None:
+        """For all rows that had an arm, as those with an outcome may be a selection."""
+        if _is_miscalibrated(self.received, self.every) or _is_overweight(self.received, arms):
+            advice = "Check which column belongs to which arm."
+            if isinstance(given, str):
+                advice = "It must hold the probability of the arm received, not that of one label."
+            raise ValueError(f"{given!r} does not fit the arms that were given. {advice}")
 
 
 def read_probability(table: Table, name: Any, rows: Array) -> Array:
@@ -72,14 +71,26 @@ def read_probability(table: Table, name: Any, rows: Array) -> Array:
     return values
 
 
-def _check_calibrated(received: Array, every: Array, given: Any) -> None:
+def _is_miscalibrated(received: Array, every: Array | None) -> bool:
     """The probability of the arm received has the mean Σp², and the variance Σp³ − (Σp²)²."""
+    if every is None:
+        return False
     expected = np.einsum("kn,kn->n", every, every)
-    variance = np.einsum("kn,kn,kn->", every, every, every) - expected @ expected
-    surplus = np.sum(received - expected)
-    is_clear = 2 * special.ndtr(-abs(surplus) / np.sqrt(max(variance, 1e-12))) < OVERWHELMING
-    if is_clear and abs(surplus) > _TOLERATED_SHARE * np.sqrt(max(variance, 0) * len(received)):
-        advice = "Check which column belongs to which arm."
-        if isinstance(given, str):
-            advice = "It must hold the probability of the arm received, not that of one label."
-        raise ValueError(f"{given!r} does not fit the arms that were given. {advice}")
+    variance = max(np.einsum("kn,kn,kn->", every, every, every) - expected @ expected, 1e-12)
+    surplus = abs(np.sum(received - expected))
+    is_clear = 2 * special.ndtr(-surplus / np.sqrt(variance)) < OVERWHELMING
+    return bool(is_clear and surplus > _TOLERATED_SHARE * np.sqrt(variance * len(received)))
+
+
+def _is_overweight(received: Array, arms: Array) -> bool:
+    """An arm's weights 1{A = a}/p average 1. Capped at c, their variance is at most c.
+
+    So by Bernstein's inequality, their sum exceeds n by t with chance under exp(−t²/2c(n + t/3)).
+    """
+    size = len(arms)
+    for cap in _CAPS:
+        excess = np.bincount(arms, np.minimum(1 / received, cap)).max() - _TOLERATED_WEIGHT * size
+        exponent = max(excess, 0) ** 2 / (2 * cap * (size + max(excess, 0) / 3))
+        if np.exp(-exponent) * len(_CAPS) * (arms.max() + 1) < OVERWHELMING:
+            return True
+    return False

@@ -56,8 +56,7 @@ class StabilisedAIPW:
         log, every, received = self.log, self.probabilities.every, self.probabilities.received
         arms = np.flatnonzero(target.any(axis=1))
         own = np.broadcast_to(target, self.predictions.shape)[log.arms, np.arange(len(received))]
-        # A missing outcome is one more way of not seeing an arm.
-        k = own / (received * log.kept[log.arms])
+        k = own / received
         values = sum(target[arm] * self.predictions[arm] for arm in arms) + k * self.resid
         # Where an arm was certain, nothing stands for the others.
         is_random = received < 1
@@ -68,7 +67,10 @@ class StabilisedAIPW:
         if self.is_contextual or every is None or target.shape[1] > 1:
             at_equal_allocation = len(target) * np.mean(np.sum(target**2, axis=0))
             variances = self._earlier_mean(variances, is_random, at_equal_allocation)
-        return Scores(values, is_random / np.sqrt(variances), k, expected)
+            if every is None:
+                # k² is zero until a rare arm is given, which would make those rows weigh most.
+                variances = np.maximum(variances, at_equal_allocation)
+        return Scores(values, is_random * log.stands_for / np.sqrt(variances), k, expected)
 
     def estimate(self, target: Array) -> tuple[float, StandardErrors]:
         """A difference is free of a shared trend. A mean is its scores' trend, at the average."""

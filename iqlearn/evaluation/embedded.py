@@ -27,7 +27,10 @@ from iqlearn.reporting.display_names import DisplayNames
 from iqlearn.reporting.summary import PVALUE, Section, Summary
 
 _MOST_REGIMES = 64
-NONE_FOLLOWED = "No embedded regime was followed by patients of every kind."
+NONE_FOLLOWED = (
+    "No embedded regime was followed by patients of every kind. If some had no chance of a "
+    "treatment, as in a burn-in, leave them out."
+)
 
 # Gives a regime's arms their outcome model, if any.
 AsPolicy = Callable[[Sequence[Array]], Policy]

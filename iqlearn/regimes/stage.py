@@ -100,11 +100,14 @@ class Stage:
 
     def patients(self, new: pd.DataFrame | None) -> Patients:
         """New ones, or else the training rows."""
-        if new is None and not set(TREND).isdisjoint(self.rule.reader.stage_schema):
-            new = self.trial.table.frame
         if new is not None:
             return self.rule.reader.read(new)
         observed = {key: features.observed() for key, features in self.training_terms.items()}
+        for component in self.components if self.trial.enrolment else ():
+            if (features := observed.get(component.key)) is not None:
+                # As new patients are, they are placed at the study's average.
+                is_trend = np.isin(component.design.encoder.names[0], TREND)
+                observed[component.key] = replace(features, main=features.main * ~is_trend)
         return Patients.of(self.trial.table.frame.index, observed)
 
     def recommended(self) -> Array:
