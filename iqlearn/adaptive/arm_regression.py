@@ -8,7 +8,7 @@ import numpy as np
 from iqlearn.adaptive.covariance import LargestVariance, linear_error
 from iqlearn.adaptive.log import Log
 from iqlearn.adaptive.ols import DEFAULT_C, debias_least_squares
-from iqlearn.adaptive.regressions import WorkingModel
+from iqlearn.adaptive.working_model import WorkingModel
 from iqlearn.common import Array, NotEstimableError
 from iqlearn.core.drift import Drift
 from iqlearn.core.error_models import StandardErrors
@@ -31,12 +31,10 @@ class ArmRegression:
     def of(cls, log: Log, drift: Any) -> "ArmRegression":
         model = working_model(log, drift)
         if log.probabilities:
-            estimate, naive = (
-                model.described(
-                    model.root_weighted(log.probabilities.received / log.stands_for**2)
-                ),
-                None,
+            estimate = model.described(
+                model.root_weighted(log.probabilities.received / log.stands_for**2)
             )
+            naive = None
         else:
             arguments = model.design, model.solver, model.response, log.data.ends
             found = debias_least_squares(*arguments, DEFAULT_C, None)

@@ -87,10 +87,8 @@ class PolicyValue:
         table = pd.DataFrame(
             row | {"pvalue": self.pvalue} if self._is_difference else row, [self._name]
         )
-        above, below = (
-            self._fit.describe(self._target),
-            [f"The interval is {100 * (1 - alpha):g}%."],
-        )
+        above = self._fit.describe(self._target)
+        below = [f"The interval is {100 * (1 - alpha):g}%."]
         title = "Difference in value" if self._is_difference else "Value of a policy"
         return Summary(title, [Section(self._fit.scale, table, above, below, PVALUE)])
 

@@ -15,7 +15,7 @@ from iqlearn.adaptive.linear_fit import DebiasedFit, LinearFit
 from iqlearn.adaptive.linear_results import DebiasedResults
 from iqlearn.adaptive.logged_probabilities import read_probability
 from iqlearn.adaptive.ols import LinearEstimate
-from iqlearn.adaptive.regressions import WorkingModel
+from iqlearn.adaptive.working_model import WorkingModel
 from iqlearn.common import Array, check_choice, count, naming, warn
 from iqlearn.core.distributions import t_critical
 from iqlearn.core.drift import check_drift

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.adaptive.collection import Collection
-from iqlearn.adaptive.logged_probabilities import Probabilities
+from iqlearn.adaptive.logged_probabilities import Probabilities, check_probabilities
 from iqlearn.common import Array, count, quote
 from iqlearn.core.groups import indicators
 from iqlearn.core.least_squares import LeastSquares, identified_solver
@@ -58,22 +58,18 @@ class Log:
                 f"{treatment!r} has {count(len(labels), 'arm')} in {count(len(arms))}. It needs "
                 f"from 2 to {MOST_ARMS}, with two rows for each on average."
             )
-        assigned, outcome = (
-            recode(column.labels, labels),
-            formula.outcome.columns if formula.outcome else (),
-        )
+        assigned = recode(column.labels, labels)
+        outcome = formula.outcome.columns if formula.outcome else ()
         # Without probabilities, a rule's value is known only through the model's terms.
         hidden: set[Hashable] = set(table.frame.columns)
         probabilities = None
         if propensity is not None:
+            columns = propensity.values() if isinstance(propensity, Mapping) else [propensity]
+            names = list(map(table.spelling, columns))
             probabilities = Probabilities.read(table, data.rows, propensity, labels, arms)
-            names = list(propensity.values()) if isinstance(propensity, Mapping) else [propensity]
-            hidden = {treatment, *map(table.spelling, names), *outcome}
-            logged = np.flatnonzero((assigned >= 0) & table.complete(map(table.spelling, names)))
-            whole = probabilities
-            if len(logged) > len(arms):
-                whole = Probabilities.read(table, logged, propensity, labels, assigned[logged])
-            whole.check_against(arms if whole is probabilities else assigned[logged], propensity)
+            logged = np.flatnonzero((assigned >= 0) & table.complete(names))
+            check_probabilities(table, logged, propensity, labels, assigned[logged])
+            hidden = {treatment, *names, *outcome}
         weights = _inverse_chance_of_outcome(data, assigned)
         basis = identified_solver(
             data.matrix(), np.ones(len(arms), bool), data.names, weights
@@ -86,10 +82,8 @@ class Log:
     def has_fixed_probabilities(self) -> bool:
         """Whether each arm has one value in each batch, as if no row's covariates moved it."""
         assert self.probabilities is not None
-        received, cell = (
-            self.probabilities.received,
-            self.data.starts * len(self.labels) + self.arms,
-        )
+        received = self.probabilities.received
+        cell = self.data.starts * len(self.labels) + self.arms
         _, first, position = np.unique(cell, return_index=True, return_inverse=True)
         return bool(np.allclose(received, received[first][position], rtol=1e-6, atol=0))
 

@@ -45,13 +45,17 @@ class Probabilities:
             received = every[arms, np.arange(len(arms))]
         return cls(received, every)
 
-    def check_against(self, arms: Array, given: Any) -> None:
-        """For all rows that had an arm, as those with an outcome may be a selection."""
-        if _is_miscalibrated(self.received, self.every) or _is_overweight(self.received, arms):
-            advice = "Check which column belongs to which arm."
-            if isinstance(given, str):
-                advice = "It must hold the probability of the arm received, not that of one label."
-            raise ValueError(f"{given!r} does not fit the arms that were given. {advice}")
+
+def check_probabilities(
+    table: Table, rows: Array, given: Any, labels: Sequence[Hashable], arms: Array
+) -> None:
+    """For all ``rows`` that had an arm, as those with an outcome may be a selection."""
+    found = Probabilities.read(table, rows, given, labels, arms)
+    if _is_miscalibrated(found.received, found.every) or _is_overweight(found.received, arms):
+        advice = "Check which column belongs to which arm."
+        if isinstance(given, str):
+            advice = "It must hold the probability of the arm received, not that of one label."
+        raise ValueError(f"{given!r} does not fit the arms that were given. {advice}")
 
 
 def read_probability(table: Table, name: Any, rows: Array) -> Array:

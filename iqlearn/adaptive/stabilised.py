@@ -101,10 +101,8 @@ class StabilisedAIPW:
 
     def _earlier_mean(self, values: Array, counted: Array, first: float) -> Array:
         """Over the ``counted`` rows of earlier batches, and one more with the value ``first``."""
-        totals, sizes = (
-            np.cumsum(np.append(first, values * counted)),
-            np.cumsum(np.append(1, counted)),
-        )
+        totals = np.cumsum(np.append(first, values * counted))
+        sizes = np.cumsum(np.append(1, counted))
         return np.asarray((totals / sizes)[self.log.data.starts])
 
 

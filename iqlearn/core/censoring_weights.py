@@ -142,10 +142,8 @@ class CensoringStep(Step):
         size = terms.shape[1]
         coef, active = np.zeros((len(weights), size)), np.arange(len(weights))
         for _ in range(30):
-            own, relative = (
-                weights[active],
-                np.exp(np.clip(coef[active] @ terms.T, -_REACH, _REACH)),
-            )
+            own = weights[active]
+            relative = np.exp(np.clip(coef[active] @ terms.T, -_REACH, _REACH))
             resid, expected = self.spells.residuals(own, relative)
             expected = own * expected
             sums, total = expected @ terms, np.maximum(expected.sum(axis=1), _ROUNDING)

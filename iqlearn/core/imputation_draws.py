@@ -82,10 +82,8 @@ class NumberDraws:
         self._mean = (wanted @ (coef + self._sd[..., None] * error))[..., 0]
         self._scale = _remaining(np.sum((wanted @ covariance) * wanted, axis=2))
         further = np.arange(len(column.gaps), len(values))
-        self._values, self._observed = (
-            values,
-            np.append(np.flatnonzero(column.is_observed), further),
-        )
+        self._values = values
+        self._observed = np.append(np.flatnonzero(column.is_observed), further)
 
     def draw(self, rng: np.random.Generator) -> Array:
         chosen = rng.integers(self._resid.shape[1], size=self._mean.shape)

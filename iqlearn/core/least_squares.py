@@ -71,11 +71,9 @@ class LeastSquares:
     def of_rows(self, rows: Array) -> "LeastSquares":
         """Some rows of this basis, for weights that make up for the others."""
         taken = copy.copy(self)
-        taken.basis, taken.used, taken.leverage = (
-            self.basis[rows],
-            self.used[rows],
-            self.leverage[rows],
-        )
+        taken.basis = self.basis[rows]
+        taken.used = self.used[rows]
+        taken.leverage = self.leverage[rows]
         taken.weights = self.weights[rows] if isinstance(self.weights, np.ndarray) else 1.0
         vars(taken).pop("_all_products", None)
         return taken

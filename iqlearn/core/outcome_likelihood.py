@@ -41,10 +41,8 @@ class OutcomeLikelihood:
         rows = np.flatnonzero(self.exposure > 0)
         design = self._design(rows, {each: source[:, rows] for each, source in sources.items()})
         y, exposure, paths = self.response[rows], self.exposure[rows], self.paths[rows]
-        centre, prior = (
-            self.family.link(np.average(y, weights=exposure)),
-            PRIOR * np.eye(design.shape[2]),
-        )
+        centre = self.family.link(np.average(y, weights=exposure))
+        prior = PRIOR * np.eye(design.shape[2])
         coef = np.zeros((len(design), design.shape[2], 1))
         for _ in range(30):
             mean = self.family.mean(centre + (design @ coef)[..., 0])

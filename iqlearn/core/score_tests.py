@@ -121,11 +121,9 @@ def resampled_moment_tests(
     ends, size = np.cumsum([len(values) for values in observed]), len(units)
     freedom = min(_REPS - 1, step.sample.degrees_of_freedom)
     if coreset := draw_coreset([step], fits, units, rng):
-        (step, moments), fits, units = (
-            coreset.restrict((step, moments)),
-            coreset.fits,
-            coreset.units,
-        )
+        (step, moments) = coreset.restrict((step, moments))
+        fits = coreset.fits
+        units = coreset.units
 
     def side_by_side(refits: Fits) -> Array:
         return np.hstack(moments(refits))

@@ -93,10 +93,8 @@ def assess_balance(evaluation: Evaluation) -> Balance:
     differences, overlap = {}, {}
     columns: dict[Hashable, None] = {}
     for stage, treatment in enumerate(evaluation.trial.treatments, start=1):
-        assignment, table = (
-            evaluation.assignments[stage - 1],
-            evaluation.trial.histories[stage - 1].table,
-        )
+        assignment = evaluation.assignments[stage - 1]
+        table = evaluation.trial.histories[stage - 1].table
         designs = [*evaluation.designs[stage - 1], *filter(None, [assignment.design])]
         columns |= dict.fromkeys(name for design in designs for name in design.formula.columns)
         if not (rows := _with_choice(evaluation, stage)).any():
@@ -149,10 +147,8 @@ def plot_propensities(evaluation: Evaluation) -> Figure:
 
 
 def _with_choice(evaluation: Evaluation, stage: int) -> Array:
-    propensities, arms = (
-        evaluation.assignments[stage - 1].propensities,
-        evaluation.received[stage - 1],
-    )
+    propensities = evaluation.assignments[stage - 1].propensities
+    arms = evaluation.received[stage - 1]
     if not propensities.size:
         return np.zeros(len(arms), dtype=bool)
     own = propensities[np.arange(len(arms)), arms]

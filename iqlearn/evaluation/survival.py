@@ -54,10 +54,8 @@ class RegimeCurve:
     def of(cls, evaluation: Evaluation, policy: Policy) -> "RegimeCurve":
         trial = evaluation.trial
         follow_up = cast(FollowUp, trial.outcome.follow_up)
-        censoring, weighting = (
-            cast(Censoring, trial.censoring),
-            evaluation.weighting(policy.is_unknown),
-        )
+        censoring = cast(Censoring, trial.censoring)
+        weighting = evaluation.weighting(policy.is_unknown)
         follows = np.mean([evaluation.follows(arms) for arms in policy.arms], axis=0)
         follows = follows * evaluation.patients
         changes = np.vstack([np.full(len(trial.table), -np.inf), censoring.starts[1:]])

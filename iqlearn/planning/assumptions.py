@@ -132,10 +132,8 @@ def read_assumptions(
             )
         means = read_numbers("means", means, -np.inf, np.inf, (2, 3))
         sds = read_numbers("sds", 1 if sds is None else sds, 0, np.inf, (2, 3))
-    dropout, icc = (
-        read_number("dropout", dropout, 0, 1, "[)"),
-        read_number("icc", icc or 0, 0, 1, "[]"),
-    )
+    dropout = read_number("dropout", dropout, 0, 1, "[)")
+    icc = read_number("icc", icc or 0, 0, 1, "[]")
     is_binary = rates is not None
     return Assumptions(
         design, response, means, sds, is_binary, correlation, dropout, int(size), icc

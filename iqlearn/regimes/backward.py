@@ -125,10 +125,8 @@ def backward_steps(
         later = Response.of(Best(step, direction)) if arms is None else step.prediction(arms[stage])
         earlier = [each.design.sample for each in plans[:stage] if each.design]
         if earlier and step.sample.features.filled is not None:
-            gain, weights = (
-                later - step.prediction(step.sample.arms),
-                plan.design.trial.base_weights,
-            )
+            gain = later - step.prediction(step.sample.arms)
+            weights = plan.design.trial.base_weights
             later += filling_error(gain, step, earlier[-1], weights)
         if has_propensity_formula(plan.design.trial.options):
             # The main effect cancels, so that it need not be right.

@@ -87,10 +87,8 @@ def _gaps(design: StageDesign, fit: FittedRegime) -> Check:
     """Of who lacks a term against their outcome, given their treatments and the other columns."""
     trial, has_terms = fit.trial, design.sample.features.observed().covered
     rows = (design.sample.arms >= 0) & trial.outcome.present & (trial.base_weights > 0)
-    name, advice = (
-        "gaps depend on the outcome",
-        'Pass missing="impute": the complete rows are not typical.',
-    )
+    name = "gaps depend on the outcome"
+    advice = 'Pass missing="impute": the complete rows are not typical.'
     if min(np.sum(rows & has_terms), np.sum(rows & ~has_terms)) < _FEWEST_GAPS:
         return Check(name, None, advice)
     names = dict.fromkeys(

@@ -47,10 +47,8 @@ def plot_sequence(table: pd.DataFrame, texts: tuple[str, str], ax: Axes | None) 
     figure, ax = canvas.single_axes(ax, height=4.6)
     last = table.iloc[-1]
     reach = 1.5 * (last["upper"] - last["lower"])
-    low, high = (
-        min(last["estimate"] - reach, -reach / 10),
-        max(last["estimate"] + reach, reach / 10),
-    )
+    low = min(last["estimate"] - reach, -reach / 10)
+    high = max(last["estimate"] + reach, reach / 10)
     limits = table["lower"].clip(low, high), table["upper"].clip(low, high)
     ax.fill_between(table.index, *limits, color=colour(0), alpha=0.2, lw=0, label=texts[1])
     ax.plot(table.index, table["estimate"], color=colour(0), label="Estimate")

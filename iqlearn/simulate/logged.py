@@ -65,10 +65,8 @@ def logged_bandit(
     if family == "binomial":
         for extreme in (outcomes.min(), outcomes.max()):
             check_share("Every chance, with its slope and drift,", extreme)
-        noise, outcomes = (
-            np.mean(means) * (1 - np.mean(means)),
-            1.0 * (rng.random(outcomes.shape) < outcomes),
-        )
+        noise = np.mean(means) * (1 - np.mean(means))
+        outcomes = 1.0 * (rng.random(outcomes.shape) < outcomes)
     else:
         outcomes += rng.normal(size=outcomes.shape)
     grams, moments = np.tile(np.eye(terms.shape[1]), (size, 1, 1)), np.zeros((size, terms.shape[1]))

@@ -189,10 +189,8 @@ def _differs_by_path(by_stage: Sequence[Spells], first_arms: Array) -> bool:
         np.concatenate([getattr(spells, each.name) for spells in by_stage])
         for each in fields(Spells)
     )
-    stages, first_arms = (
-        np.indices((len(by_stage), len(first_arms)))[0],
-        np.resize(first_arms, len(end)),
-    )
+    stages = np.indices((len(by_stage), len(first_arms)))[0]
+    first_arms = np.resize(first_arms, len(end))
     whole = Spells(start, end, is_censored, first_arms)[strata >= 0]
     return whole.log_rank_pvalue(patterns(stages.ravel(), strata)[strata >= 0]) < SUGGESTIVE
 

@@ -81,10 +81,8 @@ def flow_table(trial: Trial, reasons: str | None = None) -> pd.DataFrame:
     arms: list[Any] = []
     levels: list[Any] = []
     for treatment, history in zip(trial.treatments, trial.histories, strict=True):
-        size, is_due = (
-            len(treatment.labels),
-            history.eligible & (treatment is not trial.treatments[0]),
-        )
+        size = len(treatment.labels)
+        is_due = history.eligible & (treatment is not trial.treatments[0])
         kinds = [treatment.arms >= 0, history.skipped, is_due]
         arms.append(np.select(kinds, [treatment.arms, size, size + 1], size + 2)[rows])
         skipped = "(not eligible)" if NOT_RANDOMISED in treatment.labels else NOT_RANDOMISED

@@ -147,10 +147,8 @@ def _equations(
     # Those who were not due a treatment differ from those who left before it.
     pairs = zip(trial.treatments, trial.histories, strict=True)
     arms = np.array([(treatment.arms - history.skipped)[order] for treatment, history in pairs])
-    paths, by_arm = (
-        indicators(patterns(*arms)),
-        np.hstack([indicators(each)[:, 1:] - 0.5 for each in arms]),
-    )
+    paths = indicators(patterns(*arms))
+    by_arm = np.hstack([indicators(each)[:, 1:] - 0.5 for each in arms])
     family, response, exposure = _working_model(trial)
     likelihood = OutcomeLikelihood(family, response[order], exposure[order], terms, paths, by_arm)
     outcome = _outcome_terms(trial.outcome, exposure > 0)[order]

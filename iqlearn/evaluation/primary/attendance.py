@@ -50,10 +50,8 @@ def _staying(
 ) -> Iterator[RowWeight]:
     """1 / P(staying), within the groups that had their latest treatment at each stage so far."""
     trial, stage = evaluation.trial, max(stage, 1)
-    arms, formulas = (
-        evaluation.received[:stage],
-        dropout_formulas(trial, trial.options.dropout_model),
-    )
+    arms = evaluation.received[:stage]
+    formulas = dropout_formulas(trial, trial.options.dropout_model)
     paths, outcome = indicators(patterns(*arms)), latest[:, None]
     for own in range(1, stage + 1):
 

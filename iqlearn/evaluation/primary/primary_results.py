@@ -314,10 +314,8 @@ class PrimaryResults(CoefficientResults):
     @cached_property
     def _estimates(self) -> Estimates:
         first, regressions = self._regressions[0], [each.regression for each in self._regressions]
-        coef, errors = (
-            np.array([r.coef for r in regressions]),
-            [r.covariance() for r in regressions],
-        )
+        coef = np.array([r.coef for r in regressions])
+        errors = [r.covariance() for r in regressions]
         error = RubinError(errors, spread_of(coef)) if len(errors) > 1 else errors[0]
         return Estimates(first.names, coef.mean(axis=0), error, first.regression.is_estimable)
 

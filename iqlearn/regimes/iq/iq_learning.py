@@ -371,11 +371,9 @@ def _as_learner(parts: Regressions, density: Any, target: Target) -> IQLearning:
         formula = component.design.formula.text
         return formula if component.regressor is None else (formula, component.regressor)
 
-    stage2, options, ineligible = (
-        parts.stage2.design,
-        parts.main.options,
-        as_model(parts.ineligible),
-    )
+    stage2 = parts.stage2.design
+    options = parts.main.options
+    ineligible = as_model(parts.ineligible)
     return IQLearning(
         stage2.formula.text,
         pd.DataFrame(),

@@ -70,10 +70,8 @@ class InteractiveModel(LearnedModel):
         """That of stage 1. With a link, ``q_function`` is only its part on that scale."""
         if (family := self.stage2.step.link) == GAUSSIAN:
             return self.q_function
-        added, step = (
-            addition(self.stage2, self.main.design, is_regret=self.carries_residuals),
-            None,
-        )
+        added = addition(self.stage2, self.main.design, is_regret=self.carries_residuals)
+        step = None
         if added.parts or self.main.design.reward:
             sample = self.main.step.sample
             step = GLMStep(replace(sample, features=replace(sample.features, offset=None)), added)

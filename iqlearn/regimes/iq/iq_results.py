@@ -197,10 +197,8 @@ class IQLearningResults(RegimeResults):
         check_has_distribution(self._fit.trial.outcome)
         if method == "plugin" or model.main.design.reward:
             model.check_distribution_is_modelled()
-        evaluations, options = (
-            evaluations_of(self._fit, method, propensity),
-            CrossFitting(cross_fit, folds, splits),
-        )
+        evaluations = evaluations_of(self._fit, method, propensity)
+        options = CrossFitting(cross_fit, folds, splits)
         return distribution_table(
             policies_of(self._fit, evaluations, self._read(regime), options, seed), at, alpha, seed
         )
