@@ -47,6 +47,10 @@ PLANS = {
     "clusters": ("regimes", USUAL | CLUSTERS),
     "clusters, first": ("first", {"effect": 0.5, "cluster_size": 20, "icc": 0.1, "dropout": 0.2}),
     "clusters, binary": ("second", {"rates": (0.5, 0.3), "response": 0.3, **CLUSTERS}),
+    "clusters, second": (
+        "second",
+        {"effect": 0.7, "response": 0.5, "cluster_size": 15, "icc": 0.1},
+    ),
     "few clusters": ("regimes", {**USUAL, "effect": 0.5, "cluster_size": 50, "icc": 0.01}),
     "rare events": ("regimes", {"rates": (0.05, 0.2), "response": 0.4}),
     "best": ("best", USUAL),

@@ -20,6 +20,7 @@ from iqlearn.evaluation.value import Value
 from iqlearn.example_data import load_dataset
 from iqlearn.planning.plan import Plan
 from iqlearn.planning.sizing import power, sample_size
+from iqlearn.regimes.clinic.saved_rule import SavedRule, SimpleRule, load_rule
 from iqlearn.regimes.comparison import Comparison, compare
 from iqlearn.regimes.iq.iq_learning import IQLearning, combine, fit_stage2
 from iqlearn.regimes.iq.iq_results import IQLearningResults
@@ -60,8 +61,10 @@ __all__ = [
     "Quantile",
     "RegimeResults",
     "RegressionResults",
+    "SavedRule",
     "Section",
     "Sensitivity",
+    "SimpleRule",
     "Stage2Results",
     "SubgroupValues",
     "Summary",
@@ -73,6 +76,7 @@ __all__ = [
     "compare",
     "fit_stage2",
     "load_dataset",
+    "load_rule",
     "pool",
     "power",
     "sample_size",

@@ -1,6 +1,7 @@
 """Trials and fits that several test files use."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -94,3 +95,8 @@ def assert_named(ours, theirs, tolerance):
         return {frozenset(name.strip("()").split(":")): value for name, value in values.items()}
 
     assert by_term(ours) == pytest.approx(by_term(theirs), abs=tolerance, rel=0)
+
+
+def page_of(fit, tmp_path, **options):
+    fit.report(tmp_path / "report.html", **options)
+    return re.sub(r'src="data:[^"]*"', "", (tmp_path / "report.html").read_text("utf-8"))

@@ -1,12 +1,11 @@
 """What pickles and reports must not give away."""
 
 import pickle
-import re
 
 import pandas as pd
 import pyarrow
 import pytest
-from helpers import TREATMENTS, assert_close, learn_iq, learn_q, lettered_trial
+from helpers import TREATMENTS, assert_close, learn_iq, learn_q, lettered_trial, page_of
 
 import iqlearn as iq
 from iqlearn.regimes import regime_values
@@ -52,11 +51,6 @@ def test_a_pickled_term_holds_no_level_that_was_filtered_out(term):
     stored = pickle.dumps(fit)
     assert b"SECRET" not in stored
     assert_close(pickle.loads(stored).update().stage(2).params, fit.stage(2).params)
-
-
-def page_of(fit, tmp_path):
-    fit.report(tmp_path / "report.html")
-    return re.sub(r'src="data:[^"]*"', "", (tmp_path / "report.html").read_text("utf-8"))
 
 
 @pytest.mark.parametrize(("learn", "rare"), [(learn_q, "Zanzibar"), (learn_iq, "Aachen")])

@@ -5,12 +5,15 @@ from pathlib import Path
 import designs
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
-from helpers import fit_iq, fit_q, learn_q, lettered_trial
+from helpers import assert_close, fit_q, learn_q, lettered_trial, page_of
 
 import iqlearn as iq
+from iqlearn.regimes.clinic.growing import grower_for
+from iqlearn.regimes.findings import group_findings
 from iqlearn.regimes.regime_results import record_of
-from iqlearn.regimes.words import exact_rule, simple_rule
+from iqlearn.regimes.words import exact_rule
 
 
 def test_the_page_is_self_contained_and_holds_no_patient_rows(tmp_path):
@@ -30,8 +33,8 @@ def test_the_page_is_self_contained_and_holds_no_patient_rows(tmp_path):
 def test_the_exact_rule_is_the_recommendation(trial, maximize):
     trial = trial.assign(year=2015 + trial.mid, square=(2015 + trial.mid) ** 2)
     fit = fit_q(trial, "y ~ A1 + A2 * (year + square)", maximize=maximize)
-    total, bound = re.match(
-        r"Give 1 when (.*) is above (\S+);", exact_rule(record_of(fit).stages[1])
+    total, bound = re.search(
+        r"favours 1 when (.*) is above (\S+),", exact_rule(record_of(fit).stages[1])
     ).groups()
     assert (
         np.where(trial.eval(total.replace("×", "*")) > float(bound), 1, -1)
@@ -39,19 +42,56 @@ def test_the_exact_rule_is_the_recommendation(trial, maximize):
     ).all()
 
 
-def test_the_simple_rule_counts_the_patients_that_it_describes(trial):
-    fit = fit_iq(trial)
-    groups, _, _ = simple_rule(record_of(fit).stages[1])
-    assert groups.number.sum() == len(trial)
-    for text, group in groups.iterrows():
-        words = re.sub(r"(\w+) (is above \S+) but", r"\1 \2 and \1 is", text)
-        members = trial.eval(
-            words.replace("is at most", "<=").replace("is above", ">").replace(" is ", " == ")
-        )
-        assert members.sum() == group.number
-        assert (fit.recommend(stage=2)[members] == group.recommended).mean() == group[
-            "share given it"
-        ]
+@pytest.mark.parametrize("sign", [1, -1])
+def test_one_term_reads_as_a_cut_off_and_an_unmet_condition_is_not_printed(sign):
+    data = lettered_trial().assign(s=lambda d: 5 + sign * d.s)
+    fit = learn_q(data)
+    pattern = r"favours b when s is (above|below) (\S+),"
+    side, cut = re.search(pattern, exact_rule(record_of(fit).stages[1])).groups()
+    assert side == ("above" if sign > 0 else "below")
+    assert ((sign * (data.s - float(cut)) > 0) == (fit.recommend(stage=2) == "b")).all()
+    fit = learn_q(data.assign(y=data.y - 9 * (data.A2 == "b")))
+    assert "favours a for every patient" in exact_rule(record_of(fit).stages[1])
+
+
+def test_a_group_s_figures_are_its_own_mean_effect():
+    fit = learn_q(data := lettered_trial())
+    record, effects = record_of(fit), fit.predict(stage=2).eval("b - a")
+    tree, options = grower_for(record, 2).tree, record.stage(2).interval_options(0.05)
+    low, high = group_findings(record, 2, tree, options)
+    is_high = data.s > high.group.path[0][0].value
+    assert (low.size, high.size) == ((~is_high).sum(), is_high.sum())
+    assert_close(high.against[0].estimate, effects[is_high].mean())
+    assert_close(low.against[0].estimate, -effects[~is_high].mean())
+
+
+@pytest.mark.parametrize("maximize", [True, False])
+def test_a_page_says_what_the_data_show_and_what_they_leave_open(maximize, tmp_path):
+    data = lettered_trial().assign(y=lambda d: d.y + d.s * (d.A2 == "b") + (d.A1 == "b"))
+    fit = learn_q(data, maximize=maximize, labels={"A1": "First drug"})
+    page, better = (
+        page_of(fit, tmp_path),
+        "b does better than a" if maximize else "a does better than b",
+    )
+    assert page.index(f"First drug: {better}") < page.index("Stage 1")
+    assert "patient does better than the best fixed strategy" in page
+    assert "<td>a does better</td>" in page
+    # Each outcome occurs once under every path, so no treatment has any effect.
+    paths = [data[:60].assign(A1=first, A2=second) for first in "ab" for second in "ab"]
+    null = pd.concat(paths, ignore_index=True).assign(y=lambda d: d.y + 0.01 * data.e[:240])
+    page = page_of(learn_q(null, maximize=maximize), tmp_path, standard_of_care=("a", "a"))
+    assert "does better" not in page
+    assert "is not shown to beat the standard of care" in page
+    assert page.count("The choice is open") >= 2
+
+
+def test_a_part_that_cannot_be_computed_leaves_the_others(tmp_path):
+    data = lettered_trial(100)
+    data["A1"] = np.where(data.index < 4, "c", data.A1)
+    data.loc[:3, "A2"] = [*"abab"]
+    page = page_of(learn_q(data, "~ A1 + x", "y ~ A1 + x + A2 * s"), tmp_path)
+    assert "The value of the tailored strategy could not be computed" in page
+    assert "Embedded regimes" in page
 
 
 def test_the_vignette_runs(tmp_path, monkeypatch, capsys):

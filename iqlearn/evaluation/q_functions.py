@@ -112,7 +112,7 @@ class RegressionQFunction(QFunction):
         return self.step.link
 
     def predictor(self, fits: Fits) -> QPredictor:
-        return _RegressionPredictor(self.step.predictor(fits))
+        return RegressionPredictor(self.step.predictor(fits))
 
     def delta_method(self, fits: Fits, cov_type: str) -> DeltaMethod | None:
         small = small_sample_error(self.step, fits, cov_type)
@@ -123,7 +123,7 @@ class RegressionQFunction(QFunction):
 
 
 @dataclass(frozen=True)
-class _RegressionPredictor:
+class RegressionPredictor:
     regression: Predictor
 
     def q_values(self, terms: Terms) -> Array:

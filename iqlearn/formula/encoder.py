@@ -36,7 +36,7 @@ class Encoded:
 
 
 @dataclass(frozen=True)
-class _Block:
+class Block:
     """Some of a term's columns: the products of its variables, each factor under its coding."""
 
     term: Term
@@ -68,7 +68,7 @@ class Encoder:
                 raise ValueError(f"two different terms are both called {variable.label!r}.")
             if variable.is_column and variable.columns[0] in treatments:
                 labels = treatments[variable.columns[0]]
-                learned: LearnedVariable = _CodedTreatment(variable, labels, table, positions)
+                learned: LearnedVariable = CodedTreatment(variable, labels, table, positions)
             else:
                 # A plain column of numbers has nothing to learn, so one row serves.
                 is_plain = variable.is_column and table[variable.columns[0]].kind == "number"
@@ -192,7 +192,7 @@ class Encoder:
 
     def _plan(
         self, term_lists: Sequence[Sequence[Term]], table: Table, row: Array
-    ) -> list[tuple[list[str], list[_Block]]]:
+    ) -> list[tuple[list[str], list[Block]]]:
         """Let patsy choose and name the columns, from one example row."""
         example = {}
         for label, variable in self._variables.items():
@@ -218,16 +218,16 @@ class Encoder:
         ]
 
 
-def _blocks(design: Any, terms: Mapping[Any, Term]) -> Iterator[_Block]:
+def _blocks(design: Any, terms: Mapping[Any, Term]) -> Iterator[Block]:
     """patsy's plan as plain data, since its own objects do not pickle."""
     for term, subterms in design.term_codings.items():
         for subterm in subterms:
             matrices = {factor: each.matrix for factor, each in subterm.contrast_matrices.items()}
             codings = tuple((each.name(), matrices.get(each)) for each in subterm.factors)
-            yield _Block(terms[term], codings, subterm.num_columns)
+            yield Block(terms[term], codings, subterm.num_columns)
 
 
-def _columns(blocks: Sequence[_Block], values: Mapping[str, Array]) -> Iterator[Array | float]:
+def _columns(blocks: Sequence[Block], values: Mapping[str, Array]) -> Iterator[Array | float]:
     """The columns that patsy planned. Its own builder copies each input, and fills by rows."""
     for block in blocks:
         parts = [
@@ -239,7 +239,7 @@ def _columns(blocks: Sequence[_Block], values: Mapping[str, Array]) -> Iterator[
             yield functools.reduce(np.multiply, combination) if combination else 1.0
 
 
-class _CodedTreatment(LearnedVariable):
+class CodedTreatment(LearnedVariable):
     """An earlier treatment as a covariate: −1 and +1, or a factor if it has more levels.
 
     Patients who were not randomised at its stage are coded 0, or are one more level.

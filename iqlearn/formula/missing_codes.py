@@ -43,10 +43,15 @@ def landmarks(values: Array) -> tuple[float, ...]:
         while len(rest):
             end = float(extreme(rest))
             found.add(end)
-            if abs(end) not in _CODES and end not in _SMALL_NEGATIVE_CODES:
+            if not is_code(end):
                 break
             rest = rest[rest != end]
     return tuple(sorted(found))
+
+
+def is_code(value: float) -> bool:
+    """Whether some codebooks use it."""
+    return abs(value) in _CODES or value in _SMALL_NEGATIVE_CODES
 
 
 def _ends_in_a_code(values: Array) -> bool:

@@ -55,7 +55,7 @@ class LearnedVariable:
     def __init__(
         self, variable: Variable, table: Table, rows: Array, functions: Mapping[str, Any]
     ) -> None:
-        self.variable, self._functions = variable, functions
+        self.variable, self.functions = variable, functions
         self._state: State = {}
         found = self.evaluate(table, rows)
         if found.gap.any():
@@ -75,7 +75,7 @@ class LearnedVariable:
             self._check_row_by_row(table, rows, values)
 
     def evaluate(self, table: Table, rows: Array | slice) -> Vector:
-        return _evaluate(self.variable, table, rows, self._functions, self._state)
+        return _evaluate(self.variable, table, rows, self.functions, self._state)
 
     def checked(self, found: Vector) -> Any:
         """A float array or a Categorical, from rows without gaps."""

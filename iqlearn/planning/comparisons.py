@@ -132,7 +132,12 @@ class PlannedComparison:
         """
         given = self.assumptions
         is_clustered, weights = given.cluster_size > 1, given.weights(self.aim)
-        leverage = np.minimum(np.mean(weights**2 @ given.chances) / units, 0.9)
+        leverage = np.mean(weights**2 @ given.chances) / units
+        due = given.chances.reshape(2, 3)[:, 1:].sum(axis=1)
+        if self.aim == "second" and due.all():
+            # Its regression has the first treatment too, fitted to those who were due the second.
+            leverage += 1 / (units * due.sum())
+        leverage = np.minimum(leverage, 0.9)
         k = self._contrasts @ weights
         df = np.maximum(units * (k**2 @ given.chances) ** 2 / (k**4 @ given.chances), 1)
         imbalance = 1 + leverage - min(1 / units, leverage) + bool(given.correlation) / df

@@ -43,8 +43,7 @@ def is_learned_from(other: FittedRegime, trial: Trial) -> bool:
 def as_rule(other: FittedRegime, trial: Trial, treatment: str) -> Any:
     """For patients that it was not learned from."""
     _check_are_new(other, trial)
-    stage = stage_for(other, treatment)
-    return lambda frame: stage.rule.recommend(stage.patients(frame))
+    return stage_for(other, treatment).recommend
 
 
 def arms_under(other: FittedRegime, trial: Trial, stage: int, fits: Fits, rows: Array) -> Array:

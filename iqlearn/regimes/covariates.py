@@ -8,8 +8,10 @@ import pandas as pd
 
 from iqlearn.common import Array, NotEstimableError, quote
 from iqlearn.formula.table import Table
+from iqlearn.regimes.stage import Stage
 from iqlearn.reporting.display_names import DisplayNames
 from iqlearn.reporting.effect_plots import Covariate
+from iqlearn.trial.enrolment import TREND
 
 # A number with no more values than this is drawn and held fixed as a label would be.
 FEW_VALUES = 7
@@ -70,3 +72,14 @@ def describe(patient: Mapping[Hashable, Any], names: DisplayNames) -> str:
     return ", ".join(
         f"{names(name)} = {value}" for name, value in zip(patient, values, strict=True)
     )
+
+
+def covariates(stage: Stage) -> list[Hashable]:
+    """The columns on which a stage's recommendation may depend."""
+    names = [name for each in stage.designs for name in each.formula.columns]
+    names = [name for name in names if name not in (stage.rule.labels.name, *TREND)]
+    if stage.needs_first_treatment:
+        names.append(stage.trial.treatment(1).name)
+    treatments = stage.trial.treatments[: stage.number]
+    needed = [name for treatment in treatments for name in treatment.condition_columns]
+    return list(dict.fromkeys([*names, *needed]))

@@ -29,6 +29,8 @@ from iqlearn.trial.eligibility import compared_arms
 from iqlearn.trial.future import future_columns
 from iqlearn.trial.patient_order import resampling_units
 
+LIMITS = ["estimate", "lower", "upper"]
+
 
 @dataclass(frozen=True)
 class MeanEffects(Estimand):
@@ -117,10 +119,8 @@ def effects_table(
     fit: FittedRegime, number: int, by: str | None, options: IntervalOptions
 ) -> tuple[pd.DataFrame, float]:
     """Indexed by ``subgroup``, ``level`` and ``against``; and the p-value of interaction."""
-    stages, labels = [each.stage(number) for each in fit.imputed], fit.stage(number).rule.labels
-    is_open, arms = open_to(stages[0].q_function.training_terms), np.eye(len(labels))
-    is_enrolled = (fit.trial.base_weights > 0) & (fit.trial.treatment(1).arms >= 0)
-    is_open = is_open & is_enrolled[:, None]
+    labels, is_open = fit.stage(number).rule.labels, open_to_enrolled(fit, number)
+    arms = np.eye(len(labels))
     members = {
         (name, *pair): rows & is_open[:, pair].all(axis=1)
         for name, rows in subgroups_at(fit, number, by).items()
@@ -130,24 +130,42 @@ def effects_table(
         raise NotEstimableError(f"Nobody had a choice at stage {number}.")
     names, first, second = map(list, zip(*members, strict=True))
     rows, contrasts = np.array(list(members.values())), arms[second] - arms[first]
+    values, error, method = mean_effects(fit, number, contrasts, rows, options)
+    index = pd.MultiIndex.from_arrays(
+        [names, labels[second], labels[first]], names=["subgroup", "level", "against"]
+    )
+    table = Estimates(index, values, error).table(options.alpha)
+    table = table[["estimate", "se", "lower", "upper", "pvalue"]]
+    table[LIMITS] = within_bounds(fit, number, table[LIMITS].to_numpy())
+    table.attrs["method"] = method
+    return table, interaction_pvalue(values, error, len(labels) * np.array(first) + second)
+
+
+def open_to_enrolled(fit: FittedRegime, number: int) -> Array:
+    """(n, J): the treatments for which each patient of the trial has a Q-value."""
+    is_open = open_to(fit.imputed[0].stage(number).q_function.training_terms)
+    is_enrolled = (fit.trial.base_weights > 0) & (fit.trial.treatment(1).arms >= 0)
+    return np.asarray(is_open & is_enrolled[:, None])
+
+
+def within_bounds(fit: FittedRegime, number: int, effects: Array) -> Array:
+    is_chance = fit.trial.outcome.family == BINOMIAL
+    bounds = PROBABILITY if is_chance else fit.stage(number).rule.bounds
+    return (bounds - bounds).clip(effects) if bounds else effects
+
+
+def mean_effects(
+    fit: FittedRegime, number: int, contrasts: Array, rows: Array, options: IntervalOptions
+) -> tuple[Array, JointErrorModel, str]:
+    """Of ``contrasts`` (effects, J) over ``rows`` (effects, imputations, n), with the method."""
+    stages = [each.stage(number) for each in fit.imputed]
     cov_type = stages[0].first_component.options.cov_type
     estimands = [
         MeanEffects(each.fits, cov_type, each.nonregularity, each.q_function, contrasts, rows[:, m])
         for m, each in enumerate(stages)
     ]
     units = resampling_units(stages[0].designs, stages[0].units.in_play | rows.any(axis=(0, 1)))
-    values, error, method = _with_error(estimands, units, options)
-    index = pd.MultiIndex.from_arrays(
-        [names, labels[second], labels[first]], names=["subgroup", "level", "against"]
-    )
-    table = Estimates(index, values, error).table(options.alpha)
-    table = table[["estimate", "se", "lower", "upper", "pvalue"]]
-    is_chance = fit.trial.outcome.family == BINOMIAL
-    if bounds := PROBABILITY if is_chance else stages[0].rule.bounds:
-        limits = ["estimate", "lower", "upper"]
-        table[limits] = (bounds - bounds).clip(table[limits].to_numpy())
-    table.attrs["method"] = method
-    return table, interaction_pvalue(values, error, len(labels) * np.array(first) + second)
+    return _with_error(estimands, units, options)
 
 
 def _with_error(

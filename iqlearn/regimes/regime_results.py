@@ -10,6 +10,8 @@ import pandas as pd
 
 from iqlearn.common import Seed, check_alpha, check_choice, fixed_seed
 from iqlearn.regimes import q_intervals, summaries
+from iqlearn.regimes.clinic.growing import DEFAULT_GROUPS
+from iqlearn.regimes.clinic.saved_rule import SavedRule, SimpleRule, rule_of, simple_rule_of
 from iqlearn.regimes.effect_tables import EffectTables
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.influential import influence_table
@@ -242,6 +244,29 @@ class RegimeResults(ValueResults):
         """
         return self._effects([None, *_as_columns(by)], stage, alpha, reps, rng).plot(ax)
 
+    def rule(self) -> SavedRule:
+        """The rule alone, with no patient rows, to save and to use elsewhere.
+
+        Returns
+        -------
+        SavedRule
+        """
+        return rule_of(self._fit)
+
+    def simple_rule(self, max_groups: int = DEFAULT_GROUPS) -> SimpleRule:
+        """A small tree for each stage, which loses as little of the modelled outcome as it can.
+
+        Parameters
+        ----------
+        max_groups : int
+            For each stage and feasible set, up to 16. No split leaves under ten patients.
+
+        Returns
+        -------
+        SimpleRule
+        """
+        return simple_rule_of(self._fit, max_groups)
+
     def update(self: Regime, **changes: Any) -> Regime:
         """Refit with some arguments changed.
 
@@ -373,13 +398,15 @@ class RegimeResults(ValueResults):
         path: str | PathLike[str],
         *,
         title: str = "Treatment regime report",
+        standard_of_care: Any = None,
         propensity: Any = None,
         alpha: float = 0.05,
         rng: Seed = 0,
     ) -> None:
         """Write one self-contained HTML page for a clinical collaborator.
 
-        It has the patient flow, the rules in words, intervals, values, tables and plots. Patients
+        It leads with the main comparisons, and whether tailoring helps. Then come the groups of
+        :meth:`simple_rule`, each with what the data show, and the statistician's tables. Patients
         appear as unnamed points in the plots, and in no table. Coefficients that would describe a
         group of under ten patients are withheld.
 
@@ -388,12 +415,17 @@ class RegimeResults(ValueResults):
         path : str or path
             The file to write.
         title : str
+        standard_of_care : regime, optional
+            What tailoring has to beat, as :meth:`value` takes it. By default, the fixed regime with
+            the best estimate.
         propensity
             As in :meth:`value`.
         alpha, rng
             As in :meth:`q_conf_int`.
         """
-        page = build_report(self._fit, title, propensity, alpha, rng)
+        check_alpha(alpha)
+        standard = self._read(standard_of_care)
+        page = build_report(self._fit, title, standard, propensity, alpha, fixed_seed(rng))
         Path(path).write_text(page, encoding="utf-8")
 
     def __repr__(self) -> str:

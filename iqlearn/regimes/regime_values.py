@@ -174,7 +174,7 @@ def sensitivity_of(
     table, tipping_point = shifted_difference(
         values[0] - values[1], parts, grid, first, alpha, seed
     )
-    name = " - ".join(f"({_name(fit, regime)})" for regime in regimes)
+    name = " - ".join(f"({regime_name(fit, regime)})" for regime in regimes)
     is_lost = first.patients & np.isnan(first.cohort.outcome.values)
     reach = (
         f"Shifted: {np.sum(is_lost & arms.any(axis=0)):,} of the {is_lost.sum():,} who were lost"
@@ -194,10 +194,10 @@ def _as_value(
         notes = [f"Cross-fitted in {options.folds} folds, over {count(len(policy.arms), 'split')}"]
     elif regime is None or _learned_here(fit, by_stage(fit.trial, regime)):
         notes = ["Not cross-fitted: optimistic"]
-    return as_value(evaluation, pooled_value(policies), _name(fit, regime), seed, notes)
+    return as_value(evaluation, pooled_value(policies), regime_name(fit, regime), seed, notes)
 
 
-def _name(fit: FittedRegime, regime: Any) -> str:
+def regime_name(fit: FittedRegime, regime: Any) -> str:
     parts = [fit] if regime is None else by_stage(fit.trial, regime)
     if isinstance(parts[0], FittedRegime) and all(each is parts[0] for each in parts):
         return f"the {'' if regime is None else 'given '}{parts[0].method} regime"

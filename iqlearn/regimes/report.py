@@ -1,14 +1,26 @@
-"""The contents of the one-page report."""
+"""The one-page report: what the trial shows first, and the models last."""
 
-from dataclasses import replace
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-import numpy as np
-import pandas as pd
-
-from iqlearn.common import NotEstimableError, Seed, fixed_seed
+from iqlearn.common import NotEstimableError
+from iqlearn.evaluation.embedded import EmbeddedRegimes
+from iqlearn.evaluation.setting import Evaluation
+from iqlearn.evaluation.user_rule import is_labels_alone, name_of
+from iqlearn.evaluation.value import Value
 from iqlearn.regimes import summaries
-from iqlearn.regimes.covariates import describe
+from iqlearn.regimes.clinic.growing import grower_for
+from iqlearn.regimes.clinic.tree import Tree
+from iqlearn.regimes.findings import (
+    Difference,
+    GroupFinding,
+    first_stage_effects,
+    group_findings,
+    later_stage_effects,
+)
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.intervals import IntervalOptions
 from iqlearn.regimes.model_checks import check_table
@@ -16,58 +28,218 @@ from iqlearn.regimes.regime_values import (
     CrossFitting,
     embedded_values,
     evaluations_of,
+    regime_name,
     regime_value,
 )
 from iqlearn.regimes.regression_tables import regression_section
 from iqlearn.regimes.rule_plot import plot_rule
 from iqlearn.regimes.small_groups import LEAST_PATIENTS, has_small_level, small_group_names
 from iqlearn.regimes.stage import Stage
-from iqlearn.regimes.words import exact_rule, simple_rule
+from iqlearn.regimes.words import exact_rule
 from iqlearn.reporting.page import Page
-from iqlearn.reporting.summary import Section, Summary
+from iqlearn.reporting.summary import Summary
 from iqlearn.reporting.trial_plots import plot_flow
 from iqlearn.trial.flow import flow_table
 
+_EFFECT_REPS = 2000
+_CHANCE = "the chance of an outcome better than the threshold"
 
-def build_report(fit: FittedRegime, title: str, propensity: Any, alpha: float, rng: Seed) -> str:
-    page = Page(title)
-    page.text(*summaries.describe_regime(fit))
-    page.heading("Patient flow")
-    flow = plot_flow(fit.trial.names.table(flow_table(fit.trial)))
-    page.figure(flow, "The number of patients on each path through the trial.")
+
+def build_report(
+    fit: FittedRegime, title: str, standard: Any, propensity: Any, alpha: float, seed: int
+) -> str:
+    report = _Report(Page(title), fit, standard, propensity, alpha, seed)
+    report.lead()
     for stage in fit.stages:
         if stage.components:
-            _describe_stage(page, stage, stage.interval_options(alpha, rng=rng))
-
-    page.heading("How well do the strategies do?")
-    page.text("A strategy's value is the result to expect if every patient followed it.")
-    try:
-        evaluations = evaluations_of(fit, None, propensity)
-        learned = regime_value(fit, evaluations, None, CrossFitting(), fixed_seed(rng))
-        if fit.trial.censoring:
-            evaluations = evaluations_of(fit, None, propensity, labels_alone=True)
-        embedded = embedded_values(fit, evaluations, {}, alpha, fixed_seed(rng))
-    except NotEstimableError as error:
-        if propensity is not None:
-            raise
-        page.text(f"These data cannot give the values. {error}")
-    else:
-        page.summary(learned.summary(alpha))
-        page.figure(embedded.plot(), "The fixed strategies that are built into the trial's design.")
-        page.summary(embedded.summary())
-        if fit.trial.censoring:
-            page.figure(embedded.plot_survival(), "Survival under each fixed strategy.")
-
-    page.heading("For the statistician")
-    page.summary(_statistical_summary(fit, alpha, rng))
-    page.figure(summaries.plot_residuals(fit), "The residuals of each regression.")
-    return page.render()
+            report.groups(stage)
+    report.strategies()
+    report.patients()
+    report.models()
+    return report.page.render()
 
 
-def _statistical_summary(fit: FittedRegime, alpha: float, rng: Seed) -> Summary:
+@dataclass(frozen=True)
+class _Report:
+    """Each public method adds one part to the page."""
+
+    page: Page
+    fit: FittedRegime
+    standard: Any
+    propensity: Any
+    alpha: float
+    seed: int
+
+    def lead(self) -> None:
+        page, fit = self.page, self.fit
+        page.text(f"{summaries.describe_outcome(fit)}. {summaries.describe_patients(fit)[0]}.")
+        page.heading("What the trial shows")
+        for stage in fit.stages:
+            name = fit.trial.names(fit.trial.treatment(stage.number).name)
+            with page.part(f"The average effect of {name}"):
+                if stage.components:
+                    self._main_effects(stage, name)
+        with page.part("The gain from tailoring"):
+            self._tailoring()
+        page.text(
+            f"Brackets hold {self._level} intervals. No clear difference does not mean no "
+            "difference: the interval shows how large one could be."
+        )
+
+    def groups(self, stage: Stage) -> None:
+        page, fit, names = self.page, self.fit, self.fit.trial.names
+        tree = grower_for(fit, stage.number).tree
+        page.heading(f"Stage {stage.number}: choosing {names(tree.decision.name)}")
+        page.text(*(f"{names.term(line)}." for line in tree.decision.describe()))
+        with page.part("The groups' advantages"):
+            options = self._effect_options(stage) if stage.is_quick else None
+            findings = group_findings(fit, stage.number, tree, options)
+            page.table(
+                ["Patients", "Number", "What the data show", "Mean difference"],
+                [self._group_row(tree, each) for each in findings],
+            )
+            page.text(self._group_note(stage, len(findings)))
+        options = stage.interval_options(self.alpha, rng=self.seed) if stage.is_quick else None
+        for name in [each for each in tree.columns if not has_small_level(stage, each)][:2]:
+            # The reference patient may have no choice to draw.
+            with suppress(NotEstimableError):
+                page.figure(
+                    plot_rule(stage, str(name), {}, options, None),
+                    f"The effect against {names(name)}. Where the bands hold zero, the data leave "
+                    "the choice open.",
+                )
+
+    def strategies(self) -> None:
+        page = self.page
+        page.heading("How well do the strategies do?")
+        page.text("A strategy's value is the result to expect if every patient followed it.")
+        with page.part("The value of the tailored strategy"):
+            page.summary(self._learned.summary(self.alpha))
+        with page.part("The values of the fixed strategies"):
+            caption = "The fixed strategies that are built into the trial's design."
+            page.figure(self._embedded.plot(), caption)
+            page.summary(self._embedded.summary())
+            if self.fit.trial.censoring:
+                page.figure(self._embedded.plot_survival(), "Survival under each fixed strategy.")
+
+    def patients(self) -> None:
+        self.page.heading("Patient flow")
+        self.page.text(*summaries.describe_patients(self.fit))
+        flow = plot_flow(self.fit.trial.names.table(flow_table(self.fit.trial)))
+        self.page.figure(flow, "The number of patients on each path through the trial.")
+
+    def models(self) -> None:
+        page, fit = self.page, self.fit
+        page.heading("For the statistician")
+        for stage in fit.stages:
+            if stage.components and not _is_private(stage) and (rule := exact_rule(stage)):
+                page.text(f"Stage {stage.number}, as an estimate and not a finding: {rule}")
+        with page.part("The regression tables"):
+            page.summary(_statistical_summary(fit, self.alpha, self.seed))
+        page.figure(summaries.plot_residuals(fit), "The residuals of each regression.")
+
+    @property
+    def _level(self) -> str:
+        return f"{100 * (1 - self.alpha):g}%"
+
+    @cached_property
+    def _learned(self) -> Value:
+        return regime_value(self.fit, self._evaluations(), None, CrossFitting(), self.seed)
+
+    @cached_property
+    def _embedded(self) -> EmbeddedRegimes:
+        evaluations = self._evaluations(labels_alone=True)
+        return embedded_values(self.fit, evaluations, {}, self.alpha, self.seed)
+
+    def _evaluations(self, *, labels_alone: bool = False) -> list[Evaluation]:
+        # Only censoring is modelled otherwise for a regime of labels.
+        if labels_alone and self.fit.trial.censoring:
+            return evaluations_of(self.fit, None, self.propensity, labels_alone=True)
+        return self._usual_evaluations
+
+    @cached_property
+    def _usual_evaluations(self) -> list[Evaluation]:
+        return evaluations_of(self.fit, None, self.propensity)
+
+    def _effect_options(self, stage: Stage) -> IntervalOptions:
+        return stage.interval_options(self.alpha, "m_out_of_n", _EFFECT_REPS, self.seed)
+
+    def _main_effects(self, stage: Stage, name: str) -> None:
+        fit, is_last = self.fit, stage is self.fit.stages[-1]
+        if stage.number == 1 and fit.trial.histories[0].feasible is None:
+            evaluations = self._evaluations(labels_alone=True)
+            found = first_stage_effects(fit, evaluations, self.alpha, self.seed)
+            notes = [evaluations[0].cohort.caption, "later treatments as assigned" * (not is_last)]
+        elif stage.is_quick:
+            found = later_stage_effects(fit, stage.number, self._effect_options(stage))
+            notes = ["Among those who had the choice", _CHANCE * bool(stage.probability)]
+            notes.append("later treatments chosen best" * (not is_last))
+        else:
+            raise NotEstimableError("Its model is slow to resample. Call effects() for it.")
+        for each in found:
+            figures = f"{each.in_figures()}. {'; '.join(filter(None, notes))}."
+            self.page.finding(f"{name}: {each.in_words()}.", figures)
+
+    def _tailoring(self) -> None:
+        fit, direction = self.fit, self.fit.trial.direction
+        if self.standard is None:
+            table = self._embedded.table
+            best: Hashable = (direction * table.estimate).idxmax()
+            rival, name, value = "the best fixed strategy", name_of(best), self._embedded[best]
+        else:
+            evaluations = self._evaluations(labels_alone=is_labels_alone(fit.trial, self.standard))
+            value = regime_value(fit, evaluations, self.standard, CrossFitting(), self.seed)
+            rival, name = "the standard of care", regime_name(fit, self.standard)
+        gain = Difference.of(
+            ("Tailored", f"({name})"), self._learned - value, direction, self.alpha
+        )
+        # The best of several estimates is too high, so losing to it shows nothing.
+        verdict = max(gain.verdict, 0) if self.standard is None else gain.verdict
+        words = {1: "does better than", 0: "is not shown to beat", -1: "does worse than"}[verdict]
+        self.page.finding(
+            f"Tailoring treatment to the patient {words} {rival}.",
+            f"{gain.in_figures()}. The tailored strategy is the fitted models' whole rule, judged "
+            "on patients from whom it was not learned.",
+        )
+
+    def _group_row(self, tree: Tree, finding: GroupFinding) -> list[str]:
+        group, label = finding.group, tree.decision.labels[finding.group.arm]
+        if len(group.options) == 1:
+            verdict = f"Only {label} is open"
+        elif not finding.against:
+            verdict = f"The model leans to {label}, but that is untested"
+        elif finding.open_rivals:
+            verdict = f"The choice is open: {' or '.join(map(str, [label, *finding.open_rivals]))}"
+        else:
+            verdict = f"{label} does better"
+        who = tree.describe(group, self.fit.trial.names)
+        who = "All who have this choice" if who == "everyone" else f"Where {who}"
+        size = f"{finding.size:,}" if finding.size >= LEAST_PATIENTS else f"under {LEAST_PATIENTS}"
+        is_shown = finding.against and finding.size >= LEAST_PATIENTS
+        return [who, size, verdict, finding.against[0].in_figures() if is_shown else ""]
+
+    def _group_note(self, stage: Stage, groups: int) -> str:
+        if not stage.is_quick:
+            return "These models are slow to resample, so the groups have no intervals."
+        note = f"Each difference is the group's mean, by the fitted models, with its {self._level} "
+        note += f"interval, in {_CHANCE}." if stage.probability else "interval."
+        if stage is not self.fit.stages[-1]:
+            note += " It assumes that later treatments are chosen best."
+        if groups > 1:
+            note += " The same data chose the groups, and the intervals are widened for that."
+        return note
+
+
+def _is_private(stage: Stage) -> bool:
+    design = stage.designs[0]
+    contrast_names = design.names[design.sample.features.main.shape[1] :]
+    return not set(contrast_names).isdisjoint(small_group_names(design))
+
+
+def _statistical_summary(fit: FittedRegime, alpha: float, seed: int) -> Summary:
     """The fit's summary, less whatever describes or names a small group."""
-    options = IntervalOptions(alpha, "m_out_of_n", rng=rng)
-    checks, sections = check_table(fit, alpha, fixed_seed(rng)), []
+    options = IntervalOptions(alpha, "m_out_of_n", rng=seed)
+    checks, sections = check_table(fit, alpha, seed), []
     for component in fit.components:
         section = regression_section(component, options)
         if hidden := small_group_names(component.design):
@@ -89,70 +261,3 @@ def _statistical_summary(fit: FittedRegime, alpha: float, rng: Seed) -> Summary:
 
 def _names_level(text: str, coefficients: list[str]) -> bool:
     return any(name.endswith("]") and name in text for name in coefficients)
-
-
-def _describe_stage(page: Page, stage: Stage, options: IntervalOptions) -> None:
-    treatment, names = stage.trial.treatment(stage.number), stage.trial.names
-    page.heading(f"Stage {stage.number}: choosing {names(treatment.name)}")
-    groups, typical, used = simple_rule(stage)
-    contrast_names = stage.designs[0].names[stage.designs[0].sample.features.main.shape[1] :]
-    is_private = set(contrast_names) & set(small_group_names(stage.designs[0]))
-    exact = None if is_private else exact_rule(stage)
-    agreement = np.average(groups["share given it"], weights=groups["number"])
-    if exact:
-        page.text(exact)
-    page.text(
-        f"The simple rule below gives the model's recommendation for {agreement:.0%} of the "
-        "patients."
-    )
-    page.items(
-        [
-            f"{'Everyone' if name == 'Everyone' else f'If {name}'}: give {names(treatment.name)} = "
-            f"{label}."
-            for name, label in groups["recommended"].items()
-        ]
-    )
-    if limits := treatment.describe():
-        page.text(f"These limits come before the rule, and overrule it. {'. '.join(limits)}.")
-    below = []
-    if stage.is_quick:
-        groups = groups.join(_advantage(stage, groups, typical, options))
-        below = [
-            "The advantage is over the next best treatment, for a typical patient of the group, "
-            f"with its {100 * (1 - options.alpha):g}% interval. If that includes zero, the data "
-            "leave the choice open."
-        ]
-        below += [
-            f"Typical where {name}: {describe(dict(row.items()), names)}."
-            for name, row in typical.astype(object).iterrows()
-            if len(row)
-        ]
-    section = Section("", groups, below=below, formats={"share given it": "percent"})
-    page.summary(Summary("", [section]))
-    for name in [each for each in used if not has_small_level(stage, each)][:2]:
-        try:
-            figure = plot_rule(stage, str(name), {}, options if stage.is_quick else None, None)
-        except NotEstimableError:
-            # The typical patient may have no choice to draw; the table above still stands.
-            continue
-        page.figure(
-            figure,
-            f"The effect against {names(name)}. The choice changes where it crosses zero.",
-        )
-
-
-def _advantage(
-    stage: Stage, groups: pd.DataFrame, typical: pd.DataFrame, options: IntervalOptions
-) -> pd.DataFrame:
-    labels = stage.rule.labels.tolist()
-    arms = np.eye(len(labels))
-    signed = stage.direction * stage.rule.q_values(stage.patients(typical))
-    limits = np.full((len(groups), 3), np.nan)
-    for row, label in enumerate(groups["recommended"]):
-        own = labels.index(label)
-        rivals = np.where(np.arange(len(arms)) == own, np.nan, signed[row])
-        if not np.isnan(rivals).all():
-            contrast = stage.direction * (arms[[own]] - arms[np.nanargmax(rivals)])
-            found = stage.intervals(stage.patients(typical.iloc[[row]]), contrast, options)
-            limits[row] = np.ravel(found.arrays)
-    return pd.DataFrame(limits, groups.index, ["advantage", "lower", "upper"])

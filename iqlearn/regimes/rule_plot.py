@@ -8,11 +8,10 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array, NotEstimableError
-from iqlearn.regimes.covariates import axis_for, describe, reference_patient
+from iqlearn.regimes.covariates import axis_for, covariates, describe, reference_patient
 from iqlearn.regimes.intervals import IntervalOptions, bands
 from iqlearn.regimes.rule import Patients
 from iqlearn.regimes.stage import Stage
-from iqlearn.regimes.words import covariates
 from iqlearn.reporting import effect_plots
 from iqlearn.reporting.canvas import Axes, Figure
 

@@ -110,6 +110,9 @@ class Stage:
                 observed[component.key] = replace(features, main=features.main * ~is_trend)
         return Patients.of(self.trial.table.frame.index, observed)
 
+    def recommend(self, new: pd.DataFrame) -> "pd.Series[Any]":
+        return self.rule.recommend(self.patients(new))
+
     def recommended(self) -> Array:
         """The arm of each training row, or −1."""
         return self.rule.best(self.patients(None))

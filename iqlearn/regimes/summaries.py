@@ -39,12 +39,14 @@ def regime_summary(
     return Summary(f"{fit.method} results", sections, [note])
 
 
+def describe_outcome(fit: FittedRegime) -> str:
+    better = "larger" if fit.trial.options.maximize else "smaller"
+    name = fit.trial.names.term(TotalOutcome.of(fit.rewards).label)
+    return f"Outcome: {name} ({better} is better)"
+
+
 def describe_regime(fit: FittedRegime) -> list[str]:
-    options, treatments = fit.trial.options, fit.trial.treatments
-    better = "larger" if options.maximize else "smaller"
-    lines = [
-        f"Outcome: {fit.trial.names.term(TotalOutcome.of(fit.rewards).label)} ({better} is better)"
-    ]
+    options, treatments, lines = fit.trial.options, fit.trial.treatments, [describe_outcome(fit)]
     if (family := fit.trial.outcome.family) != GAUSSIAN:
         lines.append(f"Models are for the {family.scale}; Q-values are on the outcome's scale")
     lines += describe_patients(fit)

@@ -12,6 +12,7 @@ from iqlearn.evaluation.cross_fitting import FOLDS
 from iqlearn.evaluation.embedded import EmbeddedRegimes
 from iqlearn.evaluation.sensitivity import Sensitivity, Shifts
 from iqlearn.evaluation.user_rule import is_labels_alone
+from iqlearn.regimes.clinic.saved_rule import StoredRule, record_behind
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.learner import refit
 from iqlearn.regimes.regime_values import (
@@ -51,11 +52,11 @@ class ValueResults:
 
         Parameters
         ----------
-        regime : sequence or RegimeResults, optional
-            For each stage: a label, ``AS_OBSERVED``, another fit, or a function that takes the data
-            known by then and returns labels. A function must have been chosen without looking at
-            the outcomes. ``AS_OBSERVED`` or a fit may stand for all stages. ``None`` is the learned
-            regime.
+        regime : sequence, RegimeResults or SimpleRule, optional
+            For each stage: a label, ``AS_OBSERVED``, another fit, a simple rule, or a function that
+            takes the data known by then and returns labels. A function must have been chosen
+            without looking at the outcomes. ``AS_OBSERVED``, a fit or a simple rule may stand for
+            all stages. ``None`` is the learned regime.
         by : str, optional
             A baseline column, within whose levels to give the value.
         data : DataFrame, optional
@@ -254,12 +255,14 @@ class ValueResults:
 
     def _read(self, regime: Any) -> Any:
         """With the record of each fit in it. This fit alone is the learned regime."""
-        if isinstance(regime, ValueResults):
-            return None if regime is self else [regime._fit] * len(self._fit.stages)  # noqa: SLF001
 
         def read(part: Any) -> Any:
+            if isinstance(part, StoredRule):
+                return record_behind(part)
             return part._fit if isinstance(part, ValueResults) else part  # noqa: SLF001
 
+        if isinstance(regime, ValueResults | StoredRule):
+            return None if regime is self else [read(regime)] * len(self._fit.stages)
         if isinstance(regime, Mapping):
             return {name: read(part) for name, part in regime.items()}
         return list(map(read, regime)) if isinstance(regime, list | tuple) else regime

@@ -2,9 +2,11 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from html import escape
 
+from iqlearn.common import NotEstimableError
 from iqlearn.reporting.canvas import Figure
 from iqlearn.reporting.summary import Summary
 
@@ -17,9 +19,21 @@ thead { border-bottom: 1px solid #555; }
 tbody th { font-weight: normal; }
 tbody tr:nth-child(even) { background: #f3f6f8; }
 .iqlearn-summary { overflow-x: auto; }
-.iqlearn-summary p, figcaption { font-size: 0.85rem; color: #555; margin: 0.3rem 0; }
+.iqlearn-summary p, figcaption { font-size: 0.9rem; margin: 0.3rem 0; }
+.finding { border-left: 4px solid #0072B2; padding-left: 0.8rem; }
+.words { width: 100%; font-size: 1rem; }
+.words th, .words td { text-align: left; vertical-align: top; padding: 0.3em 0.5em; }
+p, .words td { overflow-wrap: anywhere; }
 figure { margin: 1.5rem 0; }
 img { max-width: 100%; }
+@media (max-width: 30rem) { .words { font-size: 0.85rem; } }
+@media print {
+  body { font-size: 10.5pt; margin: 0; }
+  h2, h3, h4 { break-after: avoid; }
+  figure, tr, .finding { break-inside: avoid; }
+  .iqlearn-summary { overflow-x: visible; }
+  .iqlearn-summary table { font-size: 8pt; }
+}
 """
 
 
@@ -36,8 +50,24 @@ class Page:
     def text(self, *paragraphs: str) -> None:
         self._parts += [f"<p>{escape(each)}</p>" for each in paragraphs]
 
-    def items(self, items: Sequence[str]) -> None:
-        self._parts += ["<ul>", *(f"<li>{escape(each)}</li>" for each in items), "</ul>"]
+    def finding(self, headline: str, figures: str) -> None:
+        text = f"<strong>{escape(headline)}</strong><br>{escape(figures)}"
+        self._parts.append(f'<p class="finding">{text}</p>')
+
+    def table(self, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+        """Of words, which wrap on a narrow screen."""
+        head = "".join(f"<th>{escape(each)}</th>" for each in headings)
+        body = ("".join(f"<td>{escape(cell)}</td>" for cell in row) for row in rows)
+        self._parts += ['<table class="words">', f"<thead><tr>{head}</tr></thead><tbody>"]
+        self._parts += [*(f"<tr>{cells}</tr>" for cells in body), "</tbody></table>"]
+
+    @contextmanager
+    def part(self, subject: str) -> Iterator[None]:
+        """If the data cannot give it, the page says so and goes on."""
+        try:
+            yield
+        except NotEstimableError as error:
+            self.finding(f"{subject} could not be computed.", str(error))
 
     def summary(self, summary: Summary) -> None:
         self._parts.append(summary.as_html())

@@ -1,0 +1,1 @@
+"""A regime as it leaves the analyst: the saved rule, the simple tree and their file."""

@@ -1,0 +1,81 @@
+"""From a fit to the content of a rule's file."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.formula import syntax
+from iqlearn.formula.variable import LearnedVariable
+from iqlearn.regimes.clinic.grids import coarsened, rounded_outwards
+from iqlearn.regimes.clinic.records import from_json, to_json
+from iqlearn.regimes.clinic.tree import Tree
+from iqlearn.regimes.covariates import covariates, levels_of
+from iqlearn.regimes.fitted import FittedRegime
+from iqlearn.regimes.rule import Rule
+from iqlearn.regimes.stage import Stage
+from iqlearn.regimes.summaries import describe_outcome
+
+_PROBES = 2_000
+
+
+def export_rule(fit: FittedRegime) -> dict[str, Any]:
+    content = _content(fit, "full", [stage.rule for stage in fit.stages])
+    stored = from_json(content["stages"], fit.trial.functions)
+    return {**content, "errors": list(map(_q_error, fit.stages, stored))}
+
+
+def export_trees(fit: FittedRegime, trees: Sequence[Tree]) -> dict[str, Any]:
+    content = _content(fit, "simple", trees)
+    shown = [name for tree in trees for name in (tree.decision.name, *tree.columns)]
+    return {**content, "labels": to_json({e: fit.trial.names(e) for e in shown}, lambda x: x)}
+
+
+def _content(fit: FittedRegime, kind: str, stages: Sequence[Rule | Tree]) -> dict[str, Any]:
+    literals, users = set(), set()
+
+    def survey(part: Any) -> Any:
+        if isinstance(part, LearnedVariable):
+            for node in syntax.walk(part.variable.tree):
+                if isinstance(node, syntax.Literal):
+                    literals.add(node.value)
+                elif isinstance(node, syntax.Call | syntax.Symbol):
+                    name = node.function if isinstance(node, syntax.Call) else node.name
+                    if syntax.is_users(name, part.functions):
+                        users.add(name if name in part.functions else name.partition(".")[0])
+        return coarsened(part, literals)
+
+    to_json(list(stages), survey)
+    return {
+        "kind": kind,
+        "about": [f"Learned by {fit.method}", describe_outcome(fit), *fit.target_notes],
+        "functions": sorted(users),
+        "stages": to_json(list(stages), partial(coarsened, named_levels=literals)),
+    }
+
+
+def _q_error(stage: Stage, stored: Rule) -> float:
+    """Twice the largest that is found, among the trial's patients and others within their range."""
+
+    def largest(frame: pd.DataFrame) -> float:
+        exact, coarse = (rule.q_values(rule.reader.read(frame)) for rule in (stage.rule, stored))
+        return float(np.nan_to_num(np.abs(exact - coarse)).max(initial=stage.rule.tie))
+
+    if not stage.components:
+        return 0.0
+    rng = np.random.default_rng(0)
+    rows = np.resize(rng.permutation(np.flatnonzero(stage.recommended() >= 0)), _PROBES)
+    frame = stage.trial.table.frame.iloc[rows].copy()
+    error, table = largest(frame), stage.designs[0].history.table
+    for name in covariates(stage):
+        is_factor = any(design.encoder.is_factor(name) for design in stage.designs)
+        if levels_of(table, name, is_factor=is_factor) is None and not table[name].doubt:
+            values = table[name].values
+            frame[name] = rng.uniform(np.nanmin(values), np.nanmax(values), _PROBES)
+    # A term such as log(x − y) may be undefined for made-up patients.
+    with suppress(ValueError):
+        error = max(error, largest(frame))
+    return rounded_outwards(0, 2 * error)[1]

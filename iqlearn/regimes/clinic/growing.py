@@ -1,0 +1,250 @@
+"""Growing a stage's tree from its Q-values.
+
+Each split is the one that most raises the modelled outcome, Σ_groups maxₐ Σᵢ wᵢ·Q(hᵢ, a). So the
+tree may differ from the full rule for many patients, if it matters little to them.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array
+from iqlearn.core.groups import patterns
+from iqlearn.core.steps import Fits
+from iqlearn.evaluation.q_functions import open_to
+from iqlearn.formula.labels import recode
+from iqlearn.regimes.clinic.grids import decimals_for
+from iqlearn.regimes.clinic.tree import Group, Question, Tree, columns_of, options_in
+from iqlearn.regimes.covariates import FEW_VALUES, covariates
+from iqlearn.regimes.fitted import FittedRegime
+from iqlearn.regimes.rule import Reader
+from iqlearn.regimes.small_groups import LEAST_PATIENTS
+from iqlearn.regimes.stage import Stage
+
+DEFAULT_GROUPS, _MOST_GROUPS = 4, 16
+_QUANTILES = np.linspace(0.02, 0.98, 49)
+# Where no split changes a treatment, one that separates the effects may let the next do so.
+_LOOK_AHEAD = 1e-6
+
+
+@dataclass(frozen=True)
+class Splits:
+    """The questions about one column, and each row's bin: between two cuts, or its level."""
+
+    questions: Sequence[Question]
+    bins: Array
+
+    @property
+    def is_ordered(self) -> bool:
+        return self.questions[0].levels is None
+
+    def is_yes(self, question: int) -> Array:
+        return np.asarray(self.bins > question if self.is_ordered else self.bins == question)
+
+    def sums_of_yes(self, rows: Array, values: Array) -> Array:
+        """(k, questions), of (k, rows) values."""
+        bins, size = self.bins[rows], len(self.questions) + 1
+        sums = np.array([np.bincount(bins, each, size) for each in values])
+        return sums[:, ::-1].cumsum(axis=1)[:, -2::-1] if self.is_ordered else sums[:, :-1]
+
+
+@dataclass(frozen=True)
+class Grower:
+    """Its rows are those of the trial, once for each of the imputations' ``stages``."""
+
+    stages: Sequence[Stage]
+    max_groups: int
+
+    @cached_property
+    def tree(self) -> Tree:
+        first, groups = self.stages[0], []
+        if first.components:
+            advantages = np.hstack([_advantages(each, each.fits)[0] for each in self.stages])
+            weights = np.concatenate([each.fits.weights[0] for each in self.stages])
+            groups = [group for group, _ in self._grow(advantages, weights)]
+        reader = first.rule.reader
+        decision, table = reader.decisions[-1], first.trial.histories[first.number - 1].table
+        schema = table.schema([*columns_of(groups), *decision.feasibility_columns])
+        return Tree(Reader(reader.decisions, reader.schema, schema, {}, None, False), groups)
+
+    def arms_under(self, fits: Fits) -> Array:
+        """(B, n): by the tree that is grown from each fit, with that fit's weights."""
+        arms = np.full(fits.weights.shape, -1)
+        advantages = _advantages(self.stages[0], fits)
+        for of_fit, own, weights in zip(arms, advantages, fits.weights, strict=True):
+            for group, rows in self._grow(own, weights):
+                of_fit[rows] = group.arm
+        return arms
+
+    @cached_property
+    def _covered(self) -> Array:
+        return np.concatenate([open_to(each.training_terms).any(axis=1) for each in self.stages])
+
+    @cached_property
+    def _choices(self) -> Mapping[tuple[int, ...], Array]:
+        """The rows that have each set of options. Each set has a tree of its own."""
+        arms = len(self.stages[0].rule.labels)
+        options = np.vstack([options_in(each.designs[0].history, arms) for each in self.stages])
+        pattern = patterns(~options)
+        sets = [self._covered & (pattern == each) for each in np.unique(pattern[self._covered])]
+        return {tuple(np.flatnonzero(options[rows.argmax()]).tolist()): rows for rows in sets}
+
+    @cached_property
+    def _splits(self) -> list[Splits]:
+        found = map(self._splits_of, covariates(self.stages[0]))
+        return [each for each in found if each.questions]
+
+    def _splits_of(self, name: Hashable) -> Splits:
+        stages, designs = self.stages, [each.designs[0] for each in self.stages]
+        columns = [design.history.table[name] for design in designs]
+        is_factor = any(design.encoder.is_factor(name) for design in stages[0].designs)
+        is_number = columns[0].kind == "number" and not is_factor
+        levels = None if is_number else columns[0].labels.categories
+        # A patient whose gap was filled from a match's values keeps those.
+        values = np.concatenate(
+            [
+                _numbers(column, levels)[design.sources.get(name, slice(None))]
+                for column, design in zip(columns, designs, strict=True)
+            ]
+        )
+        known = values[self._covered & ~np.isnan(values)]
+        allows_gaps, asked = len(known) < self._covered.sum(), []
+        if levels is not None and len(np.unique(known)) > 1:
+            asked = [
+                Question(name, each, tuple(levels.tolist()), allows_gaps)
+                for each in levels.tolist()
+            ]
+            return Splits(asked, np.nan_to_num(values, nan=len(levels)).astype(int))
+        cuts = _round_cuts(known) if is_number and not columns[0].doubt else np.empty(0)
+        asked = [Question(name, each, None, allows_gaps) for each in cuts.tolist()]
+        return Splits(asked, cuts.searchsorted(np.nan_to_num(values, nan=-np.inf)))
+
+    def _grow(self, advantages: Array, weights: Array) -> list[tuple[Group, Array]]:
+        """Each group with its rows. Rows without weight are placed, but have no say."""
+        leaves = []
+        for options, rows in self._choices.items():
+            counts = (weights > 0) / len(self.stages)
+            own = advantages[list(options)] - advantages[list(options)].mean(axis=0)
+            leaves += self._grow_one(options, rows, np.vstack([counts, weights, own * weights]))
+        return leaves
+
+    def _grow_one(
+        self, options: tuple[int, ...], everyone: Array, values: Array
+    ) -> list[tuple[Group, Array]]:
+        """``values`` holds each row's count, weight, and weighted advantage under each option."""
+
+        def leaf(path: Any, rows: Array) -> tuple[Group, Array]:
+            return Group(options, path, options[(values[2:] @ rows).argmax()]), rows
+
+        leaves, best = [leaf((), everyone)], {}
+        while len(leaves) < self.max_groups:
+            for group, rows in leaves:
+                if group not in best:
+                    best[group] = self._best_split(np.flatnonzero(rows), values)
+            position = int(np.argmax([best[group][0] for group, _ in leaves]))
+            group, rows = leaves[position]
+            _, splits, number = best[group]
+            if splits is None:
+                break
+            question, is_yes = splits.questions[number], splits.is_yes(number)
+            leaves[position : position + 1] = [
+                leaf((*group.path, (question, answer)), rows & (is_yes == answer))
+                for answer in (False, True)
+            ]
+        return _merge_alike(leaves)
+
+    def _best_split(self, rows: Array, values: Array) -> tuple[float, Splits | None, int]:
+        own = values[:, rows]
+        whole = own.sum(axis=1, keepdims=True)
+        best: tuple[float, Splits | None, int] = 0.0, None, 0
+        for splits in self._splits:
+            yes = splits.sums_of_yes(rows, own)
+            no = whole - yes
+            gain = yes[2:].max(axis=0) + no[2:].max(axis=0) - whole[2:].max()
+            separation = np.abs(yes[2:] - whole[2:] * yes[1] / max(whole[1, 0], 1e-300)).sum(axis=0)
+            is_large = np.minimum(yes[0], no[0]) > LEAST_PATIENTS - 1e-6
+            scores = np.where(is_large, gain + _LOOK_AHEAD * separation, 0)
+            if scores.max() > best[0]:
+                best = scores.max(), splits, int(scores.argmax())
+        return best
+
+
+def _advantages(stage: Stage, fits: Fits) -> Array:
+    """(B, J, n) Q-values, signed so that more is better. A lacking one counts as the worst."""
+    terms = stage.training_terms
+    signed = stage.direction * stage.q_function.predictor(fits).q_values(terms).transpose(1, 0, 2)
+    signed = np.where(open_to(terms).T, signed, np.nan)
+    return np.asarray(np.nan_to_num(signed - np.fmin.reduce(signed, axis=1, keepdims=True)))
+
+
+def _numbers(column: Any, levels: Any) -> Array:
+    if levels is None:
+        return np.asarray(column.values)
+    codes = recode(column.labels, levels)
+    return np.where(codes < 0, np.nan, codes)
+
+
+def _round_cuts(values: Array) -> Array:
+    """Short numbers, so that the rule is exactly what it prints."""
+    distinct = np.unique(values)
+    if len(distinct) <= FEW_VALUES:
+        return distinct[:-1]
+    quantiles = np.quantile(values, _QUANTILES, method="lower")
+    spread = np.ptp(np.quantile(values, [0.25, 0.75])) or np.ptp(values)
+    return np.unique([round(each, decimals_for(spread)) + 0.0 for each in quantiles.tolist()])
+
+
+def _merge_alike(leaves: list[tuple[Group, Array]]) -> list[tuple[Group, Array]]:
+    """Undo each split whose two sides have the same treatment. Siblings are neighbours."""
+    merged: list[tuple[Group, Array]] = []
+    for leaf in leaves:
+        merged.append(leaf)
+        while len(merged) > 1:
+            (left, left_rows), (right, right_rows) = merged[-2:]
+            if (left.arm, left.path[:-1]) != (right.arm, right.path[:-1]):
+                break
+            merged[-2:] = [(replace(left, path=left.path[:-1]), left_rows | right_rows)]
+    return merged
+
+
+@dataclass(frozen=True, eq=False)
+class TreeStage(Stage):
+    """A stage that follows a tree, and grows it again from each fold's fits."""
+
+    grower: Grower = field(kw_only=True)
+
+    def recommend(self, new: pd.DataFrame) -> "pd.Series[Any]":
+        return self.grower.tree.recommend(new)
+
+    def recommended_under(self, fits: Fits, rows: Array) -> Array:
+        return self._own_grower.arms_under(fits)[:, rows]
+
+    @cached_property
+    def _own_grower(self) -> Grower:
+        return replace(self.grower, stages=[self])
+
+
+def simplified(fit: FittedRegime, growers: Sequence[Grower]) -> FittedRegime:
+    """The record of the regime that follows each stage's tree."""
+
+    def with_trees(record: FittedRegime) -> FittedRegime:
+        stages = (
+            TreeStage(**{each.name: getattr(stage, each.name) for each in fields(Stage)}, grower=g)
+            for stage, g in zip(record.stages, growers, strict=True)
+        )
+        members = list(map(with_trees, record.members))
+        return replace(record, method="simple", stages=tuple(stages), members=members)
+
+    return with_trees(fit)
+
+
+def grower_for(fit: FittedRegime, stage: int, max_groups: int = DEFAULT_GROUPS) -> Grower:
+    if isinstance(max_groups, bool) or max_groups not in range(1, _MOST_GROUPS + 1):
+        raise ValueError(
+            f"max_groups must be a whole number from 1 to {_MOST_GROUPS}, not {max_groups!r}."
+        )
+    return Grower([each.stage(stage) for each in fit.imputed], int(max_groups))

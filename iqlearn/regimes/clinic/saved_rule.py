@@ -1,0 +1,281 @@
+"""The public view of a rule that stands without its trial."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any
+
+import pandas as pd
+
+from iqlearn.common import Array, check_choice, count, quote, warn
+from iqlearn.formula.table import as_pandas
+from iqlearn.regimes.clinic.exporting import export_rule, export_trees
+from iqlearn.regimes.clinic.growing import grower_for, simplified
+from iqlearn.regimes.clinic.records import from_json
+from iqlearn.regimes.clinic.rule_file import read_rule_file, write_rule
+from iqlearn.regimes.clinic.tree import Tree
+from iqlearn.regimes.fitted import FittedRegime
+from iqlearn.regimes.rule import Reader, Rule
+from iqlearn.reporting import tree_plots
+from iqlearn.reporting.canvas import Figure
+from iqlearn.reporting.display_names import DisplayNames
+from iqlearn.trial.enrolment import TREND
+
+_MISFITS = ArithmeticError, AssertionError, AttributeError, LookupError, RecursionError, TypeError
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class StoredRule:
+    """``_content`` is what its file holds, and ``_stages`` are built from that."""
+
+    _content: Mapping[str, Any]
+    _stages: Sequence[Any]
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write it as JSON, for :func:`load_rule`. If that fails, any old file is left whole.
+
+        Parameters
+        ----------
+        path : str or path
+        """
+        write_rule(self._content, path)
+
+    def _stage(self, number: int) -> Any:
+        check_choice("stage", number, range(1, len(self._stages) + 1))
+        return self._stages[int(number) - 1]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class SavedRule(StoredRule):
+    """A fit's whole rule, with no patient rows. It warns about patients beyond the trial's range.
+
+    Examples
+    --------
+    >>> import iqlearn as iq
+    >>> trial = iq.load_dataset("weight_loss")
+    >>> fit = iq.QLearning("y ~ A1 * parent_BMI", trial, treatments="A1").fit()
+    >>> fit.rule().recommend(trial).equals(fit.recommend(trial))
+    True
+    """
+
+    @property
+    def error(self) -> "pd.Series[float]":
+        """By stage, how far a Q-value may lie from the fit's, within the trial's range."""
+        stages = pd.RangeIndex(1, len(self._stages) + 1, name="stage")
+        return pd.Series(self._content["errors"], stages, dtype=float, name="error")
+
+    def predict(self, new: pd.DataFrame, *, stage: int = 1) -> pd.DataFrame:
+        """Q-values, as :meth:`RegimeResults.predict` gives them, to within :attr:`error`.
+
+        Parameters
+        ----------
+        new : DataFrame
+        stage : int
+            Counted from 1.
+
+        Returns
+        -------
+        DataFrame
+        """
+        rule, frame = self._stage(stage), as_pandas(new)
+        with _as_damage():
+            values: pd.DataFrame = rule.predict(rule.reader.read(frame))
+            _warn_beyond_range(rule.reader, frame, values.notna().any(axis=1).to_numpy())
+        return values
+
+    def recommend(self, new: pd.DataFrame, *, stage: int = 1) -> "pd.Series[Any]":
+        """The treatment with the best Q-value, as :meth:`RegimeResults.recommend` gives it.
+
+        Parameters
+        ----------
+        new, stage
+            As in :meth:`predict`.
+
+        Returns
+        -------
+        Series
+        """
+        rule, frame = self._stage(stage), as_pandas(new)
+        with _as_damage():
+            labels: pd.Series[Any] = rule.recommend(rule.reader.read(frame))
+            _warn_beyond_range(rule.reader, frame, labels.notna().to_numpy())
+        return labels
+
+    def __repr__(self) -> str:
+        lines = ["Saved rule", *self._content["about"]]
+        for number, (rule, error) in enumerate(zip(self._stages, self.error, strict=True), start=1):
+            reader = rule.reader
+            columns = [
+                name for name in {**reader.schema, **reader.stage_schema} if name not in TREND
+            ]
+            needed = quote(columns, most=20) or "no column"
+            lines.append(
+                f"Stage {number} chooses {rule.labels.name} from {needed}"
+                f"; Q-values are within {error:g} of the fit's"
+            )
+        return "\n  ".join(lines)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class SimpleRule(StoredRule):
+    """A small tree for each stage. ``fit.value(tree)`` says what its simplicity costs.
+
+    Until it is saved and loaded, it refers to the fit, which cross-fitting needs.
+
+    Examples
+    --------
+    >>> import iqlearn as iq
+    >>> trial = iq.load_dataset("weight_loss")
+    >>> fit = iq.QLearning("y ~ A1 * parent_BMI", trial, treatments="A1").fit()
+    >>> sorted(set(fit.simple_rule(max_groups=2).recommend(trial)))
+    ['CD', 'MR']
+    """
+
+    _names: DisplayNames
+    _fit: FittedRegime | None = None
+
+    def recommend(self, new: pd.DataFrame, *, stage: int = 1) -> "pd.Series[Any]":
+        """The treatment of each patient's group.
+
+        Parameters
+        ----------
+        new : DataFrame
+        stage : int
+            Counted from 1.
+
+        Returns
+        -------
+        Series
+            Labels, missing for a patient who is not eligible, or cannot be placed in a group.
+        """
+        tree, frame = self._stage(stage), as_pandas(new)
+        with _as_damage():
+            labels: pd.Series[Any] = tree.recommend(frame)
+            _warn_beyond_range(tree.reader, frame, labels.notna().to_numpy())
+        return labels
+
+    def plot(self) -> Figure:
+        """Each stage's tree.
+
+        Returns
+        -------
+        Figure
+        """
+        names, panels = self._names, {}
+        for number, tree in enumerate(self._stages, start=1):
+            leaves = []
+            for group in tree.groups:
+                steps = [f"{names(q.column)} is {q.phrase(answer)}" for q, answer in group.path]
+                steps = list(filter(None, [tree.choice(group), *steps]))
+                leaves.append(tree_plots.Leaf(steps, tree.decision.labels[group.arm], group.arm))
+            if leaves:
+                panels[f"Stage {number}: {names(tree.decision.name)}"] = leaves
+        return tree_plots.plot_trees(panels)
+
+    def __repr__(self) -> str:
+        lines = ["Simple rule", *(f"  {line}" for line in self._content["about"])]
+        for number, tree in enumerate(self._stages, start=1):
+            lines.append(f"Stage {number}: {self._names(tree.decision.name)}")
+            lines += [f"  {line}" for line in tree.decision.describe()]
+            for group in tree.groups:
+                label, who = tree.decision.labels[group.arm], tree.describe(group, self._names)
+                lines.append(f"  {label} {'for' if who == 'everyone' else 'if'} {who}")
+        return "\n".join(lines)
+
+
+def rule_of(fit: FittedRegime) -> SavedRule:
+    content = export_rule(fit)
+    return SavedRule(content, _stages_of(content, fit.trial.functions))
+
+
+def simple_rule_of(fit: FittedRegime, max_groups: int) -> SimpleRule:
+    growers = [grower_for(fit, stage.number, max_groups) for stage in fit.stages]
+    content = export_trees(fit, [each.tree for each in growers])
+    stages = _stages_of(content, fit.trial.functions)
+    return SimpleRule(content, stages, fit.trial.names, simplified(fit, growers))
+
+
+def record_behind(rule: StoredRule) -> FittedRegime:
+    """What values a rule."""
+    if isinstance(rule, SimpleRule) and (record := rule._fit):  # noqa: SLF001
+        return record
+    raise ValueError(
+        "A stored rule cannot be learned again in folds. Pass the fit, or its simple_rule(). If "
+        "these patients are new to the rule, pass lambda d: rule.recommend(d, stage=1) for each "
+        "stage."
+    )
+
+
+def load_rule(
+    path: str | PathLike[str], *, functions: Mapping[str, Any] | None = None
+) -> SavedRule | SimpleRule:
+    """Open a rule that this release or an earlier one saved. No code in the file is run.
+
+    Parameters
+    ----------
+    path : str or path
+    functions : mapping, optional
+        Those of the fit's ``functions`` that the rule calls. The file holds only their names.
+
+    Returns
+    -------
+    SavedRule or SimpleRule
+        Whichever was saved.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import iqlearn as iq
+    >>> trial = iq.load_dataset("weight_loss")
+    >>> fit = iq.QLearning("y ~ A1 * parent_BMI", trial, treatments="A1").fit()
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     fit.rule().save(f"{folder}/rule.json")
+    ...     iq.load_rule(f"{folder}/rule.json").recommend(trial).equals(fit.recommend(trial))
+    True
+    """
+    content, functions = read_rule_file(path), functions or {}
+    with _as_damage(ValueError):
+        lacking = [name for name in content["functions"] if name not in functions]
+    if lacking:
+        raise ValueError(f"The rule uses {quote(lacking)}. Pass the fit's own with functions=.")
+    with _as_damage(ValueError):
+        stages = _stages_of(content, functions)
+        rule: SavedRule | SimpleRule = SavedRule(content, stages)
+        if content["kind"] == "simple":
+            rule = SimpleRule(content, stages, DisplayNames(from_json(content["labels"], {})))
+        # Printing reads every stage.
+        repr(rule)
+    return rule
+
+
+def _stages_of(content: Mapping[str, Any], functions: Mapping[str, Any]) -> list[Any]:
+    stages = from_json(content["stages"], {name: functions[name] for name in content["functions"]})
+    if not all(
+        isinstance(each, {"full": Rule, "simple": Tree}[content["kind"]]) for each in stages
+    ):
+        raise TypeError("a stage is of another kind")
+    return list(stages)
+
+
+@contextmanager
+def _as_damage(*others: type[Exception]) -> Iterator[None]:
+    """Only a file that was edited, and given a new checksum, can have parts that do not fit."""
+    errors: tuple[type[Exception], ...] = (*_MISFITS, *others)
+    try:
+        yield
+    except errors as error:
+        raise ValueError(f"The saved rule is damaged: its parts do not fit ({error!r}).") from error
+
+
+def _warn_beyond_range(reader: Reader, frame: pd.DataFrame, has_answer: Array) -> None:
+    if not has_answer.any():
+        return
+    table, found = reader.history_of(frame).table, []
+    for name, column in reader.stage_schema.items():
+        if column.landmarks and name not in TREND:
+            low, high, values = column.landmarks[0], column.landmarks[-1], table[name].values
+            if beyond := (has_answer & ((values < low) | (values > high))).sum():
+                found.append(f"{name!r} ({low:.12g} to {high:.12g}) for {count(beyond, 'patient')}")
+    if found:
+        warn(f"The rule extrapolates beyond the trial's range of {'; '.join(found)}.")

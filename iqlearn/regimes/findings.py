@@ -1,0 +1,152 @@
+"""What a trial shows, as comparisons that say in words whether the data settle them."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+from scipy import special
+
+from iqlearn.common import Array
+from iqlearn.evaluation.setting import Evaluation
+from iqlearn.evaluation.user_rule import AS_OBSERVED
+from iqlearn.evaluation.value import Value
+from iqlearn.regimes.clinic.tree import Group, Tree
+from iqlearn.regimes.fitted import FittedRegime
+from iqlearn.regimes.intervals import IntervalOptions
+from iqlearn.regimes.mean_effects import (
+    LIMITS,
+    effects_table,
+    mean_effects,
+    open_to_enrolled,
+    within_bounds,
+)
+from iqlearn.regimes.regime_values import CrossFitting, regime_value
+from iqlearn.regimes.stage import Stage
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The ``first`` less the ``second``. ``direction`` is +1 if more is better."""
+
+    first: Hashable
+    second: Hashable
+    estimate: float
+    lower: float
+    upper: float
+    direction: int
+
+    @classmethod
+    def of(
+        cls, names: Sequence[Hashable], value: Value, direction: int, alpha: float
+    ) -> "Difference":
+        return cls(names[0], names[1], value.estimate, *value.conf_int(alpha), direction)
+
+    @property
+    def verdict(self) -> int:
+        """+1 if the first is shown to be better, −1 if worse, and otherwise 0."""
+        return self.direction * (int(self.lower > 0) - int(self.upper < 0))
+
+    def in_words(self) -> str:
+        if not self.verdict:
+            return f"the data show no clear difference between {self.first} and {self.second}"
+        better, worse = (self.first, self.second)[:: self.verdict]
+        return f"{better} does better than {worse}"
+
+    def in_figures(self) -> str:
+        return (
+            f"{self.first} less {self.second}: {with_limits(self.estimate, self.lower, self.upper)}"
+        )
+
+
+def with_limits(estimate: float, lower: float, upper: float) -> str:
+    """To three digits of the interval's width."""
+    width = upper - lower if 0 < upper - lower < np.inf else 1
+    decimals = max(0, 2 - int(np.floor(np.log10(width))))
+    return "{:,.{d}f} ({:,.{d}f} to {:,.{d}f})".format(estimate, lower, upper, d=decimals)
+
+
+def first_stage_effects(
+    fit: FittedRegime, evaluations: Sequence[Evaluation], alpha: float, seed: int
+) -> Iterator[Difference]:
+    """With the later treatments as they were assigned."""
+    later = [AS_OBSERVED] * (len(fit.stages) - 1)
+    values = {
+        label: regime_value(fit, evaluations, [label, *later], CrossFitting(), seed)
+        for label in fit.trial.treatment(1).labels
+    }
+    for one, other in combinations(values, 2):
+        yield Difference.of((other, one), values[other] - values[one], fit.trial.direction, alpha)
+
+
+def later_stage_effects(
+    fit: FittedRegime, number: int, options: IntervalOptions
+) -> Iterator[Difference]:
+    """Among those who had the choice."""
+    table, _ = effects_table(fit, number, None, options)
+    for (_, level, other), estimate, lower, upper in table[LIMITS].itertuples():
+        yield Difference(level, other, estimate, lower, upper, fit.stage(number).direction)
+
+
+@dataclass(frozen=True)
+class GroupFinding:
+    """``against`` holds its treatment less each other option, the closest rival first."""
+
+    group: Group
+    size: int
+    against: Sequence[Difference]
+
+    @property
+    def open_rivals(self) -> list[Hashable]:
+        return [each.second for each in self.against if each.verdict <= 0]
+
+
+def group_findings(
+    fit: FittedRegime, number: int, tree: Tree, options: IntervalOptions | None
+) -> list[GroupFinding]:
+    """Each group's mean advantage, if there are ``options`` for its interval."""
+    stage, is_open = fit.stage(number), open_to_enrolled(fit, number)
+    labels, arms = tree.decision.labels, np.eye(len(tree.decision.labels))
+    histories = [each.stage(number).designs[0].history for each in fit.imputed]
+    members = {
+        group: np.array([group.members(each, len(labels)) for each in histories])
+        & is_open[:, group.arm]
+        for group in tree.groups
+    }
+    pairs = {
+        (group, rival): rows & is_open[:, rival]
+        for group, rows in members.items()
+        for rival in group.options
+        if rival != group.arm and (rows & is_open[:, rival]).any(axis=1).all()
+    }
+    against: dict[Group, list[Difference]] = {group: [] for group in members}
+    if pairs and options:
+        contrasts = np.array([arms[group.arm] - arms[rival] for group, rival in pairs])
+        rows = np.array(list(pairs.values()))
+        values, error, _ = mean_effects(fit, number, contrasts, rows, options)
+        margins = np.array([values, *error.limits(values, options.alpha)]) - values
+        widening = _scheffe_ratio(stage, options.alpha) if len(pairs) > 1 else 1
+        limits = within_bounds(fit, number, values + widening * margins)
+        for (group, rival), (estimate, lower, upper) in zip(pairs, limits.T, strict=True):
+            names = labels[group.arm], labels[rival]
+            against[group].append(Difference(*names, estimate, lower, upper, stage.direction))
+    return [
+        GroupFinding(
+            group,
+            round(rows.sum(axis=1).mean()),
+            sorted(against[group], key=lambda each: each.direction * each.estimate),
+        )
+        for group, rows in members.items()
+    ]
+
+
+def _scheffe_ratio(stage: Stage, alpha: float) -> float:
+    """√χ²(q) / z, for the q coefficients of the treatment's effect.
+
+    The groups were chosen for their large effects. But the mean effect of any group is a linear
+    combination of those coefficients, and Scheffé's intervals hold for all such at once.
+    """
+    sample = stage.designs[0].sample
+    terms: Array = np.hstack([each.sample.features.contrast for each in stage.designs])
+    size = sample.solver.with_design(terms, sample.used).rank * (len(stage.rule.labels) - 1)
+    return float(np.sqrt(special.chdtri(max(size, 1), alpha) / special.chdtri(1, alpha)))
