@@ -29,17 +29,15 @@ from iqlearn.regimes.stage import Stage
 class Difference:
     """The ``first`` less the ``second``. ``direction`` is +1 if more is better."""
 
-    first: Hashable
-    second: Hashable
+    first: str
+    second: str
     estimate: float
     lower: float
     upper: float
     direction: int
 
     @classmethod
-    def of(
-        cls, names: Sequence[Hashable], value: Value, direction: int, alpha: float
-    ) -> "Difference":
+    def of(cls, names: Sequence[str], value: Value, direction: int, alpha: float) -> "Difference":
         return cls(names[0], names[1], value.estimate, *value.conf_int(alpha), direction)
 
     @property
@@ -59,10 +57,18 @@ class Difference:
         )
 
 
+def as_noun(label: Hashable) -> str:
+    """A bare number would read as a quantity."""
+    return label if isinstance(label, str) else f"arm {label}"
+
+
 def with_limits(estimate: float, lower: float, upper: float) -> str:
     """To three digits of the interval's width."""
     width = upper - lower if 0 < upper - lower < np.inf else 1
     decimals = max(0, 2 - int(np.floor(np.log10(width))))
+    while any(each and not round(each, decimals) for each in (lower, upper)):
+        # The verdict rests on the signs of the limits.
+        decimals += 1
     return "{:,.{d}f} ({:,.{d}f} to {:,.{d}f})".format(estimate, lower, upper, d=decimals)
 
 
@@ -72,7 +78,7 @@ def first_stage_effects(
     """With the later treatments as they were assigned."""
     later = [AS_OBSERVED] * (len(fit.stages) - 1)
     values = {
-        label: regime_value(fit, evaluations, [label, *later], CrossFitting(), seed)
+        as_noun(label): regime_value(fit, evaluations, [label, *later], CrossFitting(), seed)
         for label in fit.trial.treatment(1).labels
     }
     for one, other in combinations(values, 2):
@@ -85,7 +91,8 @@ def later_stage_effects(
     """Among those who had the choice."""
     table, _ = effects_table(fit, number, None, options)
     for (_, level, other), estimate, lower, upper in table[LIMITS].itertuples():
-        yield Difference(level, other, estimate, lower, upper, fit.stage(number).direction)
+        names = as_noun(level), as_noun(other)
+        yield Difference(*names, estimate, lower, upper, fit.stage(number).direction)
 
 
 @dataclass(frozen=True)
@@ -97,7 +104,7 @@ class GroupFinding:
     against: Sequence[Difference]
 
     @property
-    def open_rivals(self) -> list[Hashable]:
+    def open_rivals(self) -> list[str]:
         return [each.second for each in self.against if each.verdict <= 0]
 
 
@@ -106,7 +113,7 @@ def group_findings(
 ) -> list[GroupFinding]:
     """Each group's mean advantage, if there are ``options`` for its interval."""
     stage, is_open = fit.stage(number), open_to_enrolled(fit, number)
-    labels, arms = tree.decision.labels, np.eye(len(tree.decision.labels))
+    labels, arms = list(map(as_noun, tree.decision.labels)), np.eye(len(tree.decision.labels))
     histories = [each.stage(number).designs[0].history for each in fit.imputed]
     members = {
         group: np.array([group.members(each, len(labels)) for each in histories])

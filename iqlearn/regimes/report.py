@@ -17,6 +17,7 @@ from iqlearn.regimes.clinic.tree import Tree
 from iqlearn.regimes.findings import (
     Difference,
     GroupFinding,
+    as_noun,
     first_stage_effects,
     group_findings,
     later_stage_effects,
@@ -41,7 +42,6 @@ from iqlearn.reporting.summary import Summary
 from iqlearn.reporting.trial_plots import plot_flow
 from iqlearn.trial.flow import flow_table
 
-_EFFECT_REPS = 2000
 _CHANCE = "the chance of an outcome better than the threshold"
 
 
@@ -162,7 +162,7 @@ class _Report:
         return evaluations_of(self.fit, None, self.propensity)
 
     def _effect_options(self, stage: Stage) -> IntervalOptions:
-        return stage.interval_options(self.alpha, "m_out_of_n", _EFFECT_REPS, self.seed)
+        return stage.interval_options(self.alpha, "m_out_of_n", rng=self.seed)
 
     def _main_effects(self, stage: Stage, name: str) -> None:
         fit, is_last = self.fit, stage is self.fit.stages[-1]
@@ -203,13 +203,13 @@ class _Report:
         )
 
     def _group_row(self, tree: Tree, finding: GroupFinding) -> list[str]:
-        group, label = finding.group, tree.decision.labels[finding.group.arm]
+        group, label = finding.group, as_noun(tree.decision.labels[finding.group.arm])
         if len(group.options) == 1:
             verdict = f"Only {label} is open"
         elif not finding.against:
             verdict = f"The model leans to {label}, but that is untested"
         elif finding.open_rivals:
-            verdict = f"The choice is open: {' or '.join(map(str, [label, *finding.open_rivals]))}"
+            verdict = f"The choice is open: {' or '.join([label, *finding.open_rivals])}"
         else:
             verdict = f"{label} does better"
         who = tree.describe(group, self.fit.trial.names)
