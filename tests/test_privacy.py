@@ -83,3 +83,11 @@ def test_a_bug_is_not_printed_as_a_limit_of_the_data(tmp_path, monkeypatch):
     monkeypatch.setattr(regime_values, "fixed_policy", broken)
     with pytest.raises(ValueError, match="shapes do not match"):
         page_of(learn_q(lettered_trial(100)), tmp_path)
+
+
+def test_a_report_shows_no_effect_of_a_choice_that_few_had(tmp_path):
+    data = lettered_trial(150).assign(R=lambda d: d.index >= 8)
+    data.loc[:7, "A2"] = [*"abababab"]
+    page = page_of(learn_q(data, "~ A1", "y ~ x + A2", eligible={"A2": "!R"}), tmp_path)
+    assert "Under 10 patients had the choice" in page
+    assert "A2: " not in page.split("Stage 1")[0]

@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import assert_close, fit_q, learn_q, lettered_trial, page_of
+from helpers import assert_close, fit_q, learn_iq, learn_q, lettered_trial, page_of
 
 import iqlearn as iq
 from iqlearn.regimes.clinic.growing import grower_for
@@ -85,12 +85,28 @@ def test_a_page_says_what_the_data_show_and_what_they_leave_open(maximize, tmp_p
     assert page.count("The choice is open") >= 2
 
 
+def test_a_threshold_s_verdicts_follow_the_chance_whichever_way_is_better(tmp_path):
+    data = lettered_trial(120).assign(y=lambda d: d.y + 3 * (d.A1 == "b"))
+    fit = learn_iq(data, target=iq.Threshold(1.5), maximize=False)
+    page = page_of(fit, tmp_path, standard_of_care=("b", "b"))
+    assert "A1: a does better than b" in page
+    assert "Learned less (a, " in page
+    assert "The learned strategy does better than the standard of care" in page
+
+
+def test_a_better_fixed_regime_is_not_credited_to_tailoring(tmp_path):
+    data = lettered_trial(150).assign(y=lambda d: d.e + 3 * (d.A1 == "b") + 3 * (d.A2 == "b"))
+    page = page_of(learn_q(data), tmp_path, standard_of_care=("a", "a"))
+    assert "patient is not shown to beat the best fixed strategy" in page
+    assert "The learned strategy does better than the standard of care" in page
+
+
 def test_a_part_that_cannot_be_computed_leaves_the_others(tmp_path):
     data = lettered_trial(100)
     data["A1"] = np.where(data.index < 4, "c", data.A1)
     data.loc[:3, "A2"] = [*"abab"]
     page = page_of(learn_q(data, "~ A1 + x", "y ~ A1 + x + A2 * s"), tmp_path)
-    assert "The value of the tailored strategy could not be computed" in page
+    assert "The value of the learned strategy could not be computed" in page
     assert "Embedded regimes" in page
 
 

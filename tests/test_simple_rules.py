@@ -48,6 +48,11 @@ def test_two_groups_are_the_best_split_that_a_plain_search_finds(maximize):
     assert_close(np.where(chosen == "a", q.a, q.b).sum(), best)
 
 
+def test_an_indicator_is_not_read_as_a_quantity():
+    tree = learn_q(lettered_trial().assign(s=lambda d: 1 * (d.s > 0))).simple_rule()
+    assert set(repr(tree).splitlines()[-2:]) == {"  a if s is 0", "  b if s is 1"}
+
+
 def test_a_region_that_no_single_split_reveals_is_found():
     data = lettered_trial(2000).assign(x=lambda d: 1 * (d.x > 0), s=lambda d: 1 * (d.s > 0))
     data["y"] = data.e + (data.A2 == "b") * (3 * data.x * data.s - 2)

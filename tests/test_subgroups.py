@@ -148,3 +148,13 @@ def test_survival_in_a_subgroup_is_its_own_kaplan_meier():
     alone = fit.update(data=data[data.old]).value("standard", method="kaplan_meier")
     assert_close(table.estimate[True], alone.estimate)
     assert table.se[True] == pytest.approx(alone.se, rel=0.01)
+
+
+@pytest.mark.parametrize("maximize", [True, False])
+@pytest.mark.parametrize("target", [iq.Threshold(0.5), iq.Quantile(0.4)])
+@pytest.mark.parametrize("stage", [1, 2])
+def test_a_target_s_effect_is_the_mean_difference_in_chances(stage, target, maximize):
+    data = lettered_trial(100).assign(y=lambda d: 3 * d.y + 2 * (d.A2 == "b"))
+    fit = learn_iq(data, target=target, maximize=maximize)
+    found = fit.effects(stage=stage, alpha=0.5, reps=20).estimate.item()
+    assert found == pytest.approx(fit.predict(stage=stage).eval("b - a").mean())

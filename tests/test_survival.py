@@ -342,3 +342,13 @@ def test_censoring_may_depend_on_a_transformed_term():
     data = pd.DataFrame(columns).assign(A1=rng.choice([-1, 1], len(x)))
     fit = iq.QLearning("Surv(time, event) ~ A1 + I(x^2)", data, treatments="A1", horizon=1).fit()
     assert fit.value([1]).estimate == pytest.approx(np.minimum(death, 1).mean(), abs=0.008)
+
+
+def test_events_are_counted_among_the_patients_in_use():
+    data = Survival().sample(200, 0)
+    data.loc[:19, "x1"] = np.nan
+    used = data[20:]
+    events = (used.event == 1) & (used.time <= 3)
+    censored = (used.event == 0) & (used.time < 3)
+    text = Survival().fit("Q", data).value(splits=1).summary().as_text()
+    assert f"{events.sum()} events, and {censored.sum()} censored" in text

@@ -7,7 +7,7 @@ from itertools import combinations
 import numpy as np
 from scipy import special
 
-from iqlearn.common import Array
+from iqlearn.common import Array, NotEstimableError
 from iqlearn.evaluation.setting import Evaluation
 from iqlearn.evaluation.user_rule import AS_OBSERVED
 from iqlearn.evaluation.value import Value
@@ -15,13 +15,12 @@ from iqlearn.regimes.clinic.tree import Group, Tree
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.intervals import IntervalOptions
 from iqlearn.regimes.mean_effects import (
-    LIMITS,
-    effects_table,
     mean_effects,
     open_to_enrolled,
     within_bounds,
 )
 from iqlearn.regimes.regime_values import CrossFitting, regime_value
+from iqlearn.regimes.small_groups import LEAST_PATIENTS
 from iqlearn.regimes.stage import Stage
 
 
@@ -82,17 +81,41 @@ def first_stage_effects(
         for label in fit.trial.treatment(1).labels
     }
     for one, other in combinations(values, 2):
-        yield Difference.of((other, one), values[other] - values[one], fit.trial.direction, alpha)
+        yield Difference.of(
+            (other, one), values[other] - values[one], evaluations[0].direction, alpha
+        )
 
 
 def later_stage_effects(
     fit: FittedRegime, number: int, options: IntervalOptions
 ) -> Iterator[Difference]:
-    """Among those who had the choice."""
-    table, _ = effects_table(fit, number, None, options)
-    for (_, level, other), estimate, lower, upper in table[LIMITS].itertuples():
-        names = as_noun(level), as_noun(other)
-        yield Difference(*names, estimate, lower, upper, fit.stage(number).direction)
+    """Of each pair of treatments, among those who had both open, unless they are too few."""
+    is_open = open_to_enrolled(fit, number)
+    pairs = [(arm, other) for other, arm in combinations(range(is_open.shape[1]), 2)]
+    members = {pair: is_open[:, pair].all(axis=1) for pair in pairs}
+    pairs = [pair for pair in pairs if members[pair].sum() >= LEAST_PATIENTS]
+    if not pairs:
+        raise NotEstimableError(f"Under {LEAST_PATIENTS} patients had the choice.")
+    rows = np.array([[members[pair]] * len(fit.imputed) for pair in pairs])
+    return _mean_differences(fit, number, pairs, rows, options, 1.0)
+
+
+def _mean_differences(
+    fit: FittedRegime,
+    number: int,
+    pairs: Sequence[tuple[int, int]],
+    rows: Array,
+    options: IntervalOptions,
+    widening: Array | float,
+) -> Iterator[Difference]:
+    stage = fit.stage(number)
+    labels, arms = list(map(as_noun, stage.rule.labels)), np.eye(len(stage.rule.labels))
+    contrasts = np.array([arms[first] - arms[second] for first, second in pairs])
+    values, error, _ = mean_effects(fit, number, contrasts, rows, options)
+    margins = np.array([values, *error.limits(values, options.alpha)]) - values
+    limits = within_bounds(fit, number, values + widening * margins)
+    for (first, second), (estimate, lower, upper) in zip(pairs, limits.T, strict=True):
+        yield Difference(labels[first], labels[second], estimate, lower, upper, stage.direction)
 
 
 @dataclass(frozen=True)
@@ -113,11 +136,10 @@ def group_findings(
 ) -> list[GroupFinding]:
     """Each group's mean advantage, if there are ``options`` for its interval."""
     stage, is_open = fit.stage(number), open_to_enrolled(fit, number)
-    labels, arms = list(map(as_noun, tree.decision.labels)), np.eye(len(tree.decision.labels))
+    arms = len(tree.decision.labels)
     histories = [each.stage(number).designs[0].history for each in fit.imputed]
     members = {
-        group: np.array([group.members(each, len(labels)) for each in histories])
-        & is_open[:, group.arm]
+        group: np.array([group.members(each, arms) for each in histories]) & is_open[:, group.arm]
         for group in tree.groups
     }
     pairs = {
@@ -128,15 +150,13 @@ def group_findings(
     }
     against: dict[Group, list[Difference]] = {group: [] for group in members}
     if pairs and options:
-        contrasts = np.array([arms[group.arm] - arms[rival] for group, rival in pairs])
-        rows = np.array(list(pairs.values()))
-        values, error, _ = mean_effects(fit, number, contrasts, rows, options)
-        margins = np.array([values, *error.limits(values, options.alpha)]) - values
-        widening = _scheffe_ratio(stage, options.alpha) if len(pairs) > 1 else 1
-        limits = within_bounds(fit, number, values + widening * margins)
-        for (group, rival), (estimate, lower, upper) in zip(pairs, limits.T, strict=True):
-            names = labels[group.arm], labels[rival]
-            against[group].append(Difference(*names, estimate, lower, upper, stage.direction))
+        ratio = _scheffe_ratio(stage, options.alpha)
+        # A group with no conditions is the design's, and was not chosen.
+        widening = np.array([ratio if group.path else 1 for group, _ in pairs])
+        compared, rows = [(g.arm, rival) for g, rival in pairs], np.array(list(pairs.values()))
+        found = _mean_differences(fit, number, compared, rows, options, widening)
+        for (group, _), difference in zip(pairs, found, strict=True):
+            against[group].append(difference)
     return [
         GroupFinding(
             group,

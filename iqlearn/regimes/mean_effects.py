@@ -18,7 +18,7 @@ from iqlearn.core.sandwich import row_errors
 from iqlearn.core.steps import Fits
 from iqlearn.core.support import PROBABILITY
 from iqlearn.evaluation.influence import ValueEstimate, joint_error, pool_values
-from iqlearn.evaluation.q_functions import QFunction, open_to, take
+from iqlearn.evaluation.q_functions import QFunction, RegressionQFunction, open_to, take
 from iqlearn.evaluation.subgroups import interaction_pvalue, read_subgroups
 from iqlearn.regimes.estimands import Estimand
 from iqlearn.regimes.fitted import FittedRegime
@@ -74,8 +74,10 @@ class MeanEffects(Estimand):
 
     def with_influence(self) -> list[ValueEstimate] | None:
         """If it is one regression of an observed outcome, what the small-sample rule needs."""
-        (step, *others), fits = self.steps, self.fits
-        if others or (noise := step.pooled_noise(fits)) is None:
+        if not isinstance(self.q_function, RegressionQFunction):
+            return None
+        step, fits = self.q_function.step, self.fits
+        if (noise := step.pooled_noise(fits)) is None:
             return None
         features, to_basis = step.sample.features, step.sample.solver.to_coef
         values, errors = step.predict(fits, features)[:, 0], row_errors(step, fits, "HC3")

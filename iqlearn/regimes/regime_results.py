@@ -416,8 +416,7 @@ class RegimeResults(ValueResults):
             The file to write.
         title : str
         standard_of_care : regime, optional
-            What tailoring has to beat, as :meth:`value` takes it. By default, the fixed regime with
-            the best estimate.
+            A regime, as :meth:`value` takes it, with which to compare the learned one.
         propensity
             As in :meth:`value`.
         alpha, rng

@@ -42,6 +42,7 @@ from iqlearn.reporting.summary import Summary
 from iqlearn.reporting.trial_plots import plot_flow
 from iqlearn.trial.flow import flow_table
 
+_VERDICTS = {1: "does better than", 0: "is not shown to beat", -1: "does worse than"}
 _CHANCE = "the chance of an outcome better than the threshold"
 
 
@@ -81,6 +82,9 @@ class _Report:
                     self._main_effects(stage, name)
         with page.part("The gain from tailoring"):
             self._tailoring()
+        if self.standard is not None:
+            with page.part("The gain over the standard of care"):
+                self._against_standard()
         page.text(
             f"Brackets hold {self._level} intervals. No clear difference does not mean no "
             "difference: the interval shows how large one could be."
@@ -98,7 +102,7 @@ class _Report:
                 ["Patients", "Number", "What the data show", "Mean difference"],
                 [self._group_row(tree, each) for each in findings],
             )
-            page.text(self._group_note(stage, len(findings)))
+            page.text(self._group_note(stage, tree))
         options = stage.interval_options(self.alpha, rng=self.seed) if stage.is_quick else None
         for name in [each for each in tree.columns if not has_small_level(stage, each)][:2]:
             # The reference patient may have no choice to draw.
@@ -113,7 +117,7 @@ class _Report:
         page = self.page
         page.heading("How well do the strategies do?")
         page.text("A strategy's value is the result to expect if every patient followed it.")
-        with page.part("The value of the tailored strategy"):
+        with page.part("The value of the learned strategy"):
             page.summary(self._learned.summary(self.alpha))
         with page.part("The values of the fixed strategies"):
             caption = "The fixed strategies that are built into the trial's design."
@@ -181,26 +185,28 @@ class _Report:
             self.page.finding(f"{name}: {each.in_words()}.", figures)
 
     def _tailoring(self) -> None:
-        fit, direction = self.fit, self.fit.trial.direction
-        if self.standard is None:
-            table = self._embedded.table
-            best: Hashable = (direction * table.estimate).idxmax()
-            rival, name, value = "the best fixed strategy", name_of(best), self._embedded[best]
-        else:
-            evaluations = self._evaluations(labels_alone=is_labels_alone(fit.trial, self.standard))
-            value = regime_value(fit, evaluations, self.standard, CrossFitting(), self.seed)
-            rival, name = "the standard of care", regime_name(fit, self.standard)
-        gain = Difference.of(
-            ("Tailored", f"({name})"), self._learned - value, direction, self.alpha
-        )
+        estimates = self._usual_evaluations[0].direction * self._embedded.table.estimate
+        best: Hashable = estimates.idxmax()
+        gain = self._gain_over(name_of(best), self._embedded[best])
         # The best of several estimates is too high, so losing to it shows nothing.
-        verdict = max(gain.verdict, 0) if self.standard is None else gain.verdict
-        words = {1: "does better than", 0: "is not shown to beat", -1: "does worse than"}[verdict]
+        words = _VERDICTS[max(gain.verdict, 0)]
         self.page.finding(
-            f"Tailoring treatment to the patient {words} {rival}.",
-            f"{gain.in_figures()}. The tailored strategy is the fitted models' whole rule, judged "
+            f"Tailoring treatment to the patient {words} the best fixed strategy.",
+            f"{gain.in_figures()}. The learned strategy is the fitted models' whole rule, judged "
             "on patients from whom it was not learned.",
         )
+
+    def _against_standard(self) -> None:
+        fit, standard = self.fit, self.standard
+        evaluations = self._evaluations(labels_alone=is_labels_alone(fit.trial, standard))
+        value = regime_value(fit, evaluations, standard, CrossFitting(), self.seed)
+        gain = self._gain_over(regime_name(fit, standard), value)
+        headline = f"The learned strategy {_VERDICTS[gain.verdict]} the standard of care."
+        self.page.finding(headline, f"{gain.in_figures()}.")
+
+    def _gain_over(self, name: str, value: Value) -> Difference:
+        names, direction = ("Learned", f"({name})"), self._usual_evaluations[0].direction
+        return Difference.of(names, self._learned - value, direction, self.alpha)
 
     def _group_row(self, tree: Tree, finding: GroupFinding) -> list[str]:
         group, label = finding.group, as_noun(tree.decision.labels[finding.group.arm])
@@ -218,14 +224,14 @@ class _Report:
         is_shown = finding.against and finding.size >= LEAST_PATIENTS
         return [who, size, verdict, finding.against[0].in_figures() if is_shown else ""]
 
-    def _group_note(self, stage: Stage, groups: int) -> str:
+    def _group_note(self, stage: Stage, tree: Tree) -> str:
         if not stage.is_quick:
             return "These models are slow to resample, so the groups have no intervals."
         note = f"Each difference is the group's mean, by the fitted models, with its {self._level} "
         note += f"interval, in {_CHANCE}." if stage.probability else "interval."
         if stage is not self.fit.stages[-1]:
             note += " It assumes that later treatments are chosen best."
-        if groups > 1:
+        if tree.columns:
             note += " The same data chose the groups, and the intervals are widened for that."
         return note
 

@@ -13,22 +13,23 @@ from iqlearn.trial.trial import Trial
 _MOST_REASONS = 12
 
 
-def describe_follow_up(trial: Trial) -> list[str]:
+def describe_follow_up(trial: Trial, patients: Array) -> list[str]:
     """Of a time to an event: the events, the censored, and those who missed a treatment."""
     follow_up = trial.outcome.follow_up
     if follow_up is None or trial.censoring is None:
         return []
     spells = trial.censoring.spells
-    events = np.sum(follow_up.ends_early & trial.outcome.present & (spells[0].strata >= 0))
-    censored = sum(each.is_censored.sum() for each in spells)
+    events = np.sum(follow_up.ends_early & trial.outcome.present & patients)
+    censored = sum(np.sum(each.is_censored & patients) for each in spells)
     lines = [f"Up to {follow_up.horizon:g}: {count(events, 'event')}, and {censored:,} censored"]
     if causes := " and ".join(trial.censoring.depends_on):
         lines.append(f"Censoring is weighted for {causes}, on which it depends")
     for treatment, history in zip(trial.treatments[1:], trial.histories[1:], strict=True):
-        if missed := np.sum(history.eligible & (treatment.arms < 0)):
+        if missed := np.sum(patients & history.eligible & (treatment.arms < 0)):
+            treated = np.sum(patients & (treatment.arms >= 0))
             lines.append(
                 f"{count(missed, 'patient')} did not have {trial.names(treatment.name)} when it "
-                f"was due; the {np.sum(treatment.arms >= 0):,} who did stand for them from then on"
+                f"was due; the {treated:,} who did stand for them from then on"
             )
     return lines
 
@@ -39,7 +40,7 @@ def describe_losses(trial: Trial, patients: Array, has_outcome: Array) -> list[s
     if left_out := np.sum(trial.table.occupied & ~patients):
         line += f", besides {left_out:,} left out for lack of a first treatment, a term or a weight"
     if trial.censoring:
-        return [line, *describe_follow_up(trial)]
+        return [line, *describe_follow_up(trial, patients)]
     observed, unplaced = patients & has_outcome, patients & ~has_outcome
     lines = [f"{line}; {f'{unplaced.sum():,}' if unplaced.any() else 'none'} lost"]
     for where, lost, alike in _places_of_loss(trial):

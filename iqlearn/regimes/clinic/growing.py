@@ -16,6 +16,7 @@ from iqlearn.common import Array
 from iqlearn.core.groups import patterns
 from iqlearn.core.steps import Fits
 from iqlearn.evaluation.q_functions import open_to
+from iqlearn.formula.column import Column
 from iqlearn.formula.labels import recode
 from iqlearn.regimes.clinic.grids import decimals_for
 from iqlearn.regimes.clinic.tree import Group, Question, Tree, columns_of, options_in
@@ -102,7 +103,8 @@ class Grower:
         stages, designs = self.stages, [each.designs[0] for each in self.stages]
         columns = [design.history.table[name] for design in designs]
         is_factor = any(design.encoder.is_factor(name) for design in stages[0].designs)
-        is_number = columns[0].kind == "number" and not is_factor
+        is_factor |= name in stages[0].trial.options.treatments
+        is_number = columns[0].kind == "number" and not is_factor and not _is_indicator(columns[0])
         levels = None if is_number else columns[0].labels.categories
         # A patient whose gap was filled from a match's values keeps those.
         values = np.concatenate(
@@ -181,7 +183,11 @@ def _advantages(stage: Stage, fits: Fits) -> Array:
     return np.asarray(np.nan_to_num(signed - np.fmin.reduce(signed, axis=1, keepdims=True)))
 
 
-def _numbers(column: Any, levels: Any) -> Array:
+def _is_indicator(column: Column) -> bool:
+    return bool(np.isin(column.values[column.present], (0, 1)).all())
+
+
+def _numbers(column: Column, levels: Any) -> Array:
     if levels is None:
         return np.asarray(column.values)
     codes = recode(column.labels, levels)
