@@ -28,14 +28,21 @@ def run_trial(scenario, rng):
     if learner == "IQ":
         model = iq.IQLearning(second, data, treatments=designs.TREATMENTS, main=first)
     fit, truth = model.fit(), np.diff(designs.gaps_q1(GRID, effect)).mean()
-    early, late = fit.effects("sex", reps=400), fit.effects("sex", 2)
-    values = fit.value((1, 1), by="sex")
+    try:
+        early, late = fit.effects("sex", reps=400), fit.effects("sex", 2)
+        values = fit.value((1, 1), by="sex")
+    except ValueError as error:
+        # By chance, sex can look like a result of the treatment.
+        if "must be known before" not in str(error):
+            raise
+        return {"all": {"refused": True}}
     found = {
         "stage-1 effects": (covers(early, truth), early.attrs["interaction"]),
         "stage-2 effects": (covers(late, 0.4 * effect), late.attrs["interaction"]),
         "values": (covers(values.table, 0.45 + 0.44 * effect), values.interaction),
     }
-    return {name: {"coverage": share, "size": p < 0.05} for name, (share, p) in found.items()}
+    measures = {name: {"coverage": share, "size": p < 0.05} for name, (share, p) in found.items()}
+    return {**measures, "all": {"refused": False}}
 
 
 if __name__ == "__main__":
