@@ -51,6 +51,10 @@ PLANS = {
         "second",
         {"effect": 0.7, "response": 0.5, "cluster_size": 15, "icc": 0.1},
     ),
+    "large clusters, second": (
+        "second",
+        {"effect": 0.6, "response": 0.2, "cluster_size": 30, "icc": 0.05},
+    ),
     "few clusters": ("regimes", {**USUAL, "effect": 0.5, "cluster_size": 50, "icc": 0.01}),
     "rare events": ("regimes", {"rates": (0.05, 0.2), "response": 0.4}),
     "best": ("best", USUAL),

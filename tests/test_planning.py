@@ -146,3 +146,18 @@ def test_few_large_clusters_are_enough_for_each_regime_to_be_followed():
     """A cluster is a regime's non-responder with chance 0.15."""
     plan = iq.sample_size("regimes", effect=0.5, response=0.4, cluster_size=500, icc=0.005)
     assert (1 - 0.85**plan.clusters) ** 2 >= 0.8
+
+
+def test_a_plan_with_few_clusters_has_the_power_of_a_plain_test_on_their_means():
+    plan = iq.sample_size("second", effect=0.7, response=0.5, cluster_size=15, icc=0.1)
+    rng = np.random.default_rng(0)
+    due, first, second = rng.random((3, 4000, plan.clusters)) < 0.5
+    means = due * (0.7 * second + np.sqrt(0.1 + 0.9 / 15) * rng.normal(size=due.shape))
+    design = np.stack([due, due & first, due & second], axis=2) * 1.0
+    inverse = np.linalg.pinv(design)
+    k, leverage = inverse[:, 2], np.einsum("bnp,bpn->bn", design, inverse)
+    resid = means - (design @ inverse @ means[..., None])[..., 0]
+    hc3 = np.sqrt(np.sum((k * resid / np.maximum(1 - leverage, 1e-9)) ** 2, axis=1))
+    df = np.sum(k**2, axis=1) ** 2 / np.sum(k**4, axis=1)
+    rejects = np.sum(k * means, axis=1) > stats.t.ppf(0.975, df) * hc3
+    assert rejects.mean() == pytest.approx(0.8, abs=0.03)

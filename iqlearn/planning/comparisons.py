@@ -128,7 +128,8 @@ class PlannedComparison:
 
         A mean with weights w rests on N/E(w²) of them, so its leverage is h = E(w²)/N. Chance
         imbalance multiplies its variance by 1 + h − 1/N, and HC3 its estimate by 1/(1 − h). A
-        difference with weights k has ν = N·E(k²)²/E(k⁴) degrees of freedom.
+        difference with weights k has ν = N·E(k²)²/E(k⁴) degrees of freedom, of which chance
+        imbalance takes the share 2h.
         """
         given = self.assumptions
         is_clustered, weights = given.cluster_size > 1, given.weights(self.aim)
@@ -139,7 +140,8 @@ class PlannedComparison:
             leverage += 1 / (units * due.sum())
         leverage = np.minimum(leverage, 0.9)
         k = self._contrasts @ weights
-        df = np.maximum(units * (k**2 @ given.chances) ** 2 / (k**4 @ given.chances), 1)
+        balanced = units * (k**2 @ given.chances) ** 2 / (k**4 @ given.chances)
+        df = np.maximum(balanced * (1 - 2 * leverage), 1)
         imbalance = 1 + leverage - min(1 / units, leverage) + bool(given.correlation) / df
         has_hc3 = is_clustered or self.aim in ("regimes", "best")
         critical = special.stdtrit(df, special.ndtr(self.critical)) / np.sqrt(
@@ -147,4 +149,8 @@ class PlannedComparison:
         )
         # The normal approximation to non-central t.
         centre = signal / np.sqrt(imbalance) - critical * (1 - 1 / (4 * df))
-        return np.asarray(centre / np.sqrt(1 + critical**2 / (2 * df)))
+        variance = 1 + critical**2 / (2 * df)
+        if self.aim == "second":
+            # The number who are due is binomial, and the signal grows with its square root.
+            variance += signal**2 * (1 - due.sum()) / (4 * units * due.sum())
+        return np.asarray(centre / np.sqrt(variance))

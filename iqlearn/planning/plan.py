@@ -42,7 +42,7 @@ class Plan:
     >>> import iqlearn as iq
     >>> plan = iq.sample_size("regimes", effect=0.4, response=0.4, cluster_size=10, icc=0.05)
     >>> plan.clusters, round(plan.closed_form / 10, 1)
-    (53, 45.5)
+    (54, 45.5)
     """
 
     n: int
