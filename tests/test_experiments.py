@@ -238,3 +238,14 @@ def test_an_adaptive_smart_with_drift_and_responders_reaches_the_truth():
 def test_an_adaptive_smart_needs_its_probabilities(options, message):
     with pytest.raises(ValueError, match=message):
         iq.QLearning(FORMULAS, iq.simulate.adaptive_smart(), **ADAPTIVE | options).fit()
+
+
+def test_means_without_probabilities_cover_under_a_season():
+    covered = []
+    for seed in range(100):
+        log = iq.simulate.logged_bandit((0, 0, 0.2, 0.2), rng=seed, batch=20, drift=-0.5)
+        log["y"] += 0.4 * np.sin(2 * np.pi * (log.index + 0.5) / len(log))
+        fit = iq.AdaptiveExperiment("y ~ 1", log, treatment="arm", batch="batch").fit()
+        lower, upper = fit.value("A").conf_int()
+        covered.append(lower <= 0 <= upper)
+    assert np.mean(covered) > 0.9

@@ -10,7 +10,7 @@ from iqlearn.adaptive.log import Log
 from iqlearn.adaptive.ols import DEFAULT_C, debias_least_squares
 from iqlearn.adaptive.working_model import WorkingModel
 from iqlearn.common import Array, NotEstimableError
-from iqlearn.core.drift import Drift
+from iqlearn.core.drift import DEBIASED_ARMS, WEIGHTED, Drift
 from iqlearn.core.error_models import StandardErrors
 from iqlearn.core.families import GAUSSIAN
 
@@ -72,7 +72,7 @@ def working_model(log: Log, drift: Any) -> WorkingModel:
         None,
         log.data.timeline,
         drift,
-        is_weighted=bool(log.probabilities),
+        rule=WEIGHTED if log.probabilities else DEBIASED_ARMS,
     )
 
 

@@ -18,7 +18,7 @@ from iqlearn.adaptive.ols import LinearEstimate
 from iqlearn.adaptive.working_model import WorkingModel
 from iqlearn.common import Array, check_choice, count, naming, warn
 from iqlearn.core.distributions import t_critical
-from iqlearn.core.drift import check_drift
+from iqlearn.core.drift import DEBIASED, WEIGHTED, check_drift
 from iqlearn.core.families import FAMILIES, GAUSSIAN, Family
 from iqlearn.core.sandwich import COV_TYPES
 from iqlearn.formula.rows import check_enough_rows
@@ -121,7 +121,7 @@ class _DebiasedRegression(DebiasedModel):
             data.offset,
             data.timeline,
             self.drift,
-            is_weighted=self.propensity is not None,
+            rule=DEBIASED if self.propensity is None else WEIGHTED,
         )
         if self.propensity is None:
             arguments = model.design, model.solver, model.response, data.ends

@@ -14,7 +14,7 @@ import numpy as np
 
 from iqlearn.adaptive.ols import LinearEstimate
 from iqlearn.common import Array
-from iqlearn.core.drift import Drift, Timeline, find_drift
+from iqlearn.core.drift import Drift, DriftRule, Timeline, find_drift
 from iqlearn.core.families import GAUSSIAN, Curved, Family
 from iqlearn.core.least_squares import LeastSquares, identified_solver
 
@@ -46,15 +46,13 @@ class WorkingModel:
         timeline: Timeline,
         drift: Any,
         *,
-        is_weighted: bool,
+        rule: DriftRule,
     ) -> "WorkingModel":
         model = cls._fitted(family, design, names, y, offset)
         adjusted = model.resid
         if family != GAUSSIAN:
             adjusted = model.response - model.solver.project(model.response)
-        found = find_drift(
-            timeline, model.solver, adjusted, drift, model.scale, is_weighted=is_weighted
-        )
+        found = find_drift(timeline, model.solver, adjusted, drift, model.scale, rule=rule)
         if found.degrees:
             design = np.hstack([design, timeline.columns(found.degrees)])
             names = [*names, *(f"the trend of degree {each}" for each in found.degrees)]

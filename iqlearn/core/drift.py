@@ -6,23 +6,34 @@ average over the study, on the scale of any link.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
-from iqlearn.common import OVERWHELMING, Array
+from iqlearn.common import OVERWHELMING, SUGGESTIVE, Array
 from iqlearn.core.least_squares import LeastSquares
 
 MOST_DEGREES = 5
-# Weighting has no defence against a trend that is too small to detect, and a line costs it little.
-# So it always has one, and each further degree must add only the 10% point of χ². Debiasing
-# withstands a small trend, and a wandering series mimics one, so it asks for overwhelming evidence.
-_WEIGHTED_PENALTY, _DEBIASED_PENALTY = special.chdtri(1, [0.1, OVERWHELMING])
 _ROWS_A_TERM = 20
 # Time moves in at most this many steps, which no smooth trend can tell from more.
 _MOST_STEPS = 1_000
+
+
+class DriftRule(NamedTuple):
+    """Each degree, beyond any line that is always fitted, must add the χ² of this ``pvalue``."""
+
+    has_line: bool
+    pvalue: float
+
+
+# Weighting has no defence against a trend that is too small to detect, and a line costs it little.
+WEIGHTED = DriftRule(True, 0.1)
+# Debiasing withstands a small trend, and a line can double the width of a mean's interval.
+DEBIASED_ARMS = DriftRule(False, SUGGESTIVE)
+# A regression may be of a wandering series, which mimics a trend.
+DEBIASED = DriftRule(False, OVERWHELMING)
 
 
 @dataclass(frozen=True)
@@ -88,7 +99,7 @@ def find_drift(
     drift: Any,
     scale: Array | float = 1.0,
     *,
-    is_weighted: bool = True,
+    rule: DriftRule = WEIGHTED,
 ) -> Drift:
     """For the residuals of an unweighted ``solver``, whose rows were multiplied by ``scale``.
 
@@ -125,8 +136,8 @@ def find_drift(
     statistics = np.append(0, np.cumsum(explained) / variance)
     size = len(kept) if drift else 0
     if drift == "auto":
-        least = int(is_weighted and kept[0] == 0)
-        penalty = _WEIGHTED_PENALTY if is_weighted else _DEBIASED_PENALTY
+        least = int(rule.has_line and kept[0] == 0)
+        penalty = special.chdtri(1, rule.pvalue)
         size = least + int(np.argmax((statistics - penalty * np.arange(len(statistics)))[least:]))
     statistic = float(statistics[max(size, 1)])
     pvalue = float(special.chdtrc(max(size, 1), statistic))
