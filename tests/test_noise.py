@@ -10,7 +10,7 @@ from scipy.special import ndtr, ndtri
 import iqlearn as iq
 from iqlearn.evaluation.aipw import estimate_cdf
 from iqlearn.regimes.regime_results import record_of
-from iqlearn.regimes.regime_values import CrossFitting, evaluation_of, policy_of
+from iqlearn.regimes.regime_values import CrossFitting, evaluation_of, policies_of
 
 GRID = ndtri((np.arange(2_000) + 0.5) / 2_000)
 PATHS = pd.DataFrame({"A1": list("ab"), "s": 0.0, "x": 0.0})
@@ -88,7 +88,7 @@ def test_the_distribution_under_a_regime_keeps_its_treatment_at_every_outcome(ta
     for regime in (None, ("a", second)):
         # outcome_distribution would add intervals, which for the plug-in take 500 refits.
         evaluation = evaluation_of(record_of(fit), "plugin", None)
-        policy = policy_of(record_of(fit), evaluation, regime, CrossFitting(False), 0)
+        ((_, policy),) = policies_of(record_of(fit), [evaluation], regime, CrossFitting(False), 0)
         assert_close([estimate_cdf(evaluation, policy, y).value for y in at], truth, 0.06)
 
 

@@ -131,9 +131,9 @@ class Arms:
     Examples
     --------
     >>> import iqlearn as iq
-    >>> log = iq.simulate.logged_bandit((0, 1, 1))
+    >>> log = iq.simulate.logged_bandit((0, 0, 2))
     >>> iq.AdaptiveExperiment("y ~ 1", log, treatment="arm", propensity="p").fit().arms().best
-    ['B', 'C']
+    ['C']
     """
 
     table: pd.DataFrame
