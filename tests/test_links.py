@@ -131,7 +131,8 @@ def test_design_options_follow_the_link(learn, family, awkward):
     # Under a link, the gain from the second treatment depends on the omitted terms too.
     tolerance = 0.1 if awkward == "omitted" else 0.05
     np.testing.assert_allclose(fit.predict(pd.DataFrame({"x": [-1, 1]})), truth, rtol=tolerance)
-    np.testing.assert_allclose(fit.value().estimate, truth.max(axis=1).mean(), rtol=0.05)
+    value = fit.value(splits=1).estimate
+    np.testing.assert_allclose(value, truth.max(axis=1).mean(), rtol=0.05)
 
 
 @pytest.mark.parametrize("convert", [bool, int, float, "Int64", "boolean"])

@@ -57,7 +57,7 @@ def test_a_regression_follows_the_rule(clusters):
 
 @pytest.mark.parametrize("method", ["aipw", "ipw", "plugin"])
 def test_a_value_is_jackknifed_with_all_its_models(method):
-    data = Responders(dropout=True).sample(120, 3)
+    data = Responders(dropout=True).sample(70, 3)
 
     def values(rows):
         fit = iq.QLearning([STAGE1, STAGE2], rows, **OPTIONS, pseudo_outcome="fitted").fit()
@@ -67,7 +67,7 @@ def test_a_value_is_jackknifed_with_all_its_models(method):
     # A fixed dropout model: one that is chosen afresh could change with the rows.
     data["y"] = data.y.fillna(0.5 + data.x).mask(data.index.isin([3, 4, 5]))
     left_out = np.array([values(data.drop(row)).estimate for row in data.index])
-    assert jackknife_se(values(data)) == pytest.approx(left_out.std() * 119**0.5, rel=1e-3)
+    assert jackknife_se(values(data)) == pytest.approx(left_out.std() * 69**0.5, rel=1e-3)
 
 
 @pytest.mark.parametrize("method", ["aipw", "ipw"])

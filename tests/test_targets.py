@@ -61,7 +61,7 @@ def test_a_target_beats_the_mean_regime_on_its_own_ground(target):
 
     assert score(aimed) > score(mean) + 0.1
     for method in ("aipw", "ipw"):
-        value = aimed.value(method=method)
+        value = aimed.value(method=method, splits=1)
         assert_close(value.estimate, score(aimed), 4 * value.se)
         assert value.se < 0.04
     assert_close(aimed.value(method="plugin", cross_fit=False).estimate, score(aimed), 0.05)
