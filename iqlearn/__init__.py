@@ -26,12 +26,13 @@ from iqlearn.regimes.iq.iq_learning import IQLearning, combine, fit_stage2
 from iqlearn.regimes.iq.iq_results import IQLearningResults
 from iqlearn.regimes.iq.stepwise import MeanResults, PerTreatment, Stage2Results, VarianceResults
 from iqlearn.regimes.last_stage import LastStageResults
+from iqlearn.regimes.pooled_results import pool
 from iqlearn.regimes.q_learning import QLearning, QLearningResults
-from iqlearn.regimes.regime_results import RegimeResults, pool
+from iqlearn.regimes.regime_results import RegimeResults
 from iqlearn.regimes.regression_results import RegressionResults
 from iqlearn.reporting.summary import Section, Summary
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AS_OBSERVED",

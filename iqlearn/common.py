@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from typing import Any, cast
 
 import numpy as np
@@ -128,3 +129,26 @@ def quote(values: Iterable[object], most: int = 6) -> str:
 
 def count(number: Any, noun: str = "row") -> str:
     return f"{int(number):,} {noun}{'' if number == 1 else 's'}"
+
+
+def confidence(alpha: float) -> str:
+    return f"{100 * (1 - alpha):g}%"
+
+
+def describe_pvalue(pvalue: float) -> str:
+    return "p < 0.001" if pvalue < 0.001 else f"p = {pvalue:.3f}"
+
+
+def decimals_for(width: float) -> int:
+    """Enough to tell ten to a hundred steps within a width."""
+    return 1 - int(np.floor(np.log10(width))) if width > 0 else 0
+
+
+def one_or_many(given: Any) -> list[Any]:
+    """An argument that may be a single name, or several."""
+    return [given] if isinstance(given, str) or not np.iterable(given) else list(given)
+
+
+def fields_of(record: Any, kind: Any = None) -> dict[str, Any]:
+    """A dataclass's fields, or those of a base ``kind``, without what it has cached."""
+    return {each.name: getattr(record, each.name) for each in fields(kind or record)}

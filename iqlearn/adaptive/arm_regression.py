@@ -83,12 +83,15 @@ def arm_design(log: Log) -> Array:
 
 
 def least_noise(log: Log) -> Array:
-    """(K,): for a chance, each arm's SD with two more events and two more failures.
+    """(K,): the SD of each arm's ``least_variance``."""
+    return np.sqrt(least_variance(log, np.bincount(log.arms, log.y), np.bincount(log.arms)))
+
+
+def least_variance(log: Log, events: Array, sizes: Array) -> Array:
+    """For a chance, that of a rate with two more events and two more failures.
 
     Otherwise an arm with few rows and no event would borrow the others' low rate, and seem known
     (Agresti and Coull, The American Statistician 52, 1998).
     """
-    if not log.support.spacing:
-        return np.zeros(len(log.labels))
-    rate = (np.bincount(log.arms, log.y) + 2) / (np.bincount(log.arms) + 4)
-    return np.asarray(np.sqrt(rate * (1 - rate)))
+    rate = (events + 2) / (sizes + 4)
+    return np.asarray(rate * (1 - rate) if log.support.spacing else np.zeros_like(rate))

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.adaptive.experiment_fit import ExperimentFit
-from iqlearn.common import Array, check_alpha, steps_of
+from iqlearn.common import Array, check_alpha, confidence, steps_of
 from iqlearn.core.error_models import StandardErrors
 from iqlearn.core.simultaneous import PairwiseComparisons
 from iqlearn.core.support import Support
@@ -88,7 +88,7 @@ class PolicyValue:
             row | {"pvalue": self.pvalue} if self._is_difference else row, [self._name]
         )
         above = self._fit.describe(self._target)
-        below = [f"The interval is {100 * (1 - alpha):g}%."]
+        below = [f"The interval is {confidence(alpha)}."]
         title = "Difference in value" if self._is_difference else "Value of a policy"
         return Summary(title, [Section(self._fit.scale, table, above, below, PVALUE)])
 
@@ -152,7 +152,7 @@ class Arms:
         -------
         Summary
         """
-        fit, level = self._fit, f"{100 * (1 - self._alpha):g}%"
+        fit, level = self._fit, confidence(self._alpha)
         table = self.table.assign(rows=np.bincount(fit.log.arms).tolist())
         table["may be best"] = np.where(self._is_best, "yes", "no")
         notes = [f"The {level} intervals hold for all pairs at once, and p-values are adjusted."]
@@ -181,7 +181,7 @@ class Arms:
         -------
         Figure
         """
-        xlabel = f"{self._fit.scale}, with {100 * (1 - self._alpha):g}% interval"
+        xlabel = f"{self._fit.scale}, with {confidence(self._alpha)} interval"
         ylabel = self._fit.names(self._fit.log.treatment)
         return trial_plots.plot_forest(self.table, self._is_best, xlabel, ylabel, ax)
 

@@ -8,7 +8,7 @@ import numpy as np
 from iqlearn.adaptive.ols import LinearEstimate
 from iqlearn.common import Array
 from iqlearn.core import sandwich
-from iqlearn.core.distributions import quadratic_form
+from iqlearn.core.distributions import quadratic_form, t_critical
 from iqlearn.core.error_models import JointErrorModel, JointTest, StandardErrors, f_test
 
 # A row with less leverage than this on every combination cannot make the rows that matter few.
@@ -67,6 +67,10 @@ class LargestVariance(JointErrorModel):
 
     def standard_errors(self) -> Array:
         return np.asarray(np.max([np.linalg.norm(each, axis=0) for each in self.factors], axis=0))
+
+    def margins(self) -> Array:
+        """Half the width of each 95% interval."""
+        return np.asarray(t_critical(self.df, 0.05) * self.standard_errors())
 
     def covariance(self) -> Array:
         """The robust one, with its diagonal raised to the squared standard errors."""

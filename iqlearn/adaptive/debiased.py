@@ -17,7 +17,6 @@ from iqlearn.adaptive.logged_probabilities import read_probability
 from iqlearn.adaptive.ols import LinearEstimate
 from iqlearn.adaptive.working_model import WorkingModel
 from iqlearn.common import Array, check_choice, count, naming, warn
-from iqlearn.core.distributions import t_critical
 from iqlearn.core.drift import DEBIASED, WEIGHTED, check_drift
 from iqlearn.core.families import FAMILIES, GAUSSIAN, Family
 from iqlearn.core.sandwich import COV_TYPES
@@ -152,9 +151,12 @@ class _DebiasedRegression(DebiasedModel):
             cov_type=cov_type,
             method=method,
             notes=self._notes(
-                np.array(names), unrepaired, _margin(error) / np.maximum(_margin(usual), 1e-150), nu
+                np.array(names),
+                unrepaired,
+                error.margins() / np.maximum(usual.margins(), 1e-150),
+                nu,
             ),
-            least_squares_margin=_margin(usual),
+            least_squares_margin=usual.margins(),
             drift=model.drift,
         )
         return fit, model, bias_matrix
@@ -318,8 +320,3 @@ class DebiasedGLM(_DebiasedRegression):
         )
         warn(f"{note}.")
         return replace(fit, method=[*fit.method, note])
-
-
-def _margin(error: LargestVariance) -> Array:
-    """Half the width of each 95% interval."""
-    return np.asarray(t_critical(error.df, 0.05) * error.standard_errors())

@@ -10,7 +10,7 @@ from iqlearn.adaptive.covariance import LargestVariance, linear_error
 from iqlearn.adaptive.debiased import DebiasedModel
 from iqlearn.adaptive.lasso import fit_debiased_lasso
 from iqlearn.adaptive.linear_fit import DebiasedFit, LinearFit
-from iqlearn.common import Array, count, quote
+from iqlearn.common import Array, count, one_or_many, quote
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,8 +86,7 @@ class DebiasedLasso(DebiasedModel):
     def _wanted(self, data: Collection) -> Array:
         if self.coefficients is None:
             return np.arange(len(data.names))
-        given = [self.coefficients] if isinstance(self.coefficients, str) else self.coefficients
-        chosen = list(dict.fromkeys(map(str, given)))
+        chosen = list(dict.fromkeys(map(str, one_or_many(self.coefficients))))
         slopes = data.names[1:] if data.has_intercept else data.names
         if not chosen or not set(chosen) <= set(slopes):
             unknown = [name for name in chosen if name not in slopes]

@@ -12,7 +12,7 @@ from iqlearn.adaptive.collection import read_collection
 from iqlearn.adaptive.experiment_fit import ExperimentFit
 from iqlearn.adaptive.log import Log
 from iqlearn.adaptive.sequences import regression_sequence, weighted_sequence
-from iqlearn.common import Seed, check_alpha, check_choice, count, naming
+from iqlearn.common import Seed, check_alpha, check_choice, confidence, count, naming
 from iqlearn.core.drift import check_drift
 from iqlearn.formula.table import check_frame
 from iqlearn.formula.terms import check_formula
@@ -205,9 +205,7 @@ class ExperimentResults:
             table = weighted_sequence(fit.aipw, target, planned, alpha)
         else:
             table = regression_sequence(log, target, fit.trend, planned, alpha)
-        note = (
-            f"{first} less {second}. The {100 * (1 - alpha):g}% limits hold at all looks at once."
-        )
+        note = f"{first} less {second}. The {confidence(alpha)} limits hold at all looks at once."
         return fit.names.annotated(table, [note])
 
     def plot_sequence(
@@ -233,7 +231,7 @@ class ExperimentResults:
         Figure
         """
         table = self.confidence_sequence(first, second, alpha, planned=planned)
-        texts = f"{self._fit.scale}: {first} less {second}", f"{100 * (1 - alpha):g}% at all looks"
+        texts = f"{self._fit.scale}: {first} less {second}", f"{confidence(alpha)} at all looks"
         return debiasing_plots.plot_sequence(table, texts, ax)
 
     def checks(self, alpha: float = 0.05) -> pd.DataFrame:

@@ -10,8 +10,7 @@ import pandas as pd
 
 from iqlearn.adaptive.decorrelation import information_path
 from iqlearn.adaptive.linear_fit import DebiasedFit, LinearFit
-from iqlearn.common import Array, check_alpha, count, quote
-from iqlearn.core.distributions import t_critical
+from iqlearn.common import Array, check_alpha, confidence, count, one_or_many, quote
 from iqlearn.core.estimates import CoefficientResults, Estimates
 from iqlearn.core.families import GAUSSIAN
 from iqlearn.core.quantile_residuals import randomised_residuals
@@ -198,8 +197,7 @@ class DebiasedResults(LinearResults):
     @property
     def width_ratio(self) -> "pd.Series[float]":
         """The width of each 95% interval over that of the naive one; missing for the LASSO."""
-        error, usual = self._fit.error, self._fit.least_squares_margin
-        margin = t_critical(error.df, 0.05) * error.standard_errors()
+        margin, usual = self._fit.error.margins(), self._fit.least_squares_margin
         return self._estimates.named(margin / (np.nan if usual is None else usual))
 
     def summary(self, alpha: float = 0.05) -> Summary:
@@ -222,7 +220,7 @@ class DebiasedResults(LinearResults):
             table["width_ratio"] = self.width_ratio
         kind = {"max": "the larger of classical and robust (HC2)", "nonrobust": "classical"}
         errors = kind.get(self.cov_type, f"robust ({self.cov_type})")
-        below = [f"Intervals are {100 * (1 - alpha):g}%. Standard errors are {errors}."]
+        below = [f"Intervals are {confidence(alpha)}. Standard errors are {errors}."]
         below += [f"{quote(names)}: {note}" for note, names in fit.notes.items() if names]
         df = self._estimates.named(fit.error.df)
         if len(few := df[df < min(_FEW_DF, self.df_resid)]):
@@ -279,7 +277,7 @@ class DebiasedResults(LinearResults):
         fits = {"Naive": self._fit.naive, "Debiased": self._fit}
         tables = {name: _table(fit, alpha).loc[terms] for name, fit in fits.items()}
         scale = "" if self._fit.family == GAUSSIAN else f" ({self._fit.family.scale})"
-        xlabel = f"Coefficient{scale}, with {100 * (1 - alpha):g}% interval"
+        xlabel = f"Coefficient{scale}, with {confidence(alpha)} interval"
         data, names = self._fit.data, self._fit.display
         # The levels of factors are all in the outcome's units; a slope is in its own term's.
         is_level = ((matrix := data.matrix()) == (matrix == 1)).all(axis=0)
@@ -326,7 +324,7 @@ class DebiasedResults(LinearResults):
         if terms is None:
             is_shown = self.pvalues.rank(method="first") <= most
             return list(is_shown.index[is_shown])
-        names, chosen = self._fit.names, [terms] if isinstance(terms, str) else list(terms)
+        names, chosen = self._fit.names, one_or_many(terms)
         if unknown := [name for name in chosen if name not in names]:
             raise ValueError(f"{quote(unknown)} is not among the coefficients: {quote(names)}.")
         return chosen

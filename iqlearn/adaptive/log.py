@@ -14,8 +14,8 @@ from iqlearn.core.groups import indicators
 from iqlearn.core.least_squares import LeastSquares, identified_solver
 from iqlearn.core.probabilities import InverseProbability, LogitStep
 from iqlearn.core.steps import Fits
-from iqlearn.core.support import PROBABILITY, Support
-from iqlearn.formula.column import as_recorded_series
+from iqlearn.core.support import PROBABILITY, UNBOUNDED, Support
+from iqlearn.formula.column import as_recorded_frame
 from iqlearn.formula.labels import as_categorical, position, recode
 
 MOST_ARMS = 100
@@ -94,7 +94,7 @@ class Log:
     @property
     def support(self) -> Support:
         """Only a chance has limits that its mean must keep to."""
-        return PROBABILITY if np.isin(self.y, (0, 1)).all() else Support(-np.inf, np.inf)
+        return PROBABILITY if np.isin(self.y, (0, 1)).all() else UNBOUNDED
 
     def indicator(self, label: Any) -> Array:
         """(K, 1): the target that is one arm's mean."""
@@ -130,10 +130,7 @@ class Log:
         return shares
 
     def _called(self, rule: Any) -> Any:
-        frame = self.data.table.frame
-        past = frame.loc[:, ~frame.columns.isin(self.hidden)].copy()
-        for column in range(past.shape[1]):
-            past.isetitem(column, as_recorded_series(past.iloc[:, column]).array)
+        past = as_recorded_frame(self.data.table.frame, self.hidden)
         try:
             return rule(past)
         except (KeyError, AttributeError) as error:

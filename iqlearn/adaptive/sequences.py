@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from iqlearn.adaptive.arm_regression import arm_design
+from iqlearn.adaptive.arm_regression import arm_design, least_variance
 from iqlearn.adaptive.covariance import guarded_df
 from iqlearn.adaptive.log import Log
 from iqlearn.adaptive.stabilised import StabilisedAIPW
@@ -119,11 +119,10 @@ def _as_t(boundary: Array, df: Array) -> Array:
 
 
 def _least_variances(log: Log, arms: Array, looks: Array) -> Array:
-    """(arms, looks): the square of ``least_noise``, from the rows so far."""
+    """(arms, looks): from the rows so far."""
     in_arm = log.arms == arms[:, None]
     events, sizes = (np.cumsum(each, axis=1)[:, looks - 1] for each in (in_arm * log.y, in_arm))
-    rate = (events + 2) / (sizes + 4)
-    return np.asarray(rate * (1 - rate) if log.support.spacing else 0 * rate)
+    return least_variance(log, events, sizes)
 
 
 def _as_table(log: Log, looks: Array, estimate: Array, margin: Array) -> pd.DataFrame:

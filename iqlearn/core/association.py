@@ -6,7 +6,7 @@ from scipy import special
 from iqlearn.common import Array
 from iqlearn.core.distributions import chi_square
 from iqlearn.core.groups import cluster_sums
-from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.least_squares import basis_beyond
 
 
 def association_pvalue(
@@ -18,7 +18,7 @@ def association_pvalue(
     scores s = w·u⊗v, summed within any clusters, and the statistic is (Σs)ᵀ(Σssᵀ)⁻(Σs).
     """
     controls = np.column_stack([np.ones(len(weights)), given])
-    u, v = (_beyond(each, controls, weights) for each in (left, right))
+    u, v = (basis_beyond(each, controls, weights > 0, weights) for each in (left, right))
     scores = (weights[:, None, None] * u[:, :, None] * v[:, None, :]).reshape(len(weights), -1)
     if not scores.size:
         return 1.0
@@ -26,9 +26,3 @@ def association_pvalue(
         scores = cluster_sums(scores, clusters)
     statistic, df = chi_square(scores.sum(axis=0), scores.T @ scores)
     return float(special.chdtrc(df, statistic)) if df else 1.0
-
-
-def _beyond(columns: Array, controls: Array, weights: Array) -> Array:
-    """An orthonormal basis for what ``columns`` add to ``controls``."""
-    joint = LeastSquares(np.hstack([controls, columns]), weights > 0, weights)
-    return joint.basis[:, joint.kept[: controls.shape[1]].sum() :]

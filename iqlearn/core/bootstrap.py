@@ -54,6 +54,14 @@ class Units:
     def in_play(self) -> Array:
         return np.asarray(self.unit < self.size)
 
+    @property
+    def are_clusters(self) -> bool:
+        return self.size < len(self.rows)
+
+    def sums(self, values: Array) -> Array:
+        """(size,): of (n,) values, within each unit."""
+        return np.bincount(self.unit, values, self.size + 1)[:-1]
+
     def counts(self, reps: int, m: int, rng: np.random.Generator) -> Array:
         """(reps, size + 1) counts of m draws with replacement; with multiplicities, about m."""
         if self.multiplicity is not None:

@@ -13,14 +13,14 @@ Talwalkar, Sarkar and Jordan, JRSS B 76, 2014) and calibration (Deville and Sär
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
-from iqlearn.common import Array
+from iqlearn.common import Array, fields_of
 from iqlearn.core.bootstrap import Units
-from iqlearn.core.distributions import whitener
+from iqlearn.core.distributions import scaled_whitener
 from iqlearn.core.least_squares import LeastSquares
 from iqlearn.core.regression_steps import RegressionStep
 from iqlearn.core.row_weights import Refitted
@@ -56,15 +56,16 @@ class Coreset:
         if isinstance(value, dict):
             return {key: self._copy(each, copies) for key, each in value.items()}
         if isinstance(value, LeastSquares):
-            return copies.setdefault(id(value), value.of_rows(self.rows))
+            if id(value) not in copies:
+                copies[id(value)] = value.of_rows(self.rows)
+            return copies[id(value)]
         if not is_dataclass(value):
             return value
         if id(value) not in copies:
             copies[id(value)] = copy.copy(value)
             # What was cached describes all the rows.
-            kept = {each.name: getattr(value, each.name) for each in fields(value)}
             vars(copies[id(value)]).clear()
-            vars(copies[id(value)]).update(self._copy(kept, copies))
+            vars(copies[id(value)]).update(self._copy(fields_of(value), copies))
             if isinstance(value, Refitted):
                 copies[id(value)] = copies[id(value)].anchored(self.fits)
         return copies[id(value)]
@@ -80,9 +81,7 @@ def draw_coreset(
         return None
     clusters = None if steps[0].sample.clusters is None else units.unit
     sandwich = Sandwich(stacked, clusters, "HC0")
-    meat = sandwich.meat()
-    sd = np.sqrt(np.where(np.diag(meat) > 0, np.diag(meat), 1))
-    whiten = whitener(meat / np.outer(sd, sd)) / sd[:, None]
+    whiten = scaled_whitener(sandwich.meat())
     # Each unit's place among the sandwich's rows.
     place = units.rows if clusters is None else np.arange(len(units))
     pieces = (psi @ whiten for _, psi in sandwich.scores())

@@ -38,6 +38,19 @@ def whitener(covariance: Array) -> Array:
     return np.asarray(vectors[:, kept] / np.sqrt(values[kept]))
 
 
+def scaled_whitener(covariance: Array) -> Array:
+    """The same through the correlations, so that the rank does not depend on units."""
+    sd = np.sqrt(np.where(np.diag(covariance) > 0, np.diag(covariance), 1))
+    return np.asarray(whitener(covariance / np.outer(sd, sd)) / sd[:, None])
+
+
+def symmetric_root(covariance: Array) -> Array:
+    """V^½, of one matrix or a stack. Unlike Cholesky's factor, it allows a singular V."""
+    values, vectors = np.linalg.eigh(covariance)
+    scaled = vectors * np.sqrt(np.maximum(values, 0))[..., None, :]
+    return np.asarray(scaled @ vectors.swapaxes(-1, -2))
+
+
 def chi_square(moments: Array, covariance: Array) -> tuple[float, int]:
     """mᵀV⁻m, and the rank of V."""
     whitened = moments @ whitener(covariance)

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from iqlearn.common import OVERWHELMING, SUGGESTIVE, Array
+from iqlearn.common import OVERWHELMING, SUGGESTIVE, Array, describe_pvalue
 from iqlearn.core.least_squares import LeastSquares
 
 MOST_DEGREES = 5
@@ -71,7 +71,7 @@ class Drift:
         """``subject`` is what depends on the time."""
         if np.isnan(self.pvalue):
             return []
-        test = f"Drift (p {'< 0.001' if self.pvalue < 0.001 else f'= {self.pvalue:.3f}'})"
+        test = f"Drift ({describe_pvalue(self.pvalue)})"
         if not self.degrees:
             return [f"{test} is not adjusted for"]
         shape = "a line" if self.degrees == (1,) else f"a polynomial of degree {self.degrees[-1]}"

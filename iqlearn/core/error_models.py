@@ -8,7 +8,13 @@ import numpy as np
 from scipy import special
 
 from iqlearn.common import Array, check_alpha
-from iqlearn.core.distributions import hotelling, quadratic_form, t_critical, t_pvalue, whitener
+from iqlearn.core.distributions import (
+    hotelling,
+    quadratic_form,
+    scaled_whitener,
+    t_critical,
+    t_pvalue,
+)
 
 
 class JointTest(NamedTuple):
@@ -170,7 +176,7 @@ class Resamples(JointErrorModel):
             return test._replace(pvalue=float(self.pvalues(values).min()))
         # As a basic interval does, it takes the resamples' bias for that of the estimate.
         bias = 0 if self.interval in ("symmetric", "t") else self.errors.mean(axis=0)
-        whiten = _scaled_whitener(self.covariance())
+        whiten = _test_whitener(self.covariance())
         distances = np.linalg.norm((self.errors - bias) @ whiten, axis=1)
         beyond = np.sum(distances >= np.linalg.norm((values - bias) @ whiten))
         share = float((1 + beyond) / (len(distances) + 1))
@@ -183,14 +189,12 @@ def resample_quantile(draws: Array, level: float | list[float]) -> Any:
 
 
 def f_test(values: Array, covariance: Array, df: float) -> JointTest:
-    whitened = values @ _scaled_whitener(covariance)
+    whitened = values @ _test_whitener(covariance)
     statistic, rank = float(np.mean(whitened**2)), len(whitened)
     return JointTest(statistic, rank, df, float(special.fdtrc(rank, df, statistic)))
 
 
-def _scaled_whitener(covariance: Array) -> Array:
-    """Through the correlations, so that the rank does not depend on units."""
-    sd = np.sqrt(np.diag(covariance))
-    if not (sd > 0).all():
+def _test_whitener(covariance: Array) -> Array:
+    if not (np.diag(covariance) > 0).all():
         raise ValueError("A combination has no standard error, so it cannot be tested.")
-    return np.asarray(whitener(covariance / np.outer(sd, sd)) / sd[:, None])
+    return scaled_whitener(covariance)

@@ -31,7 +31,7 @@ def leave_out(statistic: Callable[[Fits], Array], units: Units, group: Array) ->
 
 def worth_refitting(k: Array, units: Units) -> Array:
     """All of a few hundred units; of more, those that carry much of the estimate Σky."""
-    squares = np.bincount(units.unit, k**2, len(units) + 1)[:-1]
+    squares = units.sums(k**2)
     return np.asarray((squares > _HEAVY * squares.sum()) | (len(units) <= MOST_REFITS))
 
 

@@ -238,6 +238,14 @@ def identified_solver(
     return solver
 
 
+def basis_beyond(
+    columns: Array, controls: Array, used: Array, weights: Array | None = None
+) -> Array:
+    """An orthonormal basis for what ``columns`` add to ``controls``."""
+    joint = LeastSquares(np.hstack([controls, columns]), used, weights)
+    return joint.basis[:, joint.kept[: controls.shape[1]].sum() :]
+
+
 def is_exact_fit(fitted: Array, resid: Array) -> bool:
     """Whether the residuals are only rounding error."""
     return not np.abs(resid).max() > 1e-9 * np.abs(fitted).max()

@@ -121,7 +121,7 @@ def resampled_moment_tests(
     ends, size = np.cumsum([len(values) for values in observed]), len(units)
     freedom = min(_REPS - 1, step.sample.degrees_of_freedom)
     if coreset := draw_coreset([step], fits, units, rng):
-        (step, moments) = coreset.restrict((step, moments))
+        step, moments = coreset.restrict((step, moments))
         fits = coreset.fits
         units = coreset.units
 

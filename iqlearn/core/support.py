@@ -43,3 +43,4 @@ class Support:
 
 
 PROBABILITY = Support(0.0, 1.0, 1.0)
+UNBOUNDED = Support(-np.inf, np.inf)

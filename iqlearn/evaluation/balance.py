@@ -147,12 +147,11 @@ def plot_propensities(evaluation: Evaluation) -> Figure:
 
 
 def _with_choice(evaluation: Evaluation, stage: int) -> Array:
-    propensities = evaluation.assignments[stage - 1].propensities
-    arms = evaluation.received[stage - 1]
-    if not propensities.size:
+    assignment, arms = evaluation.assignments[stage - 1], evaluation.received[stage - 1]
+    if not assignment.propensities.size:
         return np.zeros(len(arms), dtype=bool)
-    own = propensities[np.arange(len(arms)), arms]
-    return np.asarray((arms >= 0) & (own < 1) & (evaluation.trial.base_weights > 0))
+    was_uncertain = assignment.of_arms(arms) < 1
+    return np.asarray((arms >= 0) & was_uncertain & (evaluation.trial.base_weights > 0))
 
 
 def _terms(table: Table, names: Sequence[Hashable], rows: Array) -> Iterator[tuple[str, Array]]:

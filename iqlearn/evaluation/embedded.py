@@ -10,7 +10,14 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from iqlearn.common import Array, NotEstimableError, NotFollowedError, check_alpha, naming
+from iqlearn.common import (
+    Array,
+    NotEstimableError,
+    NotFollowedError,
+    check_alpha,
+    confidence,
+    naming,
+)
 from iqlearn.core.groups import patterns
 from iqlearn.core.simultaneous import PairwiseComparisons
 from iqlearn.evaluation.aipw import NO_FOLLOWER
@@ -91,7 +98,7 @@ class EmbeddedRegimes:
         -------
         Summary
         """
-        level = f"{100 * (1 - self._alpha):g}%"
+        level = confidence(self._alpha)
         marks = ["yes" if labels in self.best else "no" for labels in self.table.index]
         values, keys = self.table.copy(), self.table.index
         sizes = [round(self._values[key].effective_n) if key in self._values else 0 for key in keys]
@@ -133,7 +140,7 @@ class EmbeddedRegimes:
         """
         table = self.table.set_axis([name_of(labels) for labels in self.table.index])
         is_best = np.array([labels in self.best for labels in self.table.index])
-        xlabel = f"{self._scale}, with {100 * (1 - self._alpha):g}% interval"
+        xlabel = f"{self._scale}, with {confidence(self._alpha)} interval"
         return trial_plots.plot_forest(
             table, is_best, xlabel, self._names.joined(self.table.index.names), ax
         )
@@ -181,7 +188,7 @@ class EmbeddedRegimes:
         """
         alpha, curves = self._alpha if bands else None, self._survival_curves
         drawn = [curve.drawn(name_of(key), alpha) for key, curve in curves.items()]
-        band = f", with {100 * (1 - self._alpha):g}% pointwise bands" if bands else ""
+        band = f", with {confidence(self._alpha)} pointwise bands" if bands else ""
         labels = self._time_label, f"Survival{band}", self._names.joined(self.table.index.names)
         return survival_plots.plot_survival(drawn, labels, ax)
 

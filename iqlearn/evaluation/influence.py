@@ -12,9 +12,7 @@ from iqlearn.core.jackknife import LEFT_OUT, MOST_REFITS, leave_out
 from iqlearn.core.rubin import spread_of
 from iqlearn.core.small_samples import NoiseWeights, PooledNoise, SmallSampleError
 from iqlearn.core.steps import Fits
-from iqlearn.core.support import Support
-
-UNBOUNDED = Support(-np.inf, np.inf)
+from iqlearn.core.support import UNBOUNDED, Support
 
 
 @dataclass(frozen=True)
@@ -118,21 +116,18 @@ def joint_error(
 ) -> SmallSampleError:
     """The jackknife's covariance is (G − 1)/G·Σ(e − ē)(e − ē)ᵀ, for the errors e of G units."""
 
-    def by_unit(values: Array) -> Array:
-        return np.bincount(units.unit, values, len(units) + 1)[:-1]
-
-    errors = np.array([by_unit(estimate.errors) for estimate in estimates])
+    errors = np.array([units.sums(estimate.errors) for estimate in estimates])
     if any(estimate.refits for estimate in estimates):
         errors = _with_refits(estimates, errors, units, rng)
     size = errors.shape[1]
     centred = (errors - errors.mean(axis=1, keepdims=True)) * np.sqrt((size - 1) / size)
     factors = [np.where([[each.is_jackknife] for each in estimates], centred, errors)]
     factors += [
-        np.array(list(map(by_unit, each))) for each in _instabilities(estimates).swapaxes(0, 1)
+        np.array(list(map(units.sums, each))) for each in _instabilities(estimates).swapaxes(0, 1)
     ]
     covariance = np.sum([factor @ factor.T for factor in factors], axis=0)
     k = np.column_stack([estimate.k[units.rows] for estimate in estimates])
-    weights = NoiseWeights.of(k, units.unit[units.rows] if len(units) < len(k) else None)
+    weights = NoiseWeights.of(k, units.unit[units.rows] if units.are_clusters else None)
     # Skewness largely cancels in a difference, and limits that are not symmetric have their own.
     is_mean = [each.weights is not None and each.limits is None for each in estimates]
     cubes, squares = (np.sum(factors[0] ** power, axis=1) for power in (3, 2))

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from iqlearn.common import Array, check_choice, quote
+from iqlearn.common import Array, check_choice, confidence, quote
 from iqlearn.core.families import BINOMIAL, GAUSSIAN
 from iqlearn.evaluation.aipw import final_weights
 from iqlearn.evaluation.influence import ValueEstimate, joint_error
@@ -70,7 +70,7 @@ class Sensitivity:
         -------
         Summary
         """
-        point, level = self.tipping_point, f"{100 * (1 - self._alpha):g}%"
+        point, level = self.tipping_point, confidence(self._alpha)
         verdict = "The conclusion is the same at all these shifts."
         if isinstance(point, dict):
             shifts = ", ".join(f"{value:.3g} in {name_of(arm)}" for arm, value in point.items())
@@ -162,7 +162,8 @@ def lost_parts(evaluation: Evaluation, policy: Policy, arms: Array) -> list[Valu
     sampling, is_lost = trial.base_weights * evaluation.patients, np.isnan(outcome)
     # The weight that each patient would have for their treatments, had nobody been lost.
     for_treatments = np.mean([_treatment_weights(evaluation, each) for each in policy.arms], axis=0)
-    standing_in = (final_weights(evaluation, policy) - for_treatments) * ~is_lost * sampling
+    final = final_weights(evaluation, policy)
+    standing_in = (final - for_treatments) * ~is_lost * sampling
     weighting, outcome = evaluation.weighting(policy.is_unknown), np.nan_to_num(outcome)
     shares = sampling * for_treatments / (sampling @ for_treatments)
     parts = []
@@ -172,7 +173,7 @@ def lost_parts(evaluation: Evaluation, policy: Policy, arms: Array) -> list[Valu
         weights = rows * (standing_in if mass > 1e-9 else shares * ~is_lost)
         weights = weights / max(weights.sum(), 1e-300)
         mean, by_stage = weights @ outcome, np.zeros(evaluation.received.shape)
-        by_stage[-1] = rows * sampling * final_weights(evaluation, policy) * (outcome - mean)
+        by_stage[-1] = rows * sampling * final * (outcome - mean)
         errors = weights * (outcome - mean) + (
             weighting.estimation_effect(by_stage / mass) if mass > 1e-9 else 0
         )
@@ -187,7 +188,7 @@ def _treatment_weights(evaluation: Evaluation, arms: Array) -> Array:
         arms, evaluation.received, evaluation.assignments, strict=True
     ):
         if assignment.propensities.size:
-            own = assignment.propensities[np.arange(len(received)), received]
+            own = assignment.of_arms(received)
             counts = (received >= 0) & (own > 0)
             weights *= np.where(counts, (wanted == received) / np.where(counts, own, 1), 1)
     return weights

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array, NotEstimableError, check_alpha
+from iqlearn.common import Array, NotEstimableError, check_alpha, confidence, describe_pvalue
 from iqlearn.core.error_models import JointErrorModel
 from iqlearn.evaluation.value import Value, joint_error_of
 from iqlearn.reporting import trial_plots
@@ -112,7 +112,7 @@ class SubgroupValues:
         """
         table, (first, *_) = self._table(alpha), self._known.values()
         (own,) = first.summary(alpha).sections
-        below = [*table.attrs["notes"], f"Each interval is {100 * (1 - alpha):g}%."]
+        below = [*table.attrs["notes"], f"Each interval is {confidence(alpha)}."]
         section = Section(own.title, self._names.table(table), own.above, below, PVALUE)
         return Summary(f"Subgroups: {own.table.index[0]}", [section])
 
@@ -132,7 +132,7 @@ class SubgroupValues:
         """
         table, (own,) = self._table(alpha), next(iter(self._known.values())).summary().sections
         panels = {describe_interaction(self._names(self._column), self.interaction): table}
-        xlabel = f"{own.table.index[0]}\n{own.title}, with {100 * (1 - alpha):g}% interval"
+        xlabel = f"{own.table.index[0]}\n{own.title}, with {confidence(alpha)} interval"
         return trial_plots.plot_subgroups(panels, xlabel, ax, has_zero=self._is_difference)
 
     def __getitem__(self, level: Any) -> Value:
@@ -171,4 +171,4 @@ class SubgroupValues:
 def describe_interaction(name: str, pvalue: float) -> str:
     if np.isnan(pvalue):
         return name
-    return f"{name} (interaction p {'< 0.001' if pvalue < 0.001 else f'= {pvalue:.3f}'})"
+    return f"{name} (interaction {describe_pvalue(pvalue)})"

@@ -95,12 +95,11 @@ class RegimeCurve:
 
     def limits(self, times: Array, alpha: float) -> Array:
         """(2, times): pointwise, on the scale of log(−log S)."""
-        is_clustered = len(self.units) < len(self.units.rows)
         limits = np.ones((2, len(times)))
         for column, time in enumerate(times):
             height, errors = self.height(time)
             if 0 < height < 1:
-                df = self._fewest_clusters - 1 if is_clustered else np.inf
+                df = self._fewest_clusters - 1 if self.units.are_clusters else np.inf
                 sd = np.linalg.norm(np.bincount(self.units.unit, errors))
                 limits[:, column] = log_log_limits(height, t_critical(max(df, 1), alpha) * sd)
             elif time > 0:
@@ -133,7 +132,7 @@ class RegimeCurve:
         errors = np.zeros(len(self.shares))
         for mass, rows, (own, influence) in zip(masses, self.rows, parts, strict=True):
             errors[rows] = mass * influence + self.shares[rows] * (own - value)
-        if len(self.units) < len(self.units.rows):
+        if self.units.are_clusters:
             # As a jackknife would: a cluster pulls the curve towards itself, by about its share.
             held = np.bincount(
                 self.units.unit, self.shares * self.final / max(self.shares @ self.final, 1e-300)

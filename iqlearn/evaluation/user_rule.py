@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array, check_choice, quote
-from iqlearn.formula.column import as_recorded_series, is_nested
+from iqlearn.formula.column import as_recorded_frame, is_nested
 from iqlearn.formula.labels import as_categorical, position, recode, tidy
 from iqlearn.trial.eligibility import Treatment
 from iqlearn.trial.trial import Trial
@@ -122,15 +122,13 @@ def _call(
     future: Mapping[Hashable, str],
 ) -> Any:
     """The rule sees a copy of the past, with labels spelt and numbers rounded as the fit's are."""
-    past = frame.loc[:, ~frame.columns.isin(future)].copy()
     for text in _padded_constants(getattr(rule, "__code__", None)):
-        if any(_holds(series, text) for _, series in past.items()):
+        if any(_holds(series, text) for name, series in frame.items() if name not in future):
             raise ValueError(
                 f"The rule for {treatment!r} names {text!r}, which it sees as {tidy(text)!r}, "
                 "since spaces and Unicode form are ignored. Write that."
             )
-    for column in range(past.shape[1]):
-        past.isetitem(column, as_recorded_series(past.iloc[:, column]).array)
+    past = as_recorded_frame(frame, future)
     try:
         return rule(past)
     except (KeyError, AttributeError, NameError, ValueError) as error:

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import NotEstimableError, count
+from iqlearn.common import NotEstimableError, confidence, count
 from iqlearn.core.estimates import Estimates
 from iqlearn.core.rubin import missing_information
 from iqlearn.core.small_samples import SmallSampleError
@@ -118,7 +118,7 @@ class Value:
         """
         lower, upper = self.conf_int(alpha)
         row = {"estimate": self.estimate, "se": self.se, "lower": lower, "upper": upper}
-        below = [f"The interval is {100 * (1 - alpha):g}%."]
+        below = [f"The interval is {confidence(alpha)}."]
         if self.fmi:
             below.append(f"The fraction of missing information is {self.fmi:.2f}.")
         is_difference = self._estimate.weights is None

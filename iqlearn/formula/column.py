@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -110,8 +110,15 @@ def read_column(name: Hashable, series: "pd.Series[Any]") -> Column:
     return Column("label", labels, doubt)
 
 
-def as_recorded_series(series: "pd.Series[Any]") -> "pd.Series[Any]":
-    """A column for the user's own code: its text tidy, and its decimals as they were recorded."""
+def as_recorded_frame(frame: pd.DataFrame, hidden: Collection[Hashable]) -> pd.DataFrame:
+    """A copy for the user's own code: its text tidy, and its decimals as they were recorded."""
+    shown = frame.loc[:, ~frame.columns.isin(hidden)].copy()
+    for position in range(shown.shape[1]):
+        shown.isetitem(position, _as_recorded_series(shown.iloc[:, position]).array)
+    return shown
+
+
+def _as_recorded_series(series: "pd.Series[Any]") -> "pd.Series[Any]":
     series = without_arrow_dictionary(series)
     if isinstance(series.dtype, pd.CategoricalDtype):
         return pd.Series(merge_spellings(pd.Categorical(series.array), sort=False))

@@ -218,6 +218,18 @@ class Encoder:
         ]
 
 
+def term_columns(
+    term: Term,
+    table: Table,
+    rows: Array,
+    functions: Mapping[str, Any],
+    treatments: Mapping[Hashable, Sequence[Hashable]] | None = None,
+) -> Array:
+    """(n, k): one term, as learned from these rows, and zero in the others."""
+    encoder = Encoder([[term]], (), table, rows, functions, treatments or {})
+    return encoder.encode(table, rows).matrices[0]
+
+
 def _blocks(design: Any, terms: Mapping[Any, Term]) -> Iterator[Block]:
     """patsy's plan as plain data, since its own objects do not pickle."""
     for term, subterms in design.term_codings.items():

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array, quote
+from iqlearn.common import Array, one_or_many, quote
 from iqlearn.formula.column import Column
 from iqlearn.formula.labels import as_categorical, key, recode
 
@@ -124,9 +124,7 @@ def from_codes(codes: Array, levels: Any, *, ordered: bool = False) -> "pd.Categ
 def as_list(constant: Any, name: str = "the argument") -> list[Any]:
     if isinstance(constant, Vector):
         raise ValueError(f"{name} must be fixed values, not a column")
-    if isinstance(constant, str) or not np.iterable(constant):
-        return [constant]
-    return list(constant)
+    return one_or_many(constant)
 
 
 def whole_number(value: Any, name: str, least: int, most: int) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from iqlearn.common import naming
+from iqlearn.common import confidence, naming
 from iqlearn.evaluation.subgroups import describe_interaction
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.intervals import IntervalOptions
@@ -65,7 +65,7 @@ class EffectTables:
             f"For its subgroups, the models were refitted with {treatment.name} * {each}."
             for each in self.refitted
         ]
-        notes.append(f"The {100 * (1 - self.alpha):g}% intervals {method}.")
+        notes.append(f"The {confidence(self.alpha)} intervals {method}.")
         table.attrs = {"interaction": pvalues if is_listed else pvalues[name]} if pvalues else {}
         return names.annotated(table, notes, PVALUE)
 
@@ -78,7 +78,7 @@ class EffectTables:
                 rows = [[*row, f"{level} less {other}"] for row, (_, level, other) in pairs]
             title = "" if name is None else describe_interaction(trial.names(name), pvalue)
             panels[title] = table.set_axis([": ".join(row) for row in rows])
-        xlabel = f"{self._comparisons}, with {100 * (1 - self.alpha):g}% interval"
+        xlabel = f"{self._comparisons}, with {confidence(self.alpha)} interval"
         return trial_plots.plot_subgroups(panels, xlabel, ax, has_zero=True)
 
     @property

@@ -7,7 +7,7 @@ from itertools import combinations
 import numpy as np
 from scipy import special
 
-from iqlearn.common import Array, NotEstimableError
+from iqlearn.common import Array, NotEstimableError, decimals_for
 from iqlearn.evaluation.setting import Evaluation
 from iqlearn.evaluation.user_rule import AS_OBSERVED
 from iqlearn.evaluation.value import Value
@@ -64,7 +64,7 @@ def as_noun(label: Hashable) -> str:
 def with_limits(estimate: float, lower: float, upper: float) -> str:
     """To three digits of the interval's width."""
     width = upper - lower if 0 < upper - lower < np.inf else 1
-    decimals = max(0, 2 - int(np.floor(np.log10(width))))
+    decimals = max(0, decimals_for(width) + 1)
     while any(each and not round(each, decimals) for each in (lower, upper)):
         # The verdict rests on the signs of the limits.
         decimals += 1
@@ -74,15 +74,16 @@ def with_limits(estimate: float, lower: float, upper: float) -> str:
 def first_stage_effects(
     fit: FittedRegime, evaluations: Sequence[Evaluation], alpha: float, seed: int
 ) -> Iterator[Difference]:
-    """With the later treatments as they were assigned."""
+    """With the later treatments as they were assigned, and Bonferroni's level for the pairs."""
     later = [AS_OBSERVED] * (len(fit.stages) - 1)
     values = {
         as_noun(label): regime_value(fit, evaluations, [label, *later], CrossFitting(), seed)
         for label in fit.trial.treatment(1).labels
     }
-    for one, other in combinations(values, 2):
+    pairs, direction = list(combinations(values, 2)), evaluations[0].direction
+    for one, other in pairs:
         yield Difference.of(
-            (other, one), values[other] - values[one], evaluations[0].direction, alpha
+            (other, one), values[other] - values[one], direction, alpha / len(pairs)
         )
 
 
@@ -97,7 +98,9 @@ def later_stage_effects(
     if not pairs:
         raise NotEstimableError(f"Under {LEAST_PATIENTS} patients had the choice.")
     rows = np.array([[members[pair]] * len(fit.imputed) for pair in pairs])
-    return _mean_differences(fit, number, pairs, rows, options, 1.0)
+    # Bonferroni's level could lie beyond the resamples, so it is applied on the normal scale.
+    widening = special.ndtri(options.alpha / (2 * len(pairs))) / special.ndtri(options.alpha / 2)
+    return _mean_differences(fit, number, pairs, rows, options, widening)
 
 
 def _mean_differences(

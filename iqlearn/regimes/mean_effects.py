@@ -29,8 +29,6 @@ from iqlearn.trial.eligibility import compared_arms
 from iqlearn.trial.future import future_columns
 from iqlearn.trial.patient_order import resampling_units
 
-LIMITS = ["estimate", "lower", "upper"]
-
 
 @dataclass(frozen=True)
 class MeanEffects(Estimand):
@@ -138,7 +136,8 @@ def effects_table(
     )
     table = Estimates(index, values, error).table(options.alpha)
     table = table[["estimate", "se", "lower", "upper", "pvalue"]]
-    table[LIMITS] = within_bounds(fit, number, table[LIMITS].to_numpy())
+    bounded = ["estimate", "lower", "upper"]
+    table[bounded] = within_bounds(fit, number, table[bounded].to_numpy())
     table.attrs["method"] = method
     return table, interaction_pvalue(values, error, len(labels) * np.array(first) + second)
 

@@ -5,14 +5,14 @@ is the first imputation's.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array, steps_of
+from iqlearn.common import Array, fields_of, steps_of
 from iqlearn.core.coreset import Coreset
 from iqlearn.core.error_models import ErrorModel, JointErrorModel
 from iqlearn.core.families import Family
@@ -193,14 +193,10 @@ def _pool_stages(stages: Sequence[Stage]) -> Stage:
     if not stages[0].components:
         return stages[0]
     components = [
-        PooledComponent(**_fields_of(each[0]), members=each)
+        PooledComponent(**fields_of(each[0]), members=each)
         for each in zip(*(stage.components for stage in stages), strict=True)
     ]
-    return PooledStage(**{**_fields_of(stages[0]), "components": components}, members=stages)
-
-
-def _fields_of(record: Any) -> dict[str, Any]:
-    return {each.name: getattr(record, each.name) for each in fields(record)}
+    return PooledStage(**{**fields_of(stages[0]), "components": components}, members=stages)
 
 
 def _difference(one: FittedRegime, other: FittedRegime) -> str | None:

@@ -5,9 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from iqlearn.common import Array, count, fixed_seed, warn
+from iqlearn.common import Array, count, fixed_seed, one_or_many, warn
 from iqlearn.core.glm import GLMStep
 from iqlearn.core.steps import Fits
 from iqlearn.evaluation.q_functions import Q, QFunction, RegressionQFunction
@@ -85,7 +83,7 @@ class QLearning(Learner[Sequence[str]]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        formulas, names = _as_list(self.formula), treatment_names(self)
+        formulas, names = one_or_many(self.formula), treatment_names(self)
         for formula in formulas:
             check_formula(formula)
         if len(formulas) != len(names) or not formulas:
@@ -106,19 +104,19 @@ class QLearning(Learner[Sequence[str]]):
         -------
         QLearningResults
         """
-        formulas = _as_list(self.formula)
+        formulas = one_or_many(self.formula)
         learner = replace(self, formula=formulas, cov_type=cov_type or self.cov_type)
         return QLearningResults(
             learn_with_drift(replace(learner, rng=fixed_seed(self.rng)), _learn)
         )
 
     def _with_terms(self, stage: int, update: str) -> dict[str, Any]:
-        formulas = _as_list(self.formula)
+        formulas = one_or_many(self.formula)
         return {"formula": [*formulas[: stage - 1], *[update] * (len(formulas) - stage + 1)]}
 
     def _fill_dots(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        old = _as_list(self.formula)
-        new = _as_list(changes.get("formula", old))
+        old = one_or_many(self.formula)
+        new = one_or_many(changes.get("formula", old))
         if new != old and len(new) == len(old):
             new = list(map(update_formula, old, new))
         return {**changes, "formula": new}
@@ -250,7 +248,3 @@ class QLearningResults(RegimeResults):
             A :class:`LastStageResults`, where the response is the outcome itself.
         """
         return view_of_stage(self._fit.stage(stage).first_component)
-
-
-def _as_list(formulas: Any) -> list[str]:
-    return [formulas] if isinstance(formulas, str) or not np.iterable(formulas) else list(formulas)

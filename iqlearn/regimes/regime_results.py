@@ -1,6 +1,6 @@
 """The public view of a fitted regime, whichever method learned it."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -287,7 +287,8 @@ class RegimeResults(ValueResults):
                 raise ValueError(
                     "Each pooled fit has its own frame. Fit the new ones, and pool them."
                 )
-            return pool([type(self)(each).update(**changes) for each in fit.members])
+            members = [record_of(type(self)(each).update(**changes)) for each in fit.members]
+            return type(self)(pool_records(members))
         updated: Regime = refit(fit.learner, (fit.incomplete or fit.trial.table).frame, changes)
         return updated
 
@@ -447,38 +448,3 @@ def _as_columns(by: Any) -> list[Any]:
 def record_of(results: RegimeResults) -> FittedRegime:
     """The record behind a view that the user hands back."""
     return results._fit  # noqa: SLF001
-
-
-def pool(fits: Iterable[Regime]) -> Regime:
-    """Pool fits of one model to frames that you have completed by multiple imputation.
-
-    Parameters
-    ----------
-    fits : sequence of RegimeResults
-        Two or more, with the same patients in the same order.
-
-    Returns
-    -------
-    RegimeResults
-        Of the same kind. Its regressions and values have ``fmi``, the fraction of missing
-        information. Residuals, checks and balance are the first imputation's.
-
-    References
-    ----------
-    Barnard and Rubin (1999). Small-sample degrees of freedom with multiple imputation.
-    *Biometrika* 86.
-
-    Examples
-    --------
-    >>> import iqlearn as iq
-    >>> trial = iq.load_dataset("weight_loss")
-    >>> gaps = trial.parent_BMI.mask(trial.index < 9)
-    >>> frames = [trial.assign(parent_BMI=gaps.fillna(value)) for value in (25, 35)]
-    >>> fits = [iq.QLearning("y ~ A1 * parent_BMI", each, treatments="A1").fit() for each in frames]
-    >>> bool(iq.pool(fits).stage(1).fmi["A1:parent_BMI"] > 0)
-    True
-    """
-    given = [] if isinstance(fits, RegimeResults) else list(fits)
-    if len(given) < 2 or not all(isinstance(each, RegimeResults) for each in given):
-        raise TypeError("pool takes a list of two or more fitted regimes.")
-    return type(given[0])(pool_records(list(map(record_of, given))))

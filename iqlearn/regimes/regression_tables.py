@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Seed, check_choice, count
+from iqlearn.common import Seed, check_choice, confidence, count
 from iqlearn.core.error_models import Resamples
 from iqlearn.core.families import GAUSSIAN
 from iqlearn.core.glm import GLMFit, GLMStep
@@ -79,7 +79,7 @@ def _coefficients(component: Component, options: IntervalOptions) -> tuple[pd.Da
     table = estimates.table(options.alpha)
     if len(component.imputed) > 1:
         table["fmi"] = missing_information(estimates.error, component.estimand.spread)
-    subject = f"Standard errors and {100 * (1 - options.alpha):g}% intervals"
+    subject = f"Standard errors and {confidence(options.alpha)} intervals"
     if isinstance(estimates.error, Resamples):
         table = table.drop(columns="t")
         return table, f"{subject} {_describe_resamples(component, estimates.error, details)}"

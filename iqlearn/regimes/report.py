@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from iqlearn.common import NotEstimableError
+from iqlearn.common import NotEstimableError, confidence
 from iqlearn.evaluation.embedded import EmbeddedRegimes
 from iqlearn.evaluation.setting import Evaluation
 from iqlearn.evaluation.user_rule import is_labels_alone, name_of
@@ -57,6 +57,7 @@ def build_report(
     report.strategies()
     report.patients()
     report.models()
+    report.page.reasons()
     return report.page.render()
 
 
@@ -144,7 +145,7 @@ class _Report:
 
     @property
     def _level(self) -> str:
-        return f"{100 * (1 - self.alpha):g}%"
+        return confidence(self.alpha)
 
     @cached_property
     def _learned(self) -> Value:
@@ -170,7 +171,7 @@ class _Report:
 
     def _main_effects(self, stage: Stage, name: str) -> None:
         fit, is_last = self.fit, stage is self.fit.stages[-1]
-        if stage.number == 1 and fit.trial.histories[0].feasible is None:
+        if stage.number == 1:
             evaluations = self._evaluations(labels_alone=True)
             found = first_stage_effects(fit, evaluations, self.alpha, self.seed)
             notes = [evaluations[0].cohort.caption, "later treatments as assigned" * (not is_last)]
@@ -180,7 +181,9 @@ class _Report:
             notes.append("later treatments chosen best" * (not is_last))
         else:
             raise NotEstimableError("Its model is slow to resample. Call effects() for it.")
-        for each in found:
+        differences = list(found)
+        notes.append(f"widened for the {len(differences)} comparisons" * (len(differences) > 1))
+        for each in differences:
             figures = f"{each.in_figures()}. {'; '.join(filter(None, notes))}."
             self.page.finding(f"{name}: {each.in_words()}.", figures)
 

@@ -142,7 +142,7 @@ class Rule:
         return pd.DataFrame(values, patients.index, self.labels)
 
     def recommend(self, patients: Patients) -> "pd.Series[Any]":
-        return pd.Series(self.labels).reindex(self.best(patients)).set_axis(patients.index)
+        return self.reader.decisions[-1].labelled(self.best(patients), patients.index)
 
     def q_values(self, patients: Patients) -> Array:
         """(k, J), missing where a patient lacks a term or cannot have the treatment."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array, NotEstimableError
+from iqlearn.common import Array, NotEstimableError, confidence
 from iqlearn.regimes.covariates import axis_for, covariates, describe, reference_patient
 from iqlearn.regimes.intervals import IntervalOptions, bands
 from iqlearn.regimes.rule import Patients
@@ -26,7 +26,7 @@ def plot_rule(
     if x in [each.name for each in trial.treatments[stage.number - 1 :]]:
         raise ValueError(f"{x!r} is not known when the stage-{stage.number} treatment is chosen.")
     rows = (best >= 0) & table.complete([x])
-    axis = axis_for(table, x, rows, is_factor=any(d.encoder.is_factor(x) for d in stage.designs))
+    axis = axis_for(table, x, rows, is_factor=stage.is_factor(x))
     names = covariates(stage)
     patient = reference_patient(table, [name for name in names if name != x], rows, at)
     described = describe(patient, trial.names)
@@ -68,7 +68,7 @@ def _curves(
     if options is not None:
         for name, band in bands(estimand, lambda: stage.units, options).items():
             ends = [profile.spread(end, contrasts) for end in band]
-            limits[f"{100 * (1 - options.alpha):g}% {name}"] = ends
+            limits[f"{confidence(options.alpha)} {name}"] = ends
     values = estimand.estimate()
     estimate = profile.spread(estimand.reported(values, values, values)[0], contrasts)
     return [

@@ -38,8 +38,7 @@ def small_group_names(design: StageDesign) -> list[str]:
 
 def has_small_level(stage: Stage, name: Hashable) -> bool:
     """Whether a plot against this column would give a small group a place of its own."""
-    is_factor = any(design.encoder.is_factor(name) for design in stage.designs)
-    labels = levels_of(stage.designs[0].history.table, name, is_factor=is_factor)
+    labels = levels_of(stage.designs[0].history.table, name, is_factor=stage.is_factor(name))
     if labels is None:
         return False
     sizes = np.bincount(labels.codes[(stage.recommended() >= 0) & (labels.codes >= 0)])

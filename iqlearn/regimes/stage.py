@@ -1,6 +1,6 @@
 """The record of one fitted stage."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -97,6 +97,10 @@ class Stage:
     @property
     def training_terms(self) -> Terms:
         return self.q_function.training_terms if self.components else {}
+
+    def is_factor(self, column: Hashable) -> bool:
+        """Whether any of its formulas takes the column as levels."""
+        return any(design.encoder.is_factor(column) for design in self.designs)
 
     def patients(self, new: pd.DataFrame | None) -> Patients:
         """New ones, or else the training rows."""

@@ -43,6 +43,7 @@ class Page:
     def __init__(self, title: str) -> None:
         self._title = escape(title)
         self._parts = [f"<h1>{self._title}</h1>"]
+        self._reasons: list[str] = []
 
     def heading(self, text: str) -> None:
         self._parts.append(f"<h2>{escape(text)}</h2>")
@@ -67,7 +68,14 @@ class Page:
         try:
             yield
         except NotEstimableError as error:
-            self.finding(f"{subject} could not be computed.", str(error))
+            self.finding(f"{subject} could not be computed.", "The reason is at the end.")
+            self._reasons.append(f"{subject}: {error}")
+
+    def reasons(self) -> None:
+        """Why any part is missing. They name options, which mean nothing to a clinician."""
+        if self._reasons:
+            self.heading("What could not be computed")
+            self.text(*self._reasons)
 
     def summary(self, summary: Summary) -> None:
         self._parts.append(summary.as_html())

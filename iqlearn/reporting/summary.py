@@ -161,7 +161,8 @@ class Summary:
         for section in self._sections:
             parts += [f"<h4>{html.escape(section.title)}</h4>"] if section.title else []
             parts += paragraphs(section.above)
-            parts += [_grid(section, digits).as_html(), *paragraphs(section.below)]
+            parts += [_grid(section, digits).as_html()] if len(section.table) else []
+            parts += paragraphs(section.below)
         # These classes keep a notebook's MathJax from typesetting labels with dollar signs.
         opening = '<div class="iqlearn-summary tex2jax_ignore mathjax_ignore">'
         return "\n".join([opening, *parts, *paragraphs(self._notes), "</div>"])

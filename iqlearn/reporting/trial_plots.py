@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array
+from iqlearn.common import Array, confidence, decimals_for
 from iqlearn.reporting import canvas
 from iqlearn.reporting.canvas import GUIDE, Axes, Figure, colour, finish, literal
 
@@ -34,9 +34,8 @@ def plot_flow(table: pd.DataFrame) -> Figure:
     names = list(table.index.names)
     paths = [tuple(row) for row in table.index.to_frame().to_numpy()]
     reasons = table.iloc[:, 3:].rename(columns=lambda name: name.removeprefix("lost: "))
-    lines = max(
-        len(_ending(table.iloc[row], reasons.iloc[row]).split("\n")) for row in range(len(table))
-    )
+    endings = [_ending(table.iloc[row], reasons.iloc[row]) for row in range(len(table))]
+    lines = max(len(each.splitlines()) for each in endings)
     figure = canvas.new_figure(2.2 * (len(names) + 2), 0.5 + (0.3 + 0.16 * lines) * len(paths))
     ax = figure.subplots()
     ax.set(xlim=(-0.45, len(names) + 1.45), ylim=(len(paths) - 0.5, -0.9))
@@ -55,7 +54,7 @@ def plot_flow(table: pd.DataFrame) -> Figure:
         label = fill(str(path[-1]), 24) if path else "Enrolled"
         box(depth, height, f"{label}\nn = {counts['patients']:,}", "#E3F0F8")
         if depth == len(names):
-            box(depth + 1, height, _ending(counts, reasons.iloc[leaves].sum()), "white")
+            box(depth + 1, height, endings[leaves[0]], "white")
             ends = [height]
         else:
             ends = [
@@ -108,7 +107,7 @@ def plot_sensitivity(
         reach = 1.2 * np.abs(shifts[np.isfinite(shifts)]).max(initial=0) or 1
         ax.set_xticks(np.clip(shifts, -reach, reach), [f"{each:g}" for each in shifts])
         shifts = np.clip(shifts, -reach, reach)
-    level = f"{100 * (1 - alpha):g}% interval"
+    level = f"{confidence(alpha)} interval"
     ax.fill_between(
         shifts, table["lower"], table["upper"], color=colour(0), alpha=0.2, lw=0, label=level
     )
@@ -172,7 +171,7 @@ def plot_subgroups(
     figure, ax = canvas.single_axes(ax, height=1.3 + 0.3 * lines, width=7.6)
     names: dict[int, str] = {}
     numbers, line = [], 0
-    digits = int(np.clip(1 - np.log10(pd.concat(panels)["se"].median() or 1) // 1, 0, 8))
+    digits = int(np.clip(decimals_for(pd.concat(panels)["se"].median() or 1), 0, 8))
     for title, table in panels.items():
         if title:
             place = {"xycoords": ("axes fraction", "data"), "va": "center", "weight": "bold"}

@@ -16,7 +16,7 @@ from iqlearn.core.association import association_pvalue
 from iqlearn.core.censoring_weights import CensoringStep, CensoringWeight, Spells
 from iqlearn.core.groups import crossed, indicators, patterns
 from iqlearn.core.kaplan_meier import KaplanMeier
-from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.least_squares import basis_beyond
 from iqlearn.core.row_weights import Refitted
 from iqlearn.core.steps import Fits
 from iqlearn.trial.eligibility import Treatment
@@ -126,7 +126,7 @@ def _standardised(spells: Spells, columns: Array) -> Array | None:
     """(n, k): what the columns of the rows in a stratum add to the strata, uncorrelated."""
     rows = spells.strata >= 0
     strata = indicators(spells.strata[rows])
-    basis = LeastSquares(np.hstack([strata, columns]), rows[rows]).basis[:, strata.shape[1] :]
+    basis = basis_beyond(columns, strata, rows[rows])
     terms = np.zeros((len(rows), basis.shape[1]))
     terms[rows] = basis * np.sqrt(rows.sum())
     return terms if terms.size and spells.is_censored.any() else None

@@ -59,7 +59,7 @@ def trace_courses(
             continue
         assignment, entered = assignments[stage - 1], at_risk & is_retained
         complete = entered & terms.observed().covered
-        has_propensity = (arms < 0) | ~np.isnan(assignment.propensities[np.arange(len(arms)), arms])
+        has_propensity = (arms < 0) | ~np.isnan(assignment.of_arms(arms))
         if unknown := np.count_nonzero(complete & ~has_propensity):
             name = trial.treatment(stage).name
             raise NotEstimableError(

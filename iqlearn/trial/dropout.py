@@ -12,7 +12,7 @@ from iqlearn.core.least_squares import LeastSquares
 from iqlearn.core.probabilities import InverseProbability, LogitStep, SharesStep
 from iqlearn.core.row_weights import KnownWeight, Refitted, RowWeight, WeightProduct
 from iqlearn.core.steps import Fits
-from iqlearn.formula.encoder import Encoder
+from iqlearn.formula.encoder import term_columns
 from iqlearn.formula.table import StageTable
 from iqlearn.formula.terms import Formula, columns_of, term_label
 from iqlearn.formula.variable import complete
@@ -101,7 +101,6 @@ def known_terms(
     history, later = trial.histories[stage - 1], trial.options.treatments[stage:]
     earlier: list[Hashable] = [each.name for each in trial.treatments[:stage]]
     table = StageTable(trial.table, members, {name: history.table[name] for name in earlier}, None)
-    labels = trial.labels
     blocks = [np.empty((len(table), 0))]
     for term in filter(None, formula.terms):
         if set(columns_of([term])) & set(later):
@@ -120,8 +119,10 @@ def known_terms(
                 "stage's formula, or fill in the gaps."
             )
         if all(len(pd.unique(table[name].values[has])) > 1 for name in columns_of([term])):
-            encoder = Encoder([[term]], (), table, has, trial.functions, labels)
-            blocks += [encoder.encode(table, has).matrices[0], 1.0 * has[:, None]]
+            blocks += [
+                term_columns(term, table, has, trial.functions, trial.labels),
+                1.0 * has[:, None],
+            ]
     return np.hstack(blocks)
 
 

@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from iqlearn.common import Array, quote
+from iqlearn.common import Array, fields_of, quote
 from iqlearn.core.groups import patterns
 from iqlearn.formula import syntax
 from iqlearn.formula.column import Column
@@ -112,6 +113,10 @@ class Decision:
         """What must be known of a patient to tell which treatments are open."""
         return list(dict.fromkeys([*self.eligibility_columns, *self.feasibility_columns]))
 
+    def labelled(self, arms: Array, index: "pd.Index[Any]") -> "pd.Series[Any]":
+        """The label of each arm, missing for −1."""
+        return pd.Series(pd.Index(self.labels, name=self.name)).reindex(arms).set_axis(index)
+
     def describe(self) -> list[str]:
         lines = [f"{self.name} was due where {self.eligible.text}"] if self.eligible else []
         lines += [
@@ -140,7 +145,7 @@ class Treatment(Decision):
 
     @property
     def decision(self) -> Decision:
-        return Decision(**{each.name: getattr(self, each.name) for each in fields(Decision)})
+        return Decision(**fields_of(self, Decision))
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from iqlearn.core.chained_equations import ChainedEquations
 from iqlearn.core.families import GAUSSIAN, POISSON, Family
 from iqlearn.core.groups import indicators, patterns
 from iqlearn.core.imputation_draws import ChainColumn
-from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.least_squares import basis_beyond
 from iqlearn.core.outcome_likelihood import OutcomeLikelihood, Product
 from iqlearn.core.support import Support
-from iqlearn.formula.encoder import Encoder
+from iqlearn.formula.encoder import term_columns
 from iqlearn.formula.left_side import read_left_side
 from iqlearn.formula.table import Table
 from iqlearn.formula.terms import Formula, Term, Variable, terms_alone, variables_of
@@ -239,14 +239,8 @@ def _curved_terms(
             rows = column.is_observed & complete([variable], table, functions)
             if len(variable.columns) > 1 or not rows.any():
                 break
-            encoder = Encoder([[(variable,)]], (), table, rows, functions, {})
-            matrix = _standardised(encoder.encode(table, rows).matrices[0], rows)
-            is_linear &= (
-                LeastSquares(np.hstack([column.numbers, matrix]), rows)
-                .kept[column.numbers.shape[1] :]
-                .sum()
-                == 0
-            )
+            matrix = _standardised(term_columns((variable,), table, rows, functions), rows)
+            is_linear &= not basis_beyond(matrix, column.numbers, rows).size
             factors.append((position, matrix))
         if term and len(factors) == len(term) and not is_linear:
             yield factors

@@ -31,6 +31,10 @@ class Assignment:
     source: str = "the observed shares"
     design: StageDesign | None = None
 
+    def of_arms(self, arms: Array) -> Array:
+        """(n,): each row's propensity for its arm. It means nothing where that is −1."""
+        return np.asarray(self.propensities[np.arange(len(arms)), arms])
+
 
 def by_default(
     trial: Trial,

@@ -9,7 +9,7 @@ import numpy as np
 from iqlearn.common import Array, count, naming, quote
 from iqlearn.core.families import POISSON
 from iqlearn.formula.column import check_identifiers
-from iqlearn.formula.encoder import Encoder
+from iqlearn.formula.encoder import term_columns
 from iqlearn.formula.rows import present_rows
 from iqlearn.formula.table import Table
 from iqlearn.formula.terms import Variable, bare, split_sides
@@ -152,8 +152,7 @@ def _as_numbers(variable: Variable, table: Table, among: Array, trial: Trial) ->
     rows = among & complete([variable], table, trial.functions)
     if variable.is_offset or not rows.any():
         return np.empty((len(table), 0))
-    encoder = Encoder([[(variable,)]], (), table, rows, trial.functions, {})
-    return encoder.encode(table, rows).matrices[0]
+    return term_columns((variable,), table, rows, trial.functions)
 
 
 def _check_recorded(table: Table, option: str, name: str, enrolled: Array) -> None:

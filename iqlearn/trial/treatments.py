@@ -175,9 +175,8 @@ def _check_no_refusers(
         own = np.unique(codes[history.eligible])
         is_marked = codes == own[0] if len(own) == 1 else codes >= 0
         size = np.sum(is_marked & lost)
-        is_chance = (lost.sum() / history.skipped.sum()) ** size > OVERWHELMING / table.frame.shape[
-            1
-        ]
+        chance_all_lost = (lost.sum() / history.skipped.sum()) ** size
+        is_chance = chance_all_lost > OVERWHELMING / len(table.frame.columns)
         if own[0] >= 0 and not (is_marked & kept).any() and size >= _NO_ACCIDENT and not is_chance:
             mark = f"{name!r} equal to {levels.tolist()[own[0]]!r}" if len(own) == 1 else repr(name)
             raise ValueError(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array, check_choice, quote, warn
+from iqlearn.common import Array, check_choice, one_or_many, quote, warn
 from iqlearn.core.bootstrap import Units
 from iqlearn.core.drift import check_drift
 from iqlearn.core.families import FAMILIES, POISSON
@@ -85,8 +85,7 @@ def has_propensity_formula(options: TrialOptions) -> bool:
 
 
 def treatment_names(options: TrialOptions) -> tuple[str, ...]:
-    names = options.treatments
-    return (names,) if isinstance(names, str) else tuple(names)
+    return tuple(one_or_many(options.treatments))
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array, quote
+from iqlearn.common import Array, decimals_for, quote
 from iqlearn.formula.column import Column
 from iqlearn.trial.trial import Trial
 
@@ -83,7 +83,7 @@ def _describe(
     else:
         # Two or three digits of the spread.
         spread = column.values[known[-1]].std() or 1
-        digits = int(max(0, 1 - np.floor(np.log10(spread / 2))))
+        digits = max(0, decimals_for(spread / 2))
         describe = _median if has_median else _mean
         cells = [describe(column.values[rows], digits) if rows.any() else "" for rows in known]
         yield "median (quartiles)" if has_median else "mean (SD)", cells

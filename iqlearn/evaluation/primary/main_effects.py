@@ -9,14 +9,14 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array, NotEstimableError, naming, quote
+from iqlearn.common import Array, NotEstimableError, confidence, naming, quote
 from iqlearn.core.estimates import Estimates
 from iqlearn.core.groups import indicators, patterns
 from iqlearn.evaluation.influence import ValueEstimate, joint_error, pool_values
 from iqlearn.evaluation.primary.marginal import Cell, MarginalRegression, Visit
 from iqlearn.evaluation.primary.primary_fit import PrimaryFit
 from iqlearn.evaluation.setting import Evaluation
-from iqlearn.formula.encoder import Encoder
+from iqlearn.formula.encoder import term_columns
 from iqlearn.formula.terms import Formula
 from iqlearn.formula.variable import complete
 from iqlearn.reporting.summary import PVALUE
@@ -46,7 +46,7 @@ def main_effects_table(
     has_levels = any(len(each.labels) > 2 for each in trial.treatments)
     table = pd.concat(rows).set_axis(index if has_levels else index.droplevel("level"))
     notes = [f"{trial.names(name)}: {level} less {other}." for name, level, other in comparisons]
-    notes = [" ".join(notes), f"Each interval is {100 * (1 - alpha):g}%."]
+    notes = [" ".join(notes), f"Each interval is {confidence(alpha)}."]
     return trial.names.annotated(table, notes, PVALUE)
 
 
@@ -112,8 +112,8 @@ def _known_by_then(fit: PrimaryFit, stage: int, text: str | None) -> Array:
             rows = history.eligible & complete(term, history.table, trial.functions)
             if not rows.any():
                 raise ValueError(f"{quote(each.label for each in term)} is missing for all.")
-            encoder = Encoder([[term]], (), history.table, rows, trial.functions, trial.labels)
-            blocks += [encoder.encode(history.table, rows).matrices[0], rows[:, None]]
+            columns = term_columns(term, history.table, rows, trial.functions, trial.labels)
+            blocks += [columns, rows[:, None]]
     return np.hstack(blocks)
 
 

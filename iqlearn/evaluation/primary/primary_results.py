@@ -3,12 +3,11 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array, check_alpha
+from iqlearn.common import Array, check_alpha, confidence, one_or_many
 from iqlearn.core.estimates import CoefficientResults, Estimates
 from iqlearn.core.families import GAUSSIAN
 from iqlearn.core.rubin import RubinError, spread_of
@@ -94,10 +93,10 @@ class PrimaryResults(CoefficientResults):
         covariates = [
             name for name in self._fits[0].design.formula.columns if name not in (first, *TREND)
         ]
-        listed = covariates if columns is None else _as_list(columns)
-        groups = _as_list(first if by is None else by) or [first]
+        listed = covariates if columns is None else one_or_many(columns)
+        groups = one_or_many(first if by is None else by) or [first]
         return describe_baseline(
-            self._trial, listed, groups, _as_list(median), _as_list(categorical)
+            self._trial, listed, groups, one_or_many(median), one_or_many(categorical)
         )
 
     def patient_flow(self, reasons: str | None = None) -> pd.DataFrame:
@@ -252,7 +251,7 @@ class PrimaryResults(CoefficientResults):
         curves = {
             name_of(key): each.set_axis(each.index.get_level_values(-1)) for key, each in groups
         }
-        ylabel = f"{self._fits[0].evaluation.cohort.caption}, with {100 * (1 - alpha):g}% intervals"
+        ylabel = f"{self._fits[0].evaluation.cohort.caption}, with {confidence(alpha)} intervals"
         texts = (
             names("time") if "time" in names.labels else "Time",
             ylabel,
@@ -333,7 +332,3 @@ class PrimaryResults(CoefficientResults):
         if replicated.regression.is_separated:
             lines.append("The data are separated, so this is Firth's fit")
         return [*lines, *fit.evaluation.notes[1:], *self._notes]
-
-
-def _as_list(columns: Any) -> list[Any]:
-    return [columns] if isinstance(columns, str) or not np.iterable(columns) else list(columns)

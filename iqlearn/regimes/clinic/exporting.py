@@ -71,8 +71,8 @@ def _q_error(stage: Stage, stored: Rule) -> float:
     frame = stage.trial.table.frame.iloc[rows].copy()
     error, table = largest(frame), stage.designs[0].history.table
     for name in covariates(stage):
-        is_factor = any(design.encoder.is_factor(name) for design in stage.designs)
-        if levels_of(table, name, is_factor=is_factor) is None and not table[name].doubt:
+        is_continuous = levels_of(table, name, is_factor=stage.is_factor(name)) is None
+        if is_continuous and not table[name].doubt:
             values = table[name].values
             frame[name] = rng.uniform(np.nanmin(values), np.nanmax(values), _PROBES)
     # A term such as log(x − y) may be undefined for made-up patients.

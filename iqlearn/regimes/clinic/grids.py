@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from iqlearn.common import Array
+from iqlearn.common import Array, decimals_for
+from iqlearn.core.distributions import symmetric_root
 from iqlearn.formula.bases import Spline
 from iqlearn.formula.column import ColumnType
 from iqlearn.formula.missing_codes import is_code
@@ -45,11 +46,6 @@ def coarsened(part: Any, named_levels: Collection[Any]) -> Any:
     if isinstance(part, Rule):
         return replace(part, outcome_range=rounded_outwards(0, part.outcome_range)[1])
     return part
-
-
-def decimals_for(width: float) -> int:
-    """Enough to tell ten to a hundred steps within a width."""
-    return 1 - int(np.floor(np.log10(width))) if width > 0 else 0
 
 
 def rounded_outwards(low: float, high: float) -> tuple[float, float]:
@@ -103,7 +99,7 @@ def _cell_moments(points: Points) -> Points:
         shares = weights[cell] / weights[cell].sum()
         mean = values[:, cell] @ shares[:, None]
         centred = values[:, cell] - mean
-        steps = np.sqrt(len(values)) * _root(centred * shares @ centred.T)
+        steps = np.sqrt(len(values)) * symmetric_root(centred * shares @ centred.T)
         stand_ins += [mean - steps, mean + steps]
         masses += [weights[cell].sum()] * (2 * len(values))
     return Points(np.hstack(stand_ins)[:, None], np.array([masses]) / sum(masses)).unlinked()
@@ -121,8 +117,3 @@ def _cells(values: Array, least: int) -> list[Array]:
             ordered = cell[np.argsort(widest[cell], kind="stable")]
             pending += np.split(ordered, [len(cell) * (parts // 2) // parts])[::-1]
     return cells
-
-
-def _root(covariance: Array) -> Array:
-    values, vectors = np.linalg.eigh(covariance)
-    return np.asarray(vectors * np.sqrt(np.maximum(values, 0)) @ vectors.T)

@@ -5,20 +5,18 @@ tree may differ from the full rule for many patients, if it matters little to th
 """
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from iqlearn.common import Array
+from iqlearn.common import Array, decimals_for
 from iqlearn.core.groups import patterns
 from iqlearn.core.steps import Fits
 from iqlearn.evaluation.q_functions import open_to
 from iqlearn.formula.column import Column
 from iqlearn.formula.labels import recode
-from iqlearn.regimes.clinic.grids import decimals_for
 from iqlearn.regimes.clinic.tree import Group, Question, Tree, columns_of, options_in
 from iqlearn.regimes.covariates import FEW_VALUES, covariates
 from iqlearn.regimes.fitted import FittedRegime
@@ -102,8 +100,7 @@ class Grower:
     def _splits_of(self, name: Hashable) -> Splits:
         stages, designs = self.stages, [each.designs[0] for each in self.stages]
         columns = [design.history.table[name] for design in designs]
-        is_factor = any(design.encoder.is_factor(name) for design in stages[0].designs)
-        is_factor |= name in stages[0].trial.options.treatments
+        is_factor = stages[0].is_factor(name) or name in stages[0].trial.options.treatments
         is_number = columns[0].kind == "number" and not is_factor and not _is_indicator(columns[0])
         levels = None if is_number else columns[0].labels.categories
         # A patient whose gap was filled from a match's values keeps those.
@@ -215,37 +212,6 @@ def _merge_alike(leaves: list[tuple[Group, Array]]) -> list[tuple[Group, Array]]
                 break
             merged[-2:] = [(replace(left, path=left.path[:-1]), left_rows | right_rows)]
     return merged
-
-
-@dataclass(frozen=True, eq=False)
-class TreeStage(Stage):
-    """A stage that follows a tree, and grows it again from each fold's fits."""
-
-    grower: Grower = field(kw_only=True)
-
-    def recommend(self, new: pd.DataFrame) -> "pd.Series[Any]":
-        return self.grower.tree.recommend(new)
-
-    def recommended_under(self, fits: Fits, rows: Array) -> Array:
-        return self._own_grower.arms_under(fits)[:, rows]
-
-    @cached_property
-    def _own_grower(self) -> Grower:
-        return replace(self.grower, stages=[self])
-
-
-def simplified(fit: FittedRegime, growers: Sequence[Grower]) -> FittedRegime:
-    """The record of the regime that follows each stage's tree."""
-
-    def with_trees(record: FittedRegime) -> FittedRegime:
-        stages = (
-            TreeStage(**{each.name: getattr(stage, each.name) for each in fields(Stage)}, grower=g)
-            for stage, g in zip(record.stages, growers, strict=True)
-        )
-        members = list(map(with_trees, record.members))
-        return replace(record, method="simple", stages=tuple(stages), members=members)
-
-    return with_trees(fit)
 
 
 def grower_for(fit: FittedRegime, stage: int, max_groups: int = DEFAULT_GROUPS) -> Grower:

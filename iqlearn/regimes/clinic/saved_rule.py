@@ -11,9 +11,10 @@ import pandas as pd
 from iqlearn.common import Array, check_choice, count, quote, warn
 from iqlearn.formula.table import as_pandas
 from iqlearn.regimes.clinic.exporting import export_rule, export_trees
-from iqlearn.regimes.clinic.growing import grower_for, simplified
+from iqlearn.regimes.clinic.growing import grower_for
 from iqlearn.regimes.clinic.records import from_json
 from iqlearn.regimes.clinic.rule_file import read_rule_file, write_rule
+from iqlearn.regimes.clinic.simplified import simplified
 from iqlearn.regimes.clinic.tree import Tree
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.rule import Reader, Rule

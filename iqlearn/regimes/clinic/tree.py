@@ -88,8 +88,7 @@ class Tree:
             arms = np.where(options.sum(axis=1) == 1, options.argmax(axis=1), -1)
             for group in self.groups:
                 arms[group.members(history, len(labels))] = group.arm
-        named = pd.Series(pd.Index(labels, name=self.decision.name))
-        return named.reindex(arms).set_axis(frame.index)
+        return self.decision.labelled(arms, frame.index)
 
     def choice(self, group: Group) -> str:
         """Which treatments are open to a group, unless all are to all."""

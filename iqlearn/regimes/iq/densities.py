@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from iqlearn.common import Array
-from iqlearn.core.distributions import normal_pdf
+from iqlearn.core.distributions import normal_pdf, symmetric_root
 from iqlearn.core.groups import membership
 from iqlearn.core.weighted import row_dot
 
@@ -136,8 +136,7 @@ class Points:
         products = np.einsum("ibn,jbn,bn->bij", self.values, self.values, self.weights)
         sizes = np.sqrt(np.einsum("bjj->bj", products))
         sizes[sizes == 0] = 1
-        values, vectors = np.linalg.eigh(products / sizes[:, None] / sizes[..., None])
-        factors = (vectors * np.sqrt(np.maximum(values, 0))[:, None]) @ vectors.transpose(0, 2, 1)
+        factors = symmetric_root(products / sizes[:, None] / sizes[..., None])
         return Points((factors @ white).transpose(1, 0, 2), np.ones((len(factors), 512)))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from iqlearn.common import Array
 from iqlearn.core.association import association_pvalue
 from iqlearn.core.groups import indicators, is_constant_within, patterns
-from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.least_squares import LeastSquares, basis_beyond
 from iqlearn.core.regression_steps import RegressionStep, of_arms
 from iqlearn.core.score_tests import Test, centred_squares, resampled_moment_tests
 from iqlearn.core.steps import Fits
@@ -33,8 +33,8 @@ def variance_checks(component: Component, density: object, seed: int) -> Iterato
     """Of the standardised residuals e. They come from three fits, so the tests resample."""
     step = cast(VarianceStep, component.step)
     sample, own = step.sample, step.sample.solver.basis
-    terms = [own, step.mean.sample.as_treated(), centred_squares(sample.features.main, sample.used)]
-    added = LeastSquares(np.hstack(terms), sample.used).basis[:, own.shape[1] :]
+    terms = [step.mean.sample.as_treated(), centred_squares(sample.features.main, sample.used)]
+    added = basis_beyond(np.hstack(terms), own, sample.used)
     arms = [sample.used & (sample.arms == arm) for arm in np.unique(sample.arms[sample.used])]
 
     moments = _ResidualMoments(step, added, arms)

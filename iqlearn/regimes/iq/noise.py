@@ -152,12 +152,10 @@ class NoiseModel:
             scale = self.log_variance.scale(fits)
             resid = self.log_variance.result(fits).standardized
         arms = range(len(self.step.sample.features.coding) if self.form.by_arm else 1)
-        distributions = {}
+        weights, distributions = self.step.sample.weights(fits), {}
         for first, arm in itertools.product(self.form.first_arms or (0,), arms):
             rows = self._rows(first, arm)
-            distributions[first, arm] = TabulatedCdf.of(
-                resid[:, rows], self.step.sample.weights(fits)[:, rows]
-            )
+            distributions[first, arm] = TabulatedCdf.of(resid[:, rows], weights[:, rows])
         return FittedNoise(self.form, scale, distributions)
 
     def _rows(self, first: int, arm: int) -> Array:
