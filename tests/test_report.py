@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import assert_close, fit_q, learn_iq, learn_q, lettered_trial, page_of
+from scipy import stats
 
 import iqlearn as iq
 from iqlearn.regimes.clinic.growing import grower_for
@@ -75,7 +76,7 @@ def test_a_page_says_what_the_data_show_and_what_they_leave_open(maximize, tmp_p
     )
     assert page.index(f"First drug: {better}") < page.index("Stage 1")
     assert "patient does better than the best fixed strategy" in page
-    assert "<td>a does better</td>" in page
+    assert ">a does better</td>" in page
     # Each outcome occurs once under every path, so no treatment has any effect.
     paths = [data[:60].assign(A1=first, A2=second) for first in "ab" for second in "ab"]
     null = pd.concat(paths, ignore_index=True).assign(y=lambda d: d.y + 0.01 * data.e[:240])
@@ -89,6 +90,7 @@ def test_a_threshold_s_verdicts_follow_the_chance_whichever_way_is_better(tmp_pa
     data = lettered_trial(120).assign(y=lambda d: d.y + 3 * (d.A1 == "b"))
     fit = learn_iq(data, target=iq.Threshold(1.5), maximize=False)
     page = page_of(fit, tmp_path, standard_of_care=("b", "b"))
+    assert "better than the threshold of 1.5" in page
     assert "A1: a does better than b" in page
     assert "Learned less (a, " in page
     assert "The learned strategy does better than the standard of care" in page
@@ -107,7 +109,31 @@ def test_a_part_that_cannot_be_computed_leaves_the_others(tmp_path):
     data.loc[:3, "A2"] = [*"abab"]
     page = page_of(learn_q(data, "~ A1 + x", "y ~ A1 + x + A2 * s"), tmp_path)
     assert "The value of the learned strategy could not be computed" in page
-    assert "Embedded regimes" in page
+    assert (
+        page.index("Embedded regimes") < page.index("For the statistician") < page.index("folds=")
+    )
+
+
+def test_three_arms_are_compared_at_bonferroni_s_level(tmp_path):
+    data = designs.three_arms(150, 0)
+    fit = iq.QLearning(["~ A1", "y ~ A1 + A2"], data, treatments=("A1", "A2")).fit()
+    page = page_of(fit, tmp_path)
+    first = fit.value(["b", iq.AS_OBSERVED]) - fit.value(["a", iq.AS_OBSERVED])
+    second = fit.effects(stage=2).loc[("A2", "v")]
+    margin = (second.upper - second.estimate) * stats.norm.isf(0.025 / 3) / stats.norm.isf(0.025)
+    expected = {
+        "b less a": first.conf_int(0.05 / 3),
+        "v less u": second.estimate + np.array([-margin, margin]),
+    }
+    for pair, limits in expected.items():
+        shown = re.search(rf"{pair}: \S+ \((\S+) to (\S+)\)", page).groups()
+        assert np.array(shown, dtype=float) == pytest.approx(limits, abs=0.005)
+
+
+def test_a_page_says_when_its_differences_are_in_a_chance(tmp_path):
+    data = lettered_trial(100).assign(y=lambda d: d.y > 0)
+    page = page_of(iq.QLearning("y ~ A1", data, treatments="A1").fit(), tmp_path)
+    assert "in the chance that the outcome is 1" in page
 
 
 def test_the_vignette_runs(tmp_path, monkeypatch, capsys):

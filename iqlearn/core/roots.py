@@ -6,9 +6,15 @@ import numpy as np
 
 from iqlearn.common import Array
 
+TOLERANCE = 2e-5
+
 
 def solve_increasing(
-    function: Callable[[Array], Array], level: float, low: Array, high: Array
+    function: Callable[[Array], Array],
+    level: float,
+    low: Array,
+    high: Array,
+    tolerance: float = TOLERANCE,
 ) -> Array:
     """Where each of B increasing functions reaches ``level``, by the Illinois rule.
 
@@ -27,7 +33,7 @@ def solve_increasing(
         guess = low - below * (high - low) / np.maximum(above - below, 1e-300)
         root = np.where(done, root, guess)
         error = function(root) - level
-        done |= (np.abs(error) < 2e-5) | (high - low < 1e-6 * width)
+        done |= (np.abs(error) < tolerance) | (high - low < 1e-6 * width)
         if done.all():
             break
         is_low = error < 0

@@ -7,8 +7,11 @@ from functools import cached_property
 from typing import Any
 
 from iqlearn.common import NotEstimableError, confidence
+from iqlearn.core.families import BINOMIAL
+from iqlearn.core.support import PROBABILITY
 from iqlearn.evaluation.embedded import EmbeddedRegimes
 from iqlearn.evaluation.setting import Evaluation
+from iqlearn.evaluation.targets import Quantile, Threshold
 from iqlearn.evaluation.user_rule import is_labels_alone, name_of
 from iqlearn.evaluation.value import Value
 from iqlearn.regimes import summaries
@@ -41,6 +44,7 @@ from iqlearn.reporting.page import Page
 from iqlearn.reporting.summary import Summary
 from iqlearn.reporting.trial_plots import plot_flow
 from iqlearn.trial.flow import flow_table
+from iqlearn.trial.outcome import TotalOutcome
 
 _VERDICTS = {1: "does better than", 0: "is not shown to beat", -1: "does worse than"}
 _CHANCE = "the chance of an outcome better than the threshold"
@@ -75,6 +79,7 @@ class _Report:
     def lead(self) -> None:
         page, fit = self.page, self.fit
         page.text(f"{summaries.describe_outcome(fit)}. {summaries.describe_patients(fit)[0]}.")
+        page.text(*_describe_units(fit))
         page.heading("What the trial shows")
         for stage in fit.stages:
             name = fit.trial.names(fit.trial.treatment(stage.number).name)
@@ -237,6 +242,27 @@ class _Report:
         if tree.columns:
             note += " The same data chose the groups, and the intervals are widened for that."
         return note
+
+
+def _describe_units(fit: FittedRegime) -> list[str]:
+    """What a difference is of, unless that is plainly the outcome."""
+    outcome, points = fit.trial.outcome, "so 0.05 is five percentage points"
+    if isinstance(fit.target, Threshold):
+        return [f"Differences are in {_CHANCE} of {fit.target.y:g}, {points}."]
+    if isinstance(fit.target, Quantile):
+        return [
+            f"The aim is the best {fit.target.tau:g}-quantile: the outcome that "
+            f"{fit.target.tau:.0%} of patients fall below. Where a difference is in a chance, the "
+            "threshold is the best such quantile that the models find."
+        ]
+    if outcome.follow_up:
+        horizon = f"{outcome.follow_up.horizon:g}"
+        if outcome.family == BINOMIAL:
+            return [f"Differences are in the chance of no event by time {horizon}, {points}."]
+        return [f"Differences are in the mean time without an event, up to time {horizon}."]
+    if TotalOutcome.of(fit.rewards).support == PROBABILITY:
+        return [f"Differences are in the chance that the outcome is 1, {points}."]
+    return []
 
 
 def _is_private(stage: Stage) -> bool:

@@ -26,11 +26,18 @@ tbody tr:nth-child(even) { background: #f3f6f8; }
 p, .words td { overflow-wrap: anywhere; }
 figure { margin: 1.5rem 0; }
 img { max-width: 100%; }
-@media (max-width: 30rem) { .words { font-size: 0.85rem; } }
+@media screen and (max-width: 30rem) {
+  .words thead { display: none; }
+  .words tr { display: block; padding: 0.4em 0; }
+  .words td { display: block; padding: 0 0.5em; }
+  .words td:not(:empty)::before { content: attr(data-heading) ": "; font-weight: bold; }
+  .iqlearn-summary table { font-size: 0.65rem; }
+  .iqlearn-summary th, .iqlearn-summary td { padding: 0.15em 0.3em !important; }
+}
 @media print {
   body { font-size: 10.5pt; margin: 0; }
-  h2, h3, h4 { break-after: avoid; }
-  figure, tr, .finding { break-inside: avoid; }
+  h2, h2 + p, h3, h4 { break-after: avoid; }
+  figure, tr, .finding, .words { break-inside: avoid; }
   .iqlearn-summary { overflow-x: visible; }
   .iqlearn-summary table { font-size: 8pt; }
 }
@@ -56,9 +63,13 @@ class Page:
         self._parts.append(f'<p class="finding">{text}</p>')
 
     def table(self, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-        """Of words, which wrap on a narrow screen."""
+        """Of words, whose rows become lists on a narrow screen."""
+
+        def cell(heading: str, text: str) -> str:
+            return f'<td data-heading="{escape(heading)}">{escape(text)}</td>'
+
         head = "".join(f"<th>{escape(each)}</th>" for each in headings)
-        body = ("".join(f"<td>{escape(cell)}</td>" for cell in row) for row in rows)
+        body = ("".join(map(cell, headings, row)) for row in rows)
         self._parts += ['<table class="words">', f"<thead><tr>{head}</tr></thead><tbody>"]
         self._parts += [*(f"<tr>{cells}</tr>" for cells in body), "</tbody></table>"]
 

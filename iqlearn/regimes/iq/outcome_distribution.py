@@ -11,7 +11,7 @@ from iqlearn.core.glm import GLMStep
 from iqlearn.core.groups import patterns
 from iqlearn.core.regression_steps import RegressionStep
 from iqlearn.core.responses import Linear, Response
-from iqlearn.core.roots import solve_increasing
+from iqlearn.core.roots import TOLERANCE, solve_increasing
 from iqlearn.core.steps import Fit, Fits, Step
 from iqlearn.core.weighted import weighted_quantile
 from iqlearn.evaluation.q_functions import Key, QFunction, open_to
@@ -198,7 +198,10 @@ class QuantileStep(Step):
             return np.asarray(np.average(below, axis=1, weights=weights))
 
         low, high = (np.full(len(weights), end) for end in self.start)
-        return Fit.regular(solve_increasing(cdf, self.tau, low, high)[:, None])
+        # Resamples and folds need only come within a hundredth of their own sampling error.
+        sampling_error = np.sqrt(self.tau * (1 - self.tau) / weights.sum(axis=1).max())
+        tolerance = TOLERANCE if len(weights) == 1 else max(sampling_error / 100, TOLERANCE)
+        return Fit.regular(solve_increasing(cdf, self.tau, low, high, tolerance)[:, None])
 
 
 @dataclass(frozen=True)
