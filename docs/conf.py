@@ -12,6 +12,7 @@ extensions = [
     "sphinx_gallery.gen_gallery",
 ]
 html_theme = "furo"
+myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 autodoc_default_options = {"members": True, "inherited-members": "object,BaseException,Mapping"}
 autodoc_typehints = "none"

@@ -13,7 +13,7 @@ import iqlearn as iq
 trial = iq.load_dataset("weight_loss")
 
 fit = iq.IQLearning(
-    "y ~ gender + parent_BMI + month4_BMI + A2 * (parent_BMI + month4_BMI)",
+    "y ~ gender + baseline_BMI + A1 * parent_BMI + A2 * (parent_BMI + month4_BMI)",
     trial,
     treatments=("A1", "A2"),
     main="~ gender + baseline_BMI + A1 * parent_BMI",
@@ -28,7 +28,7 @@ patients = pd.DataFrame(
 print("\nExpected per cent of BMI lost under each first treatment, and the recommendation:")
 print(fit.predict(patients).round(2).assign(recommended=fit.recommend(patients)))
 
-at_month4 = patients.assign(month4_BMI=[31.0, 39.0])
+at_month4 = patients.assign(A1=fit.recommend(patients), month4_BMI=[31.0, 39.0])
 print("\nThe same at month 4, for the second treatment:")
 print(
     fit.predict(at_month4, stage=2).round(2).assign(recommended=fit.recommend(at_month4, stage=2))
