@@ -171,6 +171,36 @@ def large_and_null(rng, n=50_000, model=Smart(response=-1, second=0)):
     }
 
 
+def stratified(n, rng):
+    """Allocation is 3:1 in one prognostic stratum and 1:3 in the other. Responders stop early."""
+    rng = np.random.default_rng(rng)
+    x, z, noise = rng.normal(size=(3, n))
+    stratum, responded = rng.random((2, n)) < [[0.5], [0.3]]
+    chance = np.where(stratum, 0.75, 0.25)
+    a1, a2 = np.where(rng.random((2, n)) < chance, 1, -1)
+    y = x / 2 + 1.5 * stratum + 0.2 * a1 + ~responded * a2 * (0.1 + 0.5 * z) + noise
+    p1, p2 = np.where(np.array([a1, a2]) > 0, chance, 1 - chance)
+    columns = {"x": x, "stratum": stratum, "A1": a1, "p1": p1, "R": responded, "z": z}
+    return pd.DataFrame({**columns, "A2": np.where(responded, np.nan, a2), "p2": p2, "y": y})
+
+
+STRATIFIED = {"treatments": AB, "eligible": {"A2": "!R"}, "propensity": {"A1": "p1", "A2": "p2"}}
+STRATIFIED_Q1 = 0.75 + np.array([-0.2, 0.2]) + 0.7 * mean_abs(0.1, 0.5)
+
+
+def unequal_allocation(rng, n=250):
+    """No formula has the stratum."""
+    data, formulas = stratified(n, rng), ["~ x + A1", "y ~ x + A1 + A2 * z"]
+    fit = iq.IQLearning(formulas[1], data, main=formulas[0], **STRATIFIED).fit()
+    by_q = iq.QLearning(formulas, data, **STRATIFIED).fit()
+    new = pd.DataFrame({"x": 0.0, "A1": 1, "R": False, "z": [-1.0, 1]})
+    return {
+        "IQ Q1": limits(fit.q_conf_int(new[:1], reps=300), STRATIFIED_Q1),
+        "stage-1 effect": limits(by_q.effect_conf_int(new[:1], reps=300), 0.4),
+        "stage-2 effect": limits(by_q.effect_conf_int(new, stage=2), 0.2 + new.z),
+    }
+
+
 DESIGNS = [
     three_arms,
     three_stages,
@@ -183,4 +213,5 @@ DESIGNS = [
     quantiles,
     chained_lasso,
     large_and_null,
+    unequal_allocation,
 ]

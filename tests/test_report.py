@@ -157,3 +157,12 @@ def test_a_page_for_terms_that_take_gaps_codes_and_offsets(tmp_path):
     fit = learn_q(data, f"~ {common}", f"y ~ {common} + A2 * ifelse(s == 999, NA, s)")
     fit.report(tmp_path / "report.html")
     assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<h2>Stage") == 2
+
+
+def test_a_page_owns_up_to_a_rule_that_does_harm_and_to_the_model_behind_it(tmp_path):
+    data = lettered_trial(400)
+    data["y"] = data.e + (data.A1 == "b") * np.where(data.A2 == "b", 1, -2.5)
+    page = page_of(learn_q(data, "~ A1", "y ~ x + A1 + A2"), tmp_path)
+    assert "patient does worse than the best fixed strategy" in page
+    assert page.index("The models miss something") < page.index("Stage 1")
+    assert "miss something" not in page_of(learn_q(data, "~ A1", "y ~ x + A1 * A2"), tmp_path)

@@ -158,3 +158,15 @@ def test_a_target_s_effect_is_the_mean_difference_in_chances(stage, target, maxi
     fit = learn_iq(data, target=target, maximize=maximize)
     found = fit.effects(stage=stage, alpha=0.5, reps=20).estimate.item()
     assert found == pytest.approx(fit.predict(stage=stage).eval("b - a").mean())
+
+
+def test_a_level_in_two_feasible_sets_has_a_row_of_its_own_for_each():
+    rng = np.random.default_rng(0)
+    first, switches = rng.choice([*"ab"], 200), rng.random(200) < 0.5
+    data = pd.DataFrame({"A1": first, "A2": np.where(switches, "switch", first)})
+    data["y"] = switches * np.where(first == "a", 3, -3) + rng.normal(size=200)
+    primary = iq.PrimaryAnalysis("y ~ 1", data, treatments=("A1", "A2")).fit()
+    fit = iq.QLearning(["~ A1", "y ~ A1 * A2"], data, treatments=("A1", "A2")).fit()
+    for table in (primary.main_effects(), fit.effects(stage=2)):
+        found = [table.estimate["A2", "switch", against] for against in "ab"]
+        assert found == pytest.approx([3, -3], abs=0.6)

@@ -53,9 +53,15 @@ class EffectTables:
 
     def table(self, *, is_listed: bool) -> pd.DataFrame:
         names, treatment = self.fit.trial.names, self.fit.trial.treatment(self.stage)
-        tables = {name: table.droplevel("against") for name, (table, _) in self.found.items()}
+        tables = {name: table for name, (table, _) in self.found.items()}
+        # A level that is in several feasible sets has a row for each.
+        if all(each.droplevel("against").index.is_unique for each in tables.values()):
+            tables = {name: table.droplevel("against") for name, table in tables.items()}
         ((name, table), *_) = tables.items()
-        method, table = table.attrs["method"], table.rename_axis([name or "treatment", "level"])
+        method, table = (
+            table.attrs["method"],
+            table.rename_axis(index={"subgroup": str(name or "treatment")}),
+        )
         table = pd.concat(tables, names=["variable"]) if is_listed else table
         table = table if len(treatment.labels) > 2 else table.droplevel(-1)
         pvalues = {name: pvalue for name, (_, pvalue) in self.found.items() if name is not None}

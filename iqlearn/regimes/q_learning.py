@@ -26,6 +26,7 @@ from iqlearn.regimes.pooling import impute_and_pool
 from iqlearn.regimes.regime_results import RegimeResults
 from iqlearn.regimes.regression_results import RegressionResults
 from iqlearn.regimes.stage import Stage
+from iqlearn.trial.allocation import with_allocation_weights
 from iqlearn.trial.assignment import declared_assignments
 from iqlearn.trial.dropout import with_dropout_model
 from iqlearn.trial.outcome import q_bounds
@@ -145,10 +146,10 @@ class _BackwardModel(LearnedModel):
 
 def learn_backwards(learner: Learner[Any], trial: Trial, formulas: Sequence[str]) -> FittedRegime:
     rewards, is_robust = read_rewards(trial, formulas), has_propensity_formula(learner)
-    trial = with_dropout_model(trial, learner.dropout_model, rewards)
+    trial = with_dropout_model(with_allocation_weights(trial), learner.dropout_model, rewards)
     weights = [trial.regression_weight(stage) for stage in range(1, len(formulas) + 1)]
-    assignments = declared_assignments(trial, rewards)
     if is_robust:
+        assignments = declared_assignments(trial, rewards)
         doubly_robust.check_is_derived(trial, learner.pseudo_outcome)
         trial = doubly_robust.with_default_dropout(trial, formulas, rewards)
         weights = doubly_robust.stage_weights(trial, assignments)

@@ -21,6 +21,7 @@ from iqlearn.reporting.display_names import DisplayNames
 from iqlearn.reporting.grid import Formats
 from iqlearn.reporting.summary import PVALUE, Section
 from iqlearn.trial.eligibility import Decision
+from iqlearn.trial.trial import has_propensity_formula
 
 _FORMATS: Formats = {**PVALUE, "t": "ratio", "fmi": "percent"}
 _MANY_SINGULAR = 0.05
@@ -88,7 +89,8 @@ def _coefficients(component: Component, options: IntervalOptions) -> tuple[pd.Da
     kind = kinds.get(cov_type, f"are robust ({cov_type})")
     if component.step.inputs:
         kind = "carry the uncertainty of the later stages"
-    if component.design.sample.weight and (trial.dropout or not trial.enrolment):
+    has_fitted_weights = trial.dropout or trial.censoring or has_propensity_formula(trial.options)
+    if component.design.sample.weight and has_fitted_weights:
         kind += ", with the fitted weights taken as known"
     if component.design.sample.clusters is not None:
         kind += ", by cluster"

@@ -1,12 +1,14 @@
 """The one-page report: what the trial shows first, and the models last."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from iqlearn.common import NotEstimableError, confidence
+import pandas as pd
+
+from iqlearn.common import CLEAR, NotEstimableError, confidence
 from iqlearn.core.families import BINOMIAL
 from iqlearn.core.support import PROBABILITY
 from iqlearn.evaluation.embedded import EmbeddedRegimes
@@ -45,6 +47,7 @@ from iqlearn.reporting.summary import Summary
 from iqlearn.reporting.trial_plots import plot_flow
 from iqlearn.trial.flow import flow_table
 from iqlearn.trial.outcome import TotalOutcome
+from iqlearn.trial.trial import has_propensity_formula
 
 _VERDICTS = {1: "does better than", 0: "is not shown to beat", -1: "does worse than"}
 _CHANCE = "the chance of an outcome better than the threshold"
@@ -79,7 +82,7 @@ class _Report:
     def lead(self) -> None:
         page, fit = self.page, self.fit
         page.text(f"{summaries.describe_outcome(fit)}. {summaries.describe_patients(fit)[0]}.")
-        page.text(*_describe_units(fit))
+        page.text(*_describe_units(fit), *self._assumptions())
         page.heading("What the trial shows")
         for stage in fit.stages:
             name = fit.trial.names(fit.trial.treatment(stage.number).name)
@@ -91,10 +94,17 @@ class _Report:
         if self.standard is not None:
             with page.part("The gain over the standard of care"):
                 self._against_standard()
+        with suppress(NotEstimableError):
+            self._misfit()
         page.text(
             f"Brackets hold {self._level} intervals. No clear difference does not mean no "
             "difference: the interval shows how large one could be."
         )
+        if len(fit.stages) > 1:
+            page.text(
+                "The tables below can favour another treatment than its average effect does. They "
+                "are for groups of patients, and take later treatments to be chosen best."
+            )
 
     def groups(self, stage: Stage) -> None:
         page, fit, names = self.page, self.fit, self.fit.trial.names
@@ -145,7 +155,7 @@ class _Report:
             if stage.components and not _is_private(stage) and (rule := exact_rule(stage)):
                 page.text(f"Stage {stage.number}, as an estimate and not a finding: {rule}")
         with page.part("The regression tables"):
-            page.summary(_statistical_summary(fit, self.alpha, self.seed))
+            page.summary(_statistical_summary(fit, self._checks.copy(), self.alpha, self.seed))
         page.figure(summaries.plot_residuals(fit), "The residuals of each regression.")
 
     @property
@@ -170,6 +180,32 @@ class _Report:
     @cached_property
     def _usual_evaluations(self) -> list[Evaluation]:
         return evaluations_of(self.fit, None, self.propensity)
+
+    @cached_property
+    def _checks(self) -> pd.DataFrame:
+        return check_table(self.fit, self.alpha, self.seed)
+
+    def _assumptions(self) -> Iterator[str]:
+        options = self.fit.trial.options
+        if self.fit.members:
+            yield "Some patients' missing measurements were imputed."
+        if any(
+            map(has_propensity_formula, (options, replace(options, propensity=self.propensity)))
+        ):
+            yield (
+                "The treatments are analysed as not randomised. The results hold only if the "
+                "models have everything that influenced both a treatment and the outcome."
+            )
+
+    def _misfit(self) -> None:
+        """Of the checks that bear on the means, and only if they are clear."""
+        checks = self._checks.index[self._checks.pvalue < CLEAR].get_level_values("check")
+        if checks.str.contains("non-linearity|terms|gaps").any():
+            self.page.finding(
+                "The models miss something in the data.",
+                "Treat the learned strategy and the tables for each stage with caution, until a "
+                "statistician has seen the checks at the end.",
+            )
 
     def _effect_options(self, stage: Stage) -> IntervalOptions:
         return stage.interval_options(self.alpha, "m_out_of_n", rng=self.seed)
@@ -196,8 +232,9 @@ class _Report:
         estimates = self._usual_evaluations[0].direction * self._embedded.table.estimate
         best: Hashable = estimates.idxmax()
         gain = self._gain_over(name_of(best), self._embedded[best])
-        # The best of several estimates is too high, so losing to it shows nothing.
-        words = _VERDICTS[max(gain.verdict, 0)]
+        # The best of several estimates is too high, so losing to it takes Bonferroni's level.
+        strictly = self._gain_over(name_of(best), self._embedded[best], estimates.count())
+        words = _VERDICTS[gain.verdict if gain.verdict > 0 else strictly.verdict]
         self.page.finding(
             f"Tailoring treatment to the patient {words} the best fixed strategy.",
             f"{gain.in_figures()}. The learned strategy is the fitted models' whole rule, judged "
@@ -212,9 +249,9 @@ class _Report:
         headline = f"The learned strategy {_VERDICTS[gain.verdict]} the standard of care."
         self.page.finding(headline, f"{gain.in_figures()}.")
 
-    def _gain_over(self, name: str, value: Value) -> Difference:
+    def _gain_over(self, name: str, value: Value, comparisons: int = 1) -> Difference:
         names, direction = ("Learned", f"({name})"), self._usual_evaluations[0].direction
-        return Difference.of(names, self._learned - value, direction, self.alpha)
+        return Difference.of(names, self._learned - value, direction, self.alpha / comparisons)
 
     def _group_row(self, tree: Tree, finding: GroupFinding) -> list[str]:
         group, label = finding.group, as_noun(tree.decision.labels[finding.group.arm])
@@ -271,10 +308,12 @@ def _is_private(stage: Stage) -> bool:
     return not set(contrast_names).isdisjoint(small_group_names(design))
 
 
-def _statistical_summary(fit: FittedRegime, alpha: float, seed: int) -> Summary:
+def _statistical_summary(
+    fit: FittedRegime, checks: pd.DataFrame, alpha: float, seed: int
+) -> Summary:
     """The fit's summary, less whatever describes or names a small group."""
     options = IntervalOptions(alpha, "m_out_of_n", rng=seed)
-    checks, sections = check_table(fit, alpha, seed), []
+    sections = []
     for component in fit.components:
         section = regression_section(component, options)
         if hidden := small_group_names(component.design):

@@ -56,6 +56,8 @@ def describe_regime(fit: FittedRegime) -> list[str]:
     named |= {"Propensities": options.propensity, "Dropout model": options.dropout_model}
     named["Adaptive, with regressions weighted by 1/sqrt(p), in order of"] = options.order
     lines += [f"{role}: {name}" for role, name in named.items() if name is not None]
+    if fit.trial.allocation is not None:
+        lines.append("The propensities differ between patients, so the regressions are weighted")
     if fit.learner.pseudo_outcome == "regret":
         lines.append("Pseudo-outcome: regret")
     lines += [omission.note for omission in fit.omissions]

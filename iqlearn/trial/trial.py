@@ -93,7 +93,8 @@ class Trial:
     """``weights`` have mean 1, and ``needs`` marks the rows that any regression may use.
 
     ``dropout`` has each stage's weight for staying observed, if it has a model of its own. A trial
-    whose randomisation adapted has its ``enrolment``.
+    whose randomisation adapted has its ``enrolment``. If the probabilities of one that did not
+    differ between patients, it has (stages, n) weights for that ``allocation``.
     """
 
     table: Table
@@ -107,6 +108,7 @@ class Trial:
     censoring: Censoring | None = None
     dropout: Sequence[Refitted | None] | None = None
     enrolment: Enrolment | None = None
+    allocation: Array | None = None
     warned: set[str] = field(default_factory=set)
 
     @property
@@ -148,6 +150,8 @@ class Trial:
         if self.enrolment:
             root = KnownWeight(self.enrolment.root_weights(stage))
             weights.append(Refitted.of(root, self.base_weights))
+        if self.allocation is not None:
+            weights.append(Refitted.of(KnownWeight(self.allocation[stage - 1]), self.base_weights))
         given = list(filter(None, weights))
         if len(given) < 2:
             return next(iter(given), None)

@@ -5,6 +5,7 @@ dropout, censoring and propensities that differ from patient to patient call for
 """
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -40,9 +41,9 @@ def main_effects_table(
         row[["lower", "upper"]] = effect.support.clip(row[["lower", "upper"]].to_numpy())
         rows.append(row[["estimate", "se", "lower", "upper", "pvalue"]])
     comparisons = list(by_imputation[0])
-    index = pd.MultiIndex.from_tuples(
-        [key[:2] for key in comparisons], names=["treatment", "level"]
-    )
+    index = pd.MultiIndex.from_tuples(comparisons, names=["treatment", "level", "against"])
+    if index.droplevel("against").is_unique:
+        index = cast(pd.MultiIndex, index.droplevel("against"))
     has_levels = any(len(each.labels) > 2 for each in trial.treatments)
     table = pd.concat(rows).set_axis(index if has_levels else index.droplevel("level"))
     notes = [f"{trial.names(name)}: {level} less {other}." for name, level, other in comparisons]

@@ -23,7 +23,7 @@ from iqlearn.regimes.learner import Learner, without_data
 from iqlearn.regimes.pooling import impute_and_pool
 from iqlearn.regimes.q_learning import learn_backwards
 from iqlearn.regimes.regression_results import RegressionResults, component_of
-from iqlearn.trial.assignment import declared_assignments
+from iqlearn.trial.allocation import with_allocation_weights
 from iqlearn.trial.dropout import with_dropout_model
 from iqlearn.trial.reading import read_trial
 from iqlearn.trial.trial import Trial, has_propensity_formula, treatment_names
@@ -94,7 +94,8 @@ class IQLearning(Learner[str]):
         A formula for who stays observed after a treatment, or one for each stage. It may name
         columns that no other model has. The regressions and values are weighted by it.
     propensity : number or mapping, optional
-        Known propensities, as in :meth:`RegimeResults.value`, which inherits them.
+        Known propensities, as in :meth:`RegimeResults.value`, which inherits them. If a column of
+        them differs between patients, the regressions are weighted by it too.
     order : str, optional
         The column of times of enrolment. It declares that the randomisation adapted to earlier
         outcomes, and needs the logged probabilities in ``propensity``.
@@ -225,10 +226,9 @@ def _learn(learner: IQLearning) -> FittedRegime:
     if not trial.histories[1].eligible.any() and learner.target is None and regressor is None:
         fit = learn_backwards(learner, trial, formulas)
         return replace(fit, method=METHOD)
-    if learner.dropout_model is not None or learner.propensity is not None:
-        rewards = read_rewards(trial, formulas)
-        declared_assignments(trial, rewards)
-        trial = with_dropout_model(trial, learner.dropout_model, rewards)
+    trial = with_allocation_weights(trial)
+    if learner.dropout_model is not None:
+        trial = with_dropout_model(trial, learner.dropout_model, read_rewards(trial, formulas))
     parts = _fit_regressions(learner, trial).completed()
     learner = without_data(learner, trial)
     return assemble(learner, parts, learner.density, learner.target)
@@ -301,6 +301,7 @@ def fit_stage2(
             "Surv(), order=, dropout_model= and imputation need both stages' terms, so they are "
             "fitted in one call. Use IQLearning, and update() to change a model."
         )
+    trial = with_allocation_weights(trial)
     return Stage2Results(regressions.fit_outcome(trial, formula, _fit_options(learner)))
 
 

@@ -1,0 +1,50 @@
+"""Weights for a fixed design whose probabilities differ from patient to patient.
+
+Whatever set them, such as a stratum, confounds the treatment unless the models have it. So stage
+j's regressions are weighted by Πₖ 1/pₖ over k ≤ j, each relative to its mean on the patient's path
+(Robins, Hernán and Brumback, Epidemiology 11, 2000). Equal probabilities then give no weights.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from iqlearn.common import Array, count
+from iqlearn.core.groups import patterns
+from iqlearn.trial.assignment import declared_assignments
+from iqlearn.trial.propensity_models import Assignment
+from iqlearn.trial.trial import Trial, has_propensity_formula
+
+
+def with_allocation_weights(trial: Trial) -> Trial:
+    """Doubly robust rules have weights of their own, and so have adaptive trials."""
+    if trial.enrolment or has_propensity_formula(trial.options):
+        return trial
+    factors = np.ones((len(trial.treatments), len(trial.table)))
+    for stage, assignment in enumerate(declared_assignments(trial, []), start=1):
+        if assignment:
+            factors[stage - 1] = _stabilised(trial, stage, assignment)
+    if np.allclose(factors, 1):
+        return trial
+    return replace(trial, allocation=np.cumprod(factors, axis=0))
+
+
+def _stabilised(trial: Trial, stage: int, assignment: Assignment) -> Array:
+    """(n,), and 1 for those who did not have the stage's treatment."""
+    treatment, feasible = trial.treatment(stage), trial.histories[stage - 1].feasible
+    is_treated = (treatment.arms >= 0) & (trial.base_weights > 0)
+    is_treated &= trial.histories[stage - 1].can_choose
+    inverse = pd.Series(1 / assignment.of_arms(treatment.arms)[is_treated])
+    arms = [each.arms for each in trial.treatments[:stage]]
+    paths = patterns(*arms) if feasible is None else patterns(*arms, feasible)
+    relative = inverse / inverse.groupby(paths[is_treated]).transform("mean")
+    factors = np.ones(len(is_treated))
+    if not np.allclose(relative.dropna(), 1):
+        if gaps := relative.isna().sum():
+            raise ValueError(
+                f"The propensity of {treatment.name!r} is missing in {count(gaps)}. It differs "
+                "between patients, so the regressions need it. Fill it in."
+            )
+        factors[is_treated] = relative
+    return factors

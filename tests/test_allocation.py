@@ -1,0 +1,68 @@
+"""Known probabilities that differ between patients, by something that no formula has."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+from confirming_designs import STRATIFIED, STRATIFIED_Q1, stratified
+from helpers import assert_close
+
+import iqlearn as iq
+
+FIRST, SECOND = "~ x + A1", "y ~ x + A1 + A2 * z"
+
+
+def by_q(data, **options):
+    return iq.QLearning([FIRST, SECOND], data, **STRATIFIED | options).fit()
+
+
+def by_iq(data, **options):
+    return iq.IQLearning(SECOND, data, main=FIRST, **STRATIFIED | options).fit()
+
+
+def step_by_step(data):
+    stage2 = iq.fit_stage2(SECOND, data, **STRATIFIED)
+    return iq.combine(stage2.fit_main(FIRST), stage2.fit_contrast_mean(FIRST))
+
+
+@pytest.mark.parametrize("learn", [by_q, by_iq, step_by_step])
+@pytest.mark.parametrize("lost", [0, 0.2])
+def test_the_effects_are_free_of_the_stratum(learn, lost):
+    data = stratified(40_000, 0)
+    fit = learn(data.assign(y=data.y.mask(data.index < lost * len(data))))
+    assert fit.predict(data[:1].assign(x=0.0)).iloc[0].to_numpy() == pytest.approx(
+        STRATIFIED_Q1, abs=0.05
+    )
+    assert fit.stage(2).params["A2"] == pytest.approx(0.1, abs=0.04)
+
+
+def test_the_last_stage_is_weighted_least_squares():
+    data = stratified(200, 0)
+    first = 1 / data.p1 / (1 / data.p1).groupby(data.A1).transform("mean")
+    again = data[~data.R]
+    second = 1 / again.p2 / (1 / again.p2).groupby([again.A1, again.A2]).transform("mean")
+    expected = smf.wls(SECOND, again, weights=(first * second).dropna()).fit().params
+    assert_close(by_q(data).stage(2).params[expected.index], expected)
+
+
+def test_probabilities_that_are_alike_on_each_path_change_nothing():
+    data = stratified(600, 0).query("stratum")
+    assert_close(by_iq(data).predict(), by_iq(data, propensity=None).predict())
+
+
+def test_a_gap_in_probabilities_that_differ_is_refused():
+    data = stratified(200, 0)
+    with pytest.raises(ValueError, match="'A1' is missing in 3 rows"):
+        by_q(data.assign(p1=data.p1.mask(data.index < 3)))
+
+
+@pytest.mark.parametrize("stages", [["A1"], ["A1", "A2"]])
+def test_an_adaptive_trial_needs_the_stratum_in_its_formulas(stages):
+    data = stratified(800, 0).assign(day=range(800))
+    if "A2" not in stages:
+        data = data.assign(A2=pd.Series(np.resize([-1, 1], 800)).mask(data.R), p2=0.5)
+    with pytest.raises(ValueError, match="confounded"):
+        by_q(data, order="day")
+    formulas = [f"{each} + stratum" for each in (FIRST, SECOND)]
+    fit = iq.QLearning(formulas, data, order="day", **STRATIFIED).fit()
+    assert fit.stage(1).params["A1"] == pytest.approx(0.2, abs=0.15)
