@@ -30,7 +30,9 @@ def learn_with_drift(learner: Learner[Any], learn: Callable[[Any], FittedRegime]
         fit = learn(changed(learner, frame, with_terms(learner, 1, update)))
     else:
         repeat_warnings()
-    _check_unconfounded(fit, enrolment)
+    # With drift=False, the trend that the user chose to ignore would set it off.
+    if learner.drift:
+        _check_unconfounded(fit, enrolment)
     notes = [*fit.notes, *drift.describe("Q-values and values are")]
     return replace(fit, learner=without_data(learner, fit.trial), drift=drift, notes=notes)
 
@@ -50,5 +52,5 @@ def _check_unconfounded(fit: FittedRegime, enrolment: Enrolment) -> None:
                 "The logged probabilities predict the outcome beyond the terms of the "
                 f"stage-{stage.number} model (p = {test.pvalue:.1g}), so the treatments are "
                 "confounded. Put whatever the allocation used in that model and the later ones, "
-                "with any curve that it needs."
+                "with any curve that it needs. A season can do this too."
             )
