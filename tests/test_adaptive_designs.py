@@ -58,9 +58,9 @@ def run_trial(design, rng):
 
 @pytest.mark.parametrize("design", [two_batches, unit_root])
 def test_debiasing_restores_coverage(design):
-    study = simulate.monte_carlo(run_trial, {"design": design}, trials=400)
+    study = simulate.monte_carlo(run_trial, {"design": design}, trials=800)
     coverage = study.table.query("metric == 'coverage'").set_index("method").estimate
-    assert coverage["naive"] < 0.95 - 3 * np.sqrt(0.05 * 0.95 / 400) < coverage["debiased"]
+    assert coverage["naive"] < 0.95 - 3 * np.sqrt(0.05 * 0.95 / 800) < coverage["debiased"]
     study.plot_errors().savefig(io.BytesIO(), dpi=30)
 
 

@@ -180,7 +180,7 @@ def test_mutations_with_a_fresh_checksum_give_a_rule_or_a_clear_error(kind, tmp_
     getattr(fit, kind)().save(path)
     text, refused = path.read_text(), 0
     odd = [None, -1, 10**30, 1e308, "os.system", [], {}, {"tuple": []}, True, {"float": ["nan"]}]
-    for _ in range(60):
+    for _ in range(120):
         whole = json.loads(text)
         every = list(places(whole["rule"]))
         parent, key = every[rng.integers(len(every))]
@@ -191,4 +191,4 @@ def test_mutations_with_a_fresh_checksum_give_a_rule_or_a_clear_error(kind, tmp_
             assert all(len(rule.recommend(data[:4], stage=stage)) == 4 for stage in (1, 2))
         except ValueError:
             refused += 1
-    assert refused > 20
+    assert refused > 40

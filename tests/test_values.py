@@ -132,12 +132,12 @@ def test_standard_errors_match_the_errors_in_small_trials():
     """Errors over their standard errors show a fault sooner than a count of misses does."""
     design, ratios = Responders(), []
     truths = {regime: design.value(regime) for regime in ((-1, 1), (1, -1))}
-    for seed in range(125):
+    for seed in range(250):
         fit = learn(design.sample(300, seed))
         values = {regime: fit.value(regime) for regime in truths}
         ratios += [(value.estimate - truths[regime]) / value.se for regime, value in values.items()]
-    assert abs(np.mean(ratios)) < 3 / np.sqrt(len(ratios))
-    assert np.std(ratios) == pytest.approx(1, abs=3 / np.sqrt(2 * len(ratios)))
+    assert abs(np.mean(ratios)) < 3 / np.sqrt(500)
+    assert np.std(ratios) == pytest.approx(1, abs=3 / np.sqrt(2 * 500))
 
 
 @pytest.mark.parametrize("method", ["aipw", "plugin"])
