@@ -136,6 +136,8 @@ class _DebiasedRegression(DebiasedModel):
             unrepaired, tuning = np.zeros(len(names)), f"weighted by 1/sqrt({self.propensity})"
             error = linear_error(model.described(estimate), cov_type)
         usual = linear_error(model.described(naive), "nonrobust" if cov_type == "max" else cov_type)
+        usual_margins = usual.margins()
+        width_ratio = error.margins() / np.maximum(usual_margins, 1e-150)
         method = [f"{self._collection_note(data)}; {tuning}"]
         method += model.drift.describe("The intercept and means are")
 
@@ -150,13 +152,8 @@ class _DebiasedRegression(DebiasedModel):
             naive=as_fit("Least squares" if family == GAUSSIAN else "Firth's fit", naive, usual),
             cov_type=cov_type,
             method=method,
-            notes=self._notes(
-                np.array(names),
-                unrepaired,
-                error.margins() / np.maximum(usual.margins(), 1e-150),
-                nu,
-            ),
-            least_squares_margin=usual.margins(),
+            notes=self._notes(np.array(names), unrepaired, width_ratio, nu),
+            least_squares_margin=usual_margins,
             drift=model.drift,
         )
         return fit, model, bias_matrix

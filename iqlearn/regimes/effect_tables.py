@@ -58,10 +58,8 @@ class EffectTables:
         if all(each.droplevel("against").index.is_unique for each in tables.values()):
             tables = {name: table.droplevel("against") for name, table in tables.items()}
         ((name, table), *_) = tables.items()
-        method, table = (
-            table.attrs["method"],
-            table.rename_axis(index={"subgroup": str(name or "treatment")}),
-        )
+        method = table.attrs["method"]
+        table = table.rename_axis(index={"subgroup": str(name or "treatment")})
         table = pd.concat(tables, names=["variable"]) if is_listed else table
         table = table if len(treatment.labels) > 2 else table.droplevel(-1)
         pvalues = {name: pvalue for name, (_, pvalue) in self.found.items() if name is not None}
