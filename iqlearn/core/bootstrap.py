@@ -58,9 +58,9 @@ class Units:
     def are_clusters(self) -> bool:
         return self.size < len(self.rows)
 
-    def sums(self, values: Array) -> Array:
-        """(size,): of (n,) values, within each unit."""
-        return np.bincount(self.unit, values, self.size + 1)[:-1]
+    def sums(self, values: Array, rows: Array | slice = slice(None)) -> Array:
+        """(size,): within each unit, of a value for each of the ``rows``."""
+        return np.bincount(self.unit[rows], values, self.size + 1)[:-1]
 
     def counts(self, reps: int, m: int, rng: np.random.Generator) -> Array:
         """(reps, size + 1) counts of m draws with replacement; with multiplicities, about m."""

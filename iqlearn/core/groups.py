@@ -20,6 +20,11 @@ def is_constant_within(values: Array, groups: Array) -> bool:
     return len(np.unique(patterns(groups, values))) == len(np.unique(groups))
 
 
+def relative_to_mean(values: Array, groups: Array) -> Array:
+    """Each value over its group's mean. Missing ones stay missing, and are not in the mean."""
+    return np.asarray(values / pd.Series(values).groupby(groups).transform("mean"))
+
+
 def indicators(groups: Array) -> Array:
     """(n, G): a column of 0 and 1 for each distinct value."""
     return np.asarray(groups[:, None] == np.unique(groups), dtype=float)

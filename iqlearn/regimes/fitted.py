@@ -30,6 +30,8 @@ class Check(NamedTuple):
     name: str
     test: Test | None
     advice: str
+    # Whether its fault biases the fitted means, and so the rule.
+    is_of_means: bool = False
 
 
 class LearnedModel(ABC):

@@ -1,14 +1,16 @@
 """A regime's model checks, each with the next thing to try."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
-from iqlearn.common import Array, count
+from iqlearn.common import CLEAR, Array, count
 from iqlearn.core.association import association_pvalue
 from iqlearn.core.cooks_distance import largest_influence
+from iqlearn.core.drift import Drift
 from iqlearn.core.groups import indicators, patterns
 from iqlearn.core.score_tests import Test, centred_squares, omitted_terms
 from iqlearn.regimes.component import Component
@@ -21,19 +23,40 @@ from iqlearn.trial.stage_design import StageDesign
 _FEWEST_GAPS = 5
 
 
-def check_table(fit: FittedRegime, alpha: float, seed: int | None) -> pd.DataFrame:
-    """Without a ``seed``, the checks that resample are left out."""
-    rows, fit = {}, fit.imputed[0]
-    for component in fit.components:
-        for name, test, advice in _checks(fit, component, seed):
+@dataclass(frozen=True)
+class ModelChecks:
+    """Each check with the title of its regression."""
+
+    checks: list[tuple[str, Check]]
+    drift: Drift | None
+
+    @classmethod
+    def of(cls, fit: FittedRegime, seed: int | None) -> "ModelChecks":
+        """Without a ``seed``, the checks that resample are left out."""
+        fit = fit.imputed[0]
+        checks = [
+            (component.design.title, check)
+            for component in fit.components
+            for check in _checks(fit, component, seed)
+        ]
+        return cls(checks, fit.drift)
+
+    @property
+    def means_clearly_fail(self) -> bool:
+        tests = [check.test for _, check in self.checks if check.is_of_means]
+        return any(test.pvalue < CLEAR for test in tests if test is not None)
+
+    def table(self, alpha: float) -> pd.DataFrame:
+        rows = {}
+        for title, (name, test, advice, _) in self.checks:
             if test is not None:
                 is_flagged = test.pvalue < alpha
                 row = test.statistic, test.pvalue, is_flagged, advice if is_flagged else ""
-                rows[component.design.title, name] = row
-    if fit.drift:
-        rows["All models", "drift"] = tuple(fit.drift.as_checks(alpha).iloc[0])
-    index = pd.MultiIndex.from_tuples(list(rows), names=["model", "check"])
-    return pd.DataFrame(list(rows.values()), index, ["statistic", "pvalue", "flagged", "try"])
+                rows[title, name] = row
+        if self.drift:
+            rows["All models", "drift"] = tuple(self.drift.as_checks(alpha).iloc[0])
+        index = pd.MultiIndex.from_tuples(list(rows), names=["model", "check"])
+        return pd.DataFrame(list(rows.values()), index, ["statistic", "pvalue", "flagged", "try"])
 
 
 def _checks(fit: FittedRegime, component: Component, seed: int | None) -> Iterator[Check]:
@@ -67,7 +90,7 @@ def _non_linearity(component: Component) -> Check:
     advice = "Add interactions between the covariates, or use a flexible learner."
     if test and test.worst < len(names):
         advice = f"Let {names[test.worst]} bend, with a spline such as bs(x, df=4)."
-    return Check("non-linearity", test, advice)
+    return Check("non-linearity", test, advice, is_of_means=True)
 
 
 def _earlier_terms(component: Component, earlier: Stage, carries_residuals: bool) -> Check:
@@ -80,7 +103,7 @@ def _earlier_terms(component: Component, earlier: Stage, carries_residuals: bool
         advice += ". Its residuals are carried back, so nothing is lost but precision."
     else:
         advice += '; or pass pseudo_outcome="regret".'
-    return Check(f"stage-{earlier.number} terms", test, advice)
+    return Check(f"stage-{earlier.number} terms", test, advice, is_of_means=True)
 
 
 def _gaps(design: StageDesign, fit: FittedRegime) -> Check:
@@ -107,9 +130,8 @@ def _gaps(design: StageDesign, fit: FittedRegime) -> Check:
     pvalue = association_pvalue(
         lacks, outcome, np.hstack([paths, *known]), trial.base_weights[rows], clusters
     )
-    return Check(
-        name, Test(float(special.chdtri(lacks.shape[1], max(pvalue, 1e-300))), pvalue), advice
-    )
+    statistic = float(special.chdtri(lacks.shape[1], max(pvalue, 1e-300)))
+    return Check(name, Test(statistic, pvalue), advice, is_of_means=True)
 
 
 def _influence(component: Component, fit: FittedRegime) -> Check:

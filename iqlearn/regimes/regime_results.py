@@ -17,7 +17,7 @@ from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.influential import influence_table
 from iqlearn.regimes.intervals import DEFAULT_METHODS, XI
 from iqlearn.regimes.learner import refit
-from iqlearn.regimes.model_checks import check_table
+from iqlearn.regimes.model_checks import ModelChecks
 from iqlearn.regimes.pooling import pool_records
 from iqlearn.regimes.regression_results import RegressionResults
 from iqlearn.regimes.regression_tables import regression_section, summary_options
@@ -310,7 +310,7 @@ class RegimeResults(ValueResults):
         """
         options, resamples = summary_options(alpha, method, reps, rng), method != "wald"
         sections = [regression_section(component, options) for component in self._fit.components]
-        checks = check_table(self._fit, alpha, fixed_seed(rng) if resamples else None)
+        checks = ModelChecks.of(self._fit, fixed_seed(rng) if resamples else None).table(alpha)
         return summaries.regime_summary(self._fit, sections, checks, resampled=resamples)
 
     def plot_diagnostics(self) -> Figure:
@@ -381,7 +381,7 @@ class RegimeResults(ValueResults):
             then what to ``try``.
         """
         check_alpha(alpha)
-        return check_table(self._fit, alpha, fixed_seed(rng))
+        return ModelChecks.of(self._fit, fixed_seed(rng)).table(alpha)
 
     def influence(self) -> pd.DataFrame:
         """The patients, most influential first.

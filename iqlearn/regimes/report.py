@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from iqlearn.common import CLEAR, NotEstimableError, confidence
+from iqlearn.common import NotEstimableError, confidence
 from iqlearn.core.families import BINOMIAL
 from iqlearn.core.support import PROBABILITY
 from iqlearn.evaluation.embedded import EmbeddedRegimes
@@ -29,7 +29,7 @@ from iqlearn.regimes.findings import (
 )
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.intervals import IntervalOptions
-from iqlearn.regimes.model_checks import check_table
+from iqlearn.regimes.model_checks import ModelChecks
 from iqlearn.regimes.regime_values import (
     CrossFitting,
     embedded_values,
@@ -155,7 +155,8 @@ class _Report:
             if stage.components and not _is_private(stage) and (rule := exact_rule(stage)):
                 page.text(f"Stage {stage.number}, as an estimate and not a finding: {rule}")
         with page.part("The regression tables"):
-            page.summary(_statistical_summary(fit, self._checks.copy(), self.alpha, self.seed))
+            checks = self._checks.table(self.alpha)
+            page.summary(_statistical_summary(fit, checks, self.alpha, self.seed))
         page.figure(summaries.plot_residuals(fit), "The residuals of each regression.")
 
     @property
@@ -182,8 +183,8 @@ class _Report:
         return evaluations_of(self.fit, None, self.propensity)
 
     @cached_property
-    def _checks(self) -> pd.DataFrame:
-        return check_table(self.fit, self.alpha, self.seed)
+    def _checks(self) -> ModelChecks:
+        return ModelChecks.of(self.fit, self.seed)
 
     def _assumptions(self) -> Iterator[str]:
         options = self.fit.trial.options
@@ -198,9 +199,7 @@ class _Report:
             )
 
     def _misfit(self) -> None:
-        """Of the checks that bear on the means, and only if they are clear."""
-        checks = self._checks.index[self._checks.pvalue < CLEAR].get_level_values("check")
-        if checks.str.contains("non-linearity|terms|gaps").any():
+        if self._checks.means_clearly_fail:
             self.page.finding(
                 "The models miss something in the data.",
                 "Treat the learned strategy and the tables for each stage with caution, until a "

@@ -8,10 +8,9 @@ j's regressions are weighted by Πₖ 1/pₖ over k ≤ j, each relative to its 
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 
 from iqlearn.common import Array, count
-from iqlearn.core.groups import patterns
+from iqlearn.core.groups import patterns, relative_to_mean
 from iqlearn.trial.assignment import declared_assignments
 from iqlearn.trial.propensity_models import Assignment
 from iqlearn.trial.trial import Trial, has_propensity_formula
@@ -35,13 +34,13 @@ def _stabilised(trial: Trial, stage: int, assignment: Assignment) -> Array:
     treatment, feasible = trial.treatment(stage), trial.histories[stage - 1].feasible
     is_treated = (treatment.arms >= 0) & (trial.base_weights > 0)
     is_treated &= trial.histories[stage - 1].can_choose
-    inverse = pd.Series(1 / assignment.of_arms(treatment.arms)[is_treated])
+    inverse = 1 / assignment.of_arms(treatment.arms)[is_treated]
     arms = [each.arms for each in trial.treatments[:stage]]
     paths = patterns(*arms) if feasible is None else patterns(*arms, feasible)
-    relative = inverse / inverse.groupby(paths[is_treated]).transform("mean")
-    factors = np.ones(len(is_treated))
-    if not np.allclose(relative.dropna(), 1):
-        if gaps := relative.isna().sum():
+    relative = relative_to_mean(inverse, paths[is_treated])
+    factors, is_missing = np.ones(len(is_treated)), np.isnan(relative)
+    if not np.allclose(relative[~is_missing], 1):
+        if gaps := int(is_missing.sum()):
             raise ValueError(
                 f"The propensity of {treatment.name!r} is missing in {count(gaps)}. It differs "
                 "between patients, so the regressions need it. Fill it in."

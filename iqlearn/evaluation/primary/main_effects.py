@@ -12,7 +12,7 @@ import pandas as pd
 
 from iqlearn.common import Array, NotEstimableError, confidence, naming, quote
 from iqlearn.core.estimates import Estimates
-from iqlearn.core.groups import indicators, patterns
+from iqlearn.core.groups import indicators, patterns, relative_to_mean
 from iqlearn.evaluation.influence import ValueEstimate, joint_error, pool_values
 from iqlearn.evaluation.primary.marginal import Cell, MarginalRegression, Visit
 from iqlearn.evaluation.primary.primary_fit import PrimaryFit
@@ -81,9 +81,9 @@ def _effect(
     if lacking := [fit.trial.treatment(stage).labels[arm] for arm in pair if arm not in seen]:
         raise NotEstimableError(f"nobody who had {quote(lacking)} has an outcome.")
     strata = patterns(*evaluation.received[: stage - 1], options)
-    inverse = pd.Series(fit.evaluation.inverse_propensities(stage)).where(population)
+    inverse = np.where(population, fit.evaluation.inverse_propensities(stage), np.nan)
     # Equal propensities within a stratum then give no weights at all.
-    factors = (inverse / inverse.groupby([strata, arms]).transform("mean")).fillna(0).to_numpy()
+    factors = np.nan_to_num(relative_to_mean(inverse, patterns(strata, arms)))
     if fit.trial.enrolment:
         # An allocation that adapted is no average to refer to, so it is weighted to equal shares.
         sizes = [each.options.sum(axis=1) for each in evaluation.features if each]

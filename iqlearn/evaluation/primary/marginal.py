@@ -175,9 +175,7 @@ class MarginalRegression:
         return errors if self._cov_type else errors + self._through_weights()
 
     def _by_unit(self, values: Array, patients: Array) -> Array:
-        units = self._evaluation.units
-        sums = (np.bincount(units.unit[patients], each, len(units) + 1) for each in values.T)
-        return np.column_stack(list(sums))[:-1]
+        return np.column_stack([self._evaluation.units.sums(each, patients) for each in values.T])
 
     def _through_weights(self) -> Array | float:
         """(units, rank): each unit's effect through the fitted weights of the others.
