@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 from confirming_designs import STRATIFIED, STRATIFIED_Q1, stratified
-from helpers import assert_close
+from helpers import assert_close, page_of
 
 import iqlearn as iq
 
@@ -54,6 +54,43 @@ def test_a_gap_in_probabilities_that_differ_is_refused():
     data = stratified(200, 0)
     with pytest.raises(ValueError, match="'A1' is missing in 3 rows"):
         by_q(data.assign(p1=data.p1.mask(data.index < 3)))
+
+
+BY_FORMULA = dict.fromkeys(["A1", "A2"], "~ stratum")
+
+
+@pytest.mark.parametrize("propensity", [STRATIFIED["propensity"], BY_FORMULA])
+@pytest.mark.parametrize("learn", [by_q, by_iq])
+def test_a_report_withholds_the_effects_that_its_propensities_confound(learn, propensity, tmp_path):
+    data = stratified(600, 0)
+    # A1 now has no effect, but the stratum gives it one of 0.75 in the regressions.
+    fit = learn(data.assign(y=data.y - 0.2 * data.A1), propensity=None)
+    page = page_of(fit, tmp_path, propensity=propensity)
+    assert page.count("advantages could not be computed") == 2
+    assert "The average effect of A2 could not be computed" in page
+    assert "A1: the data show no clear difference" in page
+    assert "The effect against" not in page
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "own", "given", "withheld"),
+    [
+        ("", "", STRATIFIED["propensity"], STRATIFIED["propensity"], 0),
+        ("+ stratum", "+ stratum", None, STRATIFIED["propensity"], 0),
+        ("+ stratum", "+ stratum", None, BY_FORMULA, 0),
+        ("", "", dict.fromkeys(["A1", "A2"], "~ stratum + x"), BY_FORMULA, 0),
+        ("", "", None, 0.5, 0),
+        ("", "", None, {"A1": "p1"}, 1),
+        ("", "", None, {"A2": "~ stratum"}, 2),
+    ],
+)
+def test_a_report_keeps_the_stages_that_allow_for_them(
+    first, second, own, given, withheld, tmp_path
+):
+    options = STRATIFIED | {"propensity": own}
+    fit = iq.QLearning([FIRST + first, SECOND + second], stratified(300, 0), **options).fit()
+    page = page_of(fit, tmp_path, propensity=given)
+    assert page.count("advantages could not be computed") == withheld
 
 
 @pytest.mark.parametrize("stages", [["A1"], ["A1", "A2"]])

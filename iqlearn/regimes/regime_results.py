@@ -419,7 +419,8 @@ class RegimeResults(ValueResults):
         standard_of_care : regime, optional
             A regime, as :meth:`value` takes it, with which to compare the learned one.
         propensity
-            As in :meth:`value`.
+            As in :meth:`value`. If it varies with something that the fit ignores, the effects
+            that this would confound are left out.
         alpha, rng
             As in :meth:`q_conf_int`.
         """

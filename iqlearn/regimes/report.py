@@ -19,6 +19,7 @@ from iqlearn.evaluation.value import Value
 from iqlearn.regimes import summaries
 from iqlearn.regimes.clinic.growing import grower_for
 from iqlearn.regimes.clinic.tree import Tree
+from iqlearn.regimes.confounding import check_allows_for
 from iqlearn.regimes.findings import (
     Difference,
     GroupFinding,
@@ -112,6 +113,7 @@ class _Report:
         page.heading(f"Stage {stage.number}: choosing {names(tree.decision.name)}")
         page.text(*(f"{names.term(line)}." for line in tree.decision.describe()))
         with page.part("The groups' advantages"):
+            self._check_unconfounded(stage)
             options = self._effect_options(stage) if stage.is_quick else None
             findings = group_findings(fit, stage.number, tree, options)
             page.table(
@@ -123,6 +125,7 @@ class _Report:
         for name in [each for each in tree.columns if not has_small_level(stage, each)][:2]:
             # The reference patient may have no choice to draw.
             with suppress(NotEstimableError):
+                self._check_unconfounded(stage)
                 page.figure(
                     plot_rule(stage, str(name), {}, options, None),
                     f"The effect against {names(name)}. Where the bands hold zero, the data leave "
@@ -206,6 +209,11 @@ class _Report:
                 "statistician has seen the checks at the end.",
             )
 
+    def _check_unconfounded(self, stage: Stage) -> None:
+        if self.propensity is not None:
+            assignments = self._usual_evaluations[0].assignments
+            check_allows_for(self.fit, stage.number, self.propensity, assignments)
+
     def _effect_options(self, stage: Stage) -> IntervalOptions:
         return stage.interval_options(self.alpha, "m_out_of_n", rng=self.seed)
 
@@ -216,6 +224,7 @@ class _Report:
             found = first_stage_effects(fit, evaluations, self.alpha, self.seed)
             notes = [evaluations[0].cohort.caption, "later treatments as assigned" * (not is_last)]
         elif stage.is_quick:
+            self._check_unconfounded(stage)
             found = later_stage_effects(fit, stage.number, self._effect_options(stage))
             notes = ["Among those who had the choice", _CHANCE * bool(stage.probability)]
             notes.append("later treatments chosen best" * (not is_last))
