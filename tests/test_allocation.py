@@ -1,11 +1,14 @@
 """Known probabilities that differ between patients, by something that no formula has."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 from confirming_designs import STRATIFIED, STRATIFIED_Q1, stratified
 from helpers import assert_close, page_of
+from scipy.special import expit
 
 import iqlearn as iq
 
@@ -56,6 +59,10 @@ def test_a_gap_in_probabilities_that_differ_is_refused():
         by_q(data.assign(p1=data.p1.mask(data.index < 3)))
 
 
+def stages_withheld(page):
+    return len(re.findall(r"advantages at stage \d could not be computed", page))
+
+
 BY_FORMULA = dict.fromkeys(["A1", "A2"], "~ stratum")
 
 
@@ -66,7 +73,7 @@ def test_a_report_withholds_the_effects_that_its_propensities_confound(learn, pr
     # A1 now has no effect, but the stratum gives it one of 0.75 in the regressions.
     fit = learn(data.assign(y=data.y - 0.2 * data.A1), propensity=None)
     page = page_of(fit, tmp_path, propensity=propensity)
-    assert page.count("advantages could not be computed") == 2
+    assert stages_withheld(page) == 2
     assert "The average effect of A2 could not be computed" in page
     assert "A1: the data show no clear difference" in page
     assert "The effect against" not in page
@@ -90,7 +97,34 @@ def test_a_report_keeps_the_stages_that_allow_for_them(
     options = STRATIFIED | {"propensity": own}
     fit = iq.QLearning([FIRST + first, SECOND + second], stratified(300, 0), **options).fit()
     page = page_of(fit, tmp_path, propensity=given)
-    assert page.count("advantages could not be computed") == withheld
+    assert stages_withheld(page) == withheld
+
+
+@pytest.mark.parametrize(
+    ("terms", "given", "withheld"),
+    [
+        ("u", "rounded", 0),
+        ("u", "~ I(2 * u)", 0),
+        ("I(u > 0)", "rounded", 1),
+        ("I(u > 0)", "~ u", 1),
+        ("u:x", "~ u", 1),
+    ],
+)
+def test_the_model_needs_the_propensitys_terms_not_its_columns(terms, given, withheld, tmp_path):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.normal(size=(400, 3)), columns=["u", "x", "y"])
+    chance = expit(data.u)
+    data["A"] = np.where(rng.random(400) < chance, "new", "old")
+    data["rounded"] = chance.where(data.A == "new", 1 - chance).round(2)
+    fit = iq.QLearning([f"y ~ {terms} + A"], data, treatments=["A"]).fit()
+    assert stages_withheld(page_of(fit, tmp_path, propensity=given)) == withheld
+
+
+def test_a_propensity_for_one_treatment_keeps_the_learners_for_the_other():
+    fit = by_q(stratified(300, 0))
+    usual = fit.value((1, 1), method="ipw").estimate
+    assert fit.value((1, 1), method="ipw", propensity={"A2": "p2"}).estimate == usual
+    assert fit.value((1, 1), method="ipw", propensity={"A1": None}).estimate != usual
 
 
 @pytest.mark.parametrize("stages", [["A1"], ["A1", "A2"]])

@@ -81,3 +81,38 @@ def test_iq_learning_refuses_feasible_sets_whose_contrasts_it_cannot_pool():
     data["y"] = 2 * data.s * data.A2.map({"a": -1, "b": 1}).fillna(0) + data.e
     with pytest.raises(ValueError, match=r"feasible sets vary.*Use QLearning"):
         learn_iq(data, feasible=feasible)
+
+
+def fit_to_shared_sets(learner, gap, term="", **options):
+    """Only the well may switch, and their outcomes are higher by ``gap``. No treatment matters."""
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.normal(size=(800, 2)), columns=["x", "y"])
+    data["A1"], data["well"] = rng.integers(2, size=(2, 800))
+    data["A2"] = np.array(["new", "old", "switch"])[rng.integers(0, 2 + data.well)]
+    data["y"] += gap * data.well
+    options |= {"treatments": ("A1", "A2"), "feasible": {"A2": {"switch": "well == 1"}}}
+    first, second = f"~ x + A1 {term}", f"y ~ x + A1 + A2 {term}"
+    if learner == "IQ":
+        return iq.IQLearning(second, data, main=first, **options).fit()
+    return iq.QLearning([first, second], data, **options).fit()
+
+
+@pytest.mark.parametrize(
+    ("learner", "options"),
+    [
+        ("Q", {}),
+        ("Q", {"pseudo_outcome": "regret"}),
+        ("IQ", {}),
+    ],
+)
+def test_sets_that_confound_a_treatment_are_refused(learner, options):
+    with pytest.raises(ValueError, match="different options for 'A2'"):
+        fit_to_shared_sets(learner, 3, **options)
+    for gap, term in [(0, ""), (3, "+ well")]:
+        effects = fit_to_shared_sets(learner, gap, term, **options).stage(2).params
+        assert effects.filter(like="A2").abs().max() < 0.4
+
+
+def test_the_published_estimator_takes_sets_as_they_come():
+    fit = fit_to_shared_sets("Q", 3, pseudo_outcome="fitted")
+    assert fit.stage(2).params.filter(like="switch").item() > 1

@@ -1,8 +1,4 @@
-"""Whether a fit's regressions allow for propensities that were given only after it was made.
-
-Those correct the values. The regressions stay confounded by whatever moved them, unless they have
-it as a term.
-"""
+"""Confounding that a fit's regressions ignore, though the design or a propensity reveals it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,56 +6,85 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from iqlearn.common import NotEstimableError, quote
+from iqlearn.common import CLEAR, Array, NotEstimableError
 from iqlearn.core.groups import indicators, patterns
-from iqlearn.core.least_squares import LeastSquares, is_exact_fit
+from iqlearn.core.least_squares import LeastSquares, basis_beyond
 from iqlearn.regimes.fitted import FittedRegime
-from iqlearn.trial.assignment import propensities_by_treatment
+from iqlearn.regimes.omission import OmittedColumns, predicts_treatment
+from iqlearn.trial.assignment import declared_assignments, propensities_by_treatment
 from iqlearn.trial.propensity_models import Assignment
 from iqlearn.trial.stage_design import StageDesign
-from iqlearn.trial.trial import is_formula
+from iqlearn.trial.trial import has_propensity_formula, is_formula
+
+
+def check_feasible_sets(fit: FittedRegime) -> None:
+    """A treatment of two feasible sets is compared across them, unless the model parts them."""
+    # Doubly robust weights compare treatments within a set only.
+    if fit.learner.pseudo_outcome == "fitted" or has_propensity_formula(fit.learner):
+        return
+    for component in fit.components:
+        design, step, weights = component.design, component.step, fit.trial.base_weights
+        if design.history.feasible is None or not component.is_parametric_mean:
+            continue
+        sets = indicators(patterns(design.history.feasible))
+        omitted = OmittedColumns(sets, ["feasible set"] * sets.shape[1], step.sample.used)
+        if omitted.clearly_matter(step, component.fits):
+            _, effect = omitted.fitted(step, component.fits, weights)
+            if predicts_treatment(effect, step, weights, omitted.rows):
+                raise ValueError(
+                    f"Patients with different options for {design.treatment.name!r} differ in ways "
+                    f"that the {design.title.lower()} leaves out (p < {CLEAR:g}), which would "
+                    "confound its effects. Add what decides the feasible sets to that model; or, "
+                    'for the published estimator, pass pseudo_outcome="fitted".'
+                )
 
 
 def check_allows_for(
     fit: FittedRegime, number: int, propensity: Any, assignments: Sequence[Assignment]
 ) -> None:
-    """A stage's effects rest on its own regressions and on the later ones."""
-    given = propensities_by_treatment(fit.trial, propensity)
-    declared = propensities_by_treatment(fit.trial, fit.trial.options.propensity)
+    """For a ``propensity`` that came after the fit, and so corrects only its values.
+
+    A stage's effects rest on its own regressions and on the later ones.
+    """
+    trial = fit.trial
+    given = propensities_by_treatment(trial, propensity)
+    declared = propensities_by_treatment(trial, trial.options.propensity)
+    own_assignments = declared_assignments(trial, fit.rewards)
     for stage in fit.stages[number - 1 :]:
-        name, assignment = fit.trial.treatment(stage.number).name, assignments[stage.number - 1]
-        source, own = given.get(name), declared.get(name, "")
-        # Numbers are the same for all who have the same options.
-        if not isinstance(source, str) or source == own:
+        name, own = trial.treatment(stage.number).name, own_assignments[stage.number - 1]
+        is_weighted = isinstance(declared.get(name), str) and not is_formula(declared[name])
+        if given.get(name) is None or is_weighted:
             continue
+        # A doubly robust fit balances the terms of its own propensity model.
+        balanced = [own.design.sample.features.main] if own and own.design else []
         for design in (each.design for each in stage.components if each.scale != "log variance"):
-            if assignment.design:
-                known = {*design.formula.columns, *fit.trial.options.treatments}
-                known |= set(fit.trial.parse(own).columns if is_formula(own) else ())
-                columns = assignment.design.formula.columns
-                if lacking := [each for each in columns if each not in known]:
-                    raise NotEstimableError(
-                        f"The propensity of {name!r} depends on {quote(lacking)}, which the "
-                        f"{design.title.lower()} lacks, so its effects may be confounded. Add "
-                        "those terms to it."
-                    )
-            elif not _explains(design, assignment):
+            terms = np.hstack([design.sample.features.main, *balanced])
+            if _largest_bias(design, terms, assignments[stage.number - 1]) > 1:
+                is_column = isinstance(given[name], str) and not is_formula(given[name])
                 raise NotEstimableError(
-                    f"{source!r} differs between patients in a way that the {design.title.lower()} "
-                    "ignores, so its effects may be confounded. Give propensity= to the learner."
+                    f"The propensity of {name!r} ({given[name]}) varies with something that the "
+                    f"{design.title.lower()} lacks, so its effects may be confounded. Add that to "
+                    f"the model{', or give the column to the learner' * is_column}."
                 )
 
 
-def _explains(design: StageDesign, assignment: Assignment) -> bool:
-    """Whether each arm's log odds are linear in the terms and the path, as a stratum's are."""
-    sample, features = design.sample, design.sample.features
-    earlier = [each.arms for each in design.trial.treatments[: design.stage - 1]]
-    terms = np.hstack([features.main, indicators(patterns(*earlier, features.options))])
-    received = assignment.of_arms(sample.arms)
-    is_randomised = sample.used & (received > 0) & (received < 1)
-    for arm in np.unique(sample.arms[is_randomised]):
-        rows = is_randomised & (sample.arms == arm)
+def _largest_bias(design: StageDesign, terms: Array, assignment: Assignment) -> float:
+    """In standard errors, if all the noise came from what the ``terms`` leave of the propensity.
+
+    With r the residual of an arm's log odds, that is √Σ r²·p(1 − p) over all patients, which
+    √Σ r²·(1 − p) over those who received it estimates.
+    """
+    arms, received = design.sample.arms, assignment.of_arms(design.sample.arms)
+    is_randomised = design.sample.used & (received > 0) & (received < 1)
+    if assignment.design and is_randomised.any():
+        # With more than two arms, a model's log odds are not linear even in its own terms.
+        own_terms = assignment.design.sample.features.main
+        if not basis_beyond(own_terms, terms, is_randomised).size:
+            return 0.0
+    squares = [0.0]
+    for arm in np.unique(arms[is_randomised]):
+        rows = is_randomised & (arms == arm)
         log_odds = special.logit(np.where(rows, received, 0.5))
-        if not is_exact_fit(log_odds, log_odds - LeastSquares(terms, rows).project(log_odds)):
-            return False
-    return True
+        residuals = log_odds - LeastSquares(terms, rows).project(log_odds)
+        squares.append(residuals[rows] ** 2 @ (1 - received[rows]))
+    return float(np.sqrt(max(squares)))

@@ -58,6 +58,26 @@ class OmittedColumns:
             return None
         return omitted_terms(step, fits, self.matrix, self.rows)
 
+    def clearly_matter(self, step: RegressionStep, fits: Fits) -> bool:
+        if not self.terms or is_exact_fit(fits[step].response, step.residuals(fits)):
+            return False
+        # The score statistic cannot exceed the number of clusters, so few give it little power.
+        cutoff = special.chdtri(len(self.terms), CLEAR)
+        if step.sample.clusters is not None and step.sample.degrees_of_freedom < 4 * cutoff:
+            test = omitted_terms_in_few_clusters(step, fits, self.matrix, self.rows)
+        else:
+            test = self.test(step, fits)
+        return test is not None and test.pvalue < CLEAR
+
+    def fitted(
+        self, step: RegressionStep, fits: Fits, weights: Array
+    ) -> tuple[tuple[str, ...], Array]:
+        """The terms that add to the model's, and their (n,) effect on its residuals."""
+        rank, columns = step.sample.solver.rank, [step.sample.solver.basis, self.matrix]
+        joint = LeastSquares(np.hstack(columns), self.rows, weights)
+        terms = dict.fromkeys(np.array(self.terms)[joint.kept[rank:]].tolist())
+        return tuple(terms), self.matrix @ joint.coefficients(step.residuals(fits))[rank:]
+
 
 @dataclass(frozen=True)
 class Omission:
@@ -91,35 +111,19 @@ class Omission:
 def find_omission(
     later: StageDesign, step: RegressionStep, fits: Fits, earlier: StageDesign
 ) -> Omission | None:
-    omitted = OmittedColumns.of(later, [earlier])
-    if not omitted.terms:
+    omitted, weights = OmittedColumns.of(later, [earlier]), later.trial.base_weights
+    if not omitted.clearly_matter(step, fits):
         return None
-    resid = step.residuals(fits)
-    if is_exact_fit(fits[step].response, resid):
-        return None
-    # The score statistic cannot exceed the number of clusters, so with few it has little power.
-    cutoff = special.chdtri(len(omitted.terms), CLEAR)
-    if step.sample.clusters is not None and step.sample.degrees_of_freedom < 4 * cutoff:
-        test = omitted_terms_in_few_clusters(step, fits, omitted.matrix, omitted.rows)
-    else:
-        test = omitted.test(step, fits)
-    if test is None or test.pvalue >= CLEAR:
-        return None
-
-    rank, weights = step.sample.solver.rank, later.trial.base_weights
-    columns = np.hstack([step.sample.solver.basis, omitted.matrix])
-    joint = LeastSquares(columns, omitted.rows, weights)
-    terms = dict.fromkeys(np.array(omitted.terms)[joint.kept[rank:]].tolist())
-    omission = Omission(later.title, earlier.stage, tuple(terms))
-    effect = omitted.matrix @ joint.coefficients(resid)[rank:]
-    if _predicts_treatment(effect, step, weights, omitted.rows):
+    terms, effect = omitted.fitted(step, fits, weights)
+    omission = Omission(later.title, earlier.stage, terms)
+    if predicts_treatment(effect, step, weights, omitted.rows):
         raise omission.refusal(
             f"They also predict {later.treatment.name!r}, whose effect they would confound"
         )
     return omission
 
 
-def _predicts_treatment(effect: Array, step: RegressionStep, weights: Array, rows: Array) -> bool:
+def predicts_treatment(effect: Array, step: RegressionStep, weights: Array, rows: Array) -> bool:
     """Carrying back residuals trusts the contrast, which needs a treatment blind to the effect."""
     from scipy.sparse.csgraph import connected_components
 

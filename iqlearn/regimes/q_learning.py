@@ -15,6 +15,7 @@ from iqlearn.regimes import doubly_robust
 from iqlearn.regimes.backward import Plan, backward_steps, plan_stages, read_rewards
 from iqlearn.regimes.best import Best
 from iqlearn.regimes.component import Component, FitOptions
+from iqlearn.regimes.confounding import check_feasible_sets
 from iqlearn.regimes.drifting import learn_with_drift
 from iqlearn.regimes.extrapolation import Overlap
 from iqlearn.regimes.fitted import FittedRegime, LearnedModel
@@ -181,7 +182,9 @@ def learn_backwards(learner: Learner[Any], trial: Trial, formulas: Sequence[str]
         overlaps = [Overlap.of(each, fits) if each else None for each in assignments]
         stages = tuple(replace(s, overlap=o) for s, o in zip(stages, overlaps, strict=True))
     omissions.sort(key=lambda omission: omission.earlier_stage)
-    return FittedRegime("Q-learning", kept, trial, stages, model, omissions=omissions, notes=notes)
+    fit = FittedRegime("Q-learning", kept, trial, stages, model, omissions=omissions, notes=notes)
+    check_feasible_sets(fit)
+    return fit
 
 
 def _stages(

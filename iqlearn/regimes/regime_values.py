@@ -34,6 +34,7 @@ from iqlearn.evaluation.valuation import as_value, pooled_value
 from iqlearn.evaluation.value import Value
 from iqlearn.regimes.borrowed import PartlyLearned, arms_under, as_rule, is_learned_from, stage_for
 from iqlearn.regimes.fitted import FittedRegime
+from iqlearn.trial.assignment import propensities_by_treatment
 from iqlearn.trial.dropout import DropoutModel, with_dropout_model
 
 
@@ -46,9 +47,14 @@ def evaluation_of(
     labels_alone: bool = False,
     dropout_model: DropoutModel = None,
 ) -> Evaluation:
-    """The learner's propensities and dropout model serve, unless others are given."""
+    """The learner's propensities and dropout model serve wherever no others are given."""
     trial = with_dropout_model(fit.trial, dropout_model, fit.rewards)
-    propensity = trial.options.propensity if propensity is None else propensity
+    own = trial.options.propensity
+    if isinstance(propensity, Mapping) and own is not None:
+        own, given = (propensities_by_treatment(trial, each) for each in (own, propensity))
+        propensity = own | given
+    elif propensity is None:
+        propensity = own
     arguments = trial, fit.designs, fit.rewards, method, propensity, fit.target, units
     return Evaluation(*arguments, labels_alone=labels_alone)
 

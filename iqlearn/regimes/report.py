@@ -112,7 +112,7 @@ class _Report:
         tree = grower_for(fit, stage.number).tree
         page.heading(f"Stage {stage.number}: choosing {names(tree.decision.name)}")
         page.text(*(f"{names.term(line)}." for line in tree.decision.describe()))
-        with page.part("The groups' advantages"):
+        with page.part(f"The groups' advantages at stage {stage.number}"):
             self._check_unconfounded(stage)
             options = self._effect_options(stage) if stage.is_quick else None
             findings = group_findings(fit, stage.number, tree, options)
@@ -156,7 +156,9 @@ class _Report:
         page.heading("For the statistician")
         for stage in fit.stages:
             if stage.components and not _is_private(stage) and (rule := exact_rule(stage)):
-                page.text(f"Stage {stage.number}, as an estimate and not a finding: {rule}")
+                with page.part(f"The fitted rule at stage {stage.number}"):
+                    self._check_unconfounded(stage)
+                    page.text(f"Stage {stage.number}, as an estimate and not a finding: {rule}")
         with page.part("The regression tables"):
             checks = self._checks.table(self.alpha)
             page.summary(_statistical_summary(fit, checks, self.alpha, self.seed))
@@ -243,10 +245,13 @@ class _Report:
         # The best of several estimates is too high, so losing to it takes Bonferroni's level.
         strictly = self._gain_over(name_of(best), self._embedded[best], estimates.count())
         words = _VERDICTS[gain.verdict if gain.verdict > 0 else strictly.verdict]
+        caveat = ""
+        if gain.verdict < 0 and not strictly.verdict:
+            caveat = f" The fixed one is the best of {estimates.count()}, which flatters it."
         self.page.finding(
             f"Tailoring treatment to the patient {words} the best fixed strategy.",
             f"{gain.in_figures()}. The learned strategy is the fitted models' whole rule, judged "
-            "on patients from whom it was not learned.",
+            f"on patients from whom it was not learned.{caveat}",
         )
 
     def _against_standard(self) -> None:

@@ -6,7 +6,7 @@ from typing import cast
 
 import numpy as np
 
-from iqlearn.common import SUGGESTIVE, Array, NotEstimableError
+from iqlearn.common import SUGGESTIVE, Array, NotEstimableError, count
 from iqlearn.core.association import association_pvalue
 from iqlearn.core.features import Features
 from iqlearn.core.groups import crossed, indicators, patterns
@@ -63,7 +63,7 @@ def trace_courses(
         if unknown := np.count_nonzero(complete & ~has_propensity):
             name = trial.treatment(stage).name
             raise NotEstimableError(
-                f"The propensity of {name!r} is missing for {unknown:,} patients."
+                f"The propensity of {name!r} is missing for {count(unknown, 'patient')}."
             )
         known = entered & has_propensity & ~is_unknown[stage - 1]
         if trial.censoring:

@@ -14,6 +14,7 @@ from iqlearn.evaluation.targets import Quantile, Target, Threshold
 from iqlearn.formula.terms import terms_alone
 from iqlearn.regimes.best import Best
 from iqlearn.regimes.component import Component
+from iqlearn.regimes.confounding import check_feasible_sets
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.iq import regressions
 from iqlearn.regimes.iq.decomposition import IQ_CUTOFF
@@ -107,6 +108,7 @@ def assemble(
     if is_linked:
         first = replace(first, components=[*parts.components, model.main_variance], mean=model.mean)
     fit = FittedRegime(METHOD, learner, trial, (first, second), model, target)
+    check_feasible_sets(fit)
     fit = replace(fit, notes=[_describe_density(density, q_function.density, fits)])
     if target is None:
         return replace(fit, omissions=[main.omission] if main.omission else [])
