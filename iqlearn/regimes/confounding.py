@@ -1,12 +1,12 @@
 """Confounding that a fit's regressions ignore, though the design or a propensity reveals it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from scipy import special
 
-from iqlearn.common import CLEAR, Array, NotEstimableError
+from iqlearn.common import CLEAR, Array
 from iqlearn.core.groups import indicators, patterns
 from iqlearn.core.least_squares import LeastSquares, basis_beyond
 from iqlearn.regimes.fitted import FittedRegime
@@ -39,33 +39,37 @@ def check_feasible_sets(fit: FittedRegime) -> None:
                 )
 
 
-def check_allows_for(
-    fit: FittedRegime, number: int, propensity: Any, assignments: Sequence[Assignment]
-) -> None:
-    """For a ``propensity`` that came after the fit, and so corrects only its values.
+def ignored_propensities(
+    fit: FittedRegime, propensity: Any, assignments: Sequence[Assignment]
+) -> Iterator[tuple[int, str]]:
+    """The stage of each regression that may be confounded, and why.
 
-    A stage's effects rest on its own regressions and on the later ones.
+    The ``propensity`` came after the fit, and so corrects only its values.
     """
     trial = fit.trial
     given = propensities_by_treatment(trial, propensity)
     declared = propensities_by_treatment(trial, trial.options.propensity)
     own_assignments = declared_assignments(trial, fit.rewards)
-    for stage in fit.stages[number - 1 :]:
-        name, own = trial.treatment(stage.number).name, own_assignments[stage.number - 1]
-        is_weighted = isinstance(declared.get(name), str) and not is_formula(declared[name])
-        if given.get(name) is None or is_weighted:
+    for stage, assignment, own in zip(fit.stages, assignments, own_assignments, strict=True):
+        name = trial.treatment(stage.number).name
+        # The learner's own column has weighted the regressions already.
+        if given.get(name) is None or _is_column(declared.get(name)):
             continue
         # A doubly robust fit balances the terms of its own propensity model.
         balanced = [own.design.sample.features.main] if own and own.design else []
         for design in (each.design for each in stage.components if each.scale != "log variance"):
             terms = np.hstack([design.sample.features.main, *balanced])
-            if _largest_bias(design, terms, assignments[stage.number - 1]) > 1:
-                is_column = isinstance(given[name], str) and not is_formula(given[name])
-                raise NotEstimableError(
+            if _largest_bias(design, terms, assignment) > 1:
+                reason = (
                     f"The propensity of {name!r} ({given[name]}) varies with something that the "
                     f"{design.title.lower()} lacks, so its effects may be confounded. Add that to "
-                    f"the model{', or give the column to the learner' * is_column}."
+                    f"the model{', or give the column to the learner' * _is_column(given[name])}."
                 )
+                yield stage.number, reason
+
+
+def _is_column(propensity: object) -> bool:
+    return isinstance(propensity, str) and not is_formula(propensity)
 
 
 def _largest_bias(design: StageDesign, terms: Array, assignment: Assignment) -> float:

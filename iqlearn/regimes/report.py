@@ -19,7 +19,7 @@ from iqlearn.evaluation.value import Value
 from iqlearn.regimes import summaries
 from iqlearn.regimes.clinic.growing import grower_for
 from iqlearn.regimes.clinic.tree import Tree
-from iqlearn.regimes.confounding import check_allows_for
+from iqlearn.regimes.confounding import ignored_propensities
 from iqlearn.regimes.findings import (
     Difference,
     GroupFinding,
@@ -191,6 +191,13 @@ class _Report:
     def _checks(self) -> ModelChecks:
         return ModelChecks.of(self.fit, self.seed)
 
+    @cached_property
+    def _confounded(self) -> list[tuple[int, str]]:
+        if self.propensity is None:
+            return []
+        assignments = self._usual_evaluations[0].assignments
+        return list(ignored_propensities(self.fit, self.propensity, assignments))
+
     def _assumptions(self) -> Iterator[str]:
         options = self.fit.trial.options
         if self.fit.members:
@@ -212,9 +219,10 @@ class _Report:
             )
 
     def _check_unconfounded(self, stage: Stage) -> None:
-        if self.propensity is not None:
-            assignments = self._usual_evaluations[0].assignments
-            check_allows_for(self.fit, stage.number, self.propensity, assignments)
+        """A stage's effects rest on its own regressions and on the later ones."""
+        for number, reason in self._confounded:
+            if number >= stage.number:
+                raise NotEstimableError(reason)
 
     def _effect_options(self, stage: Stage) -> IntervalOptions:
         return stage.interval_options(self.alpha, "m_out_of_n", rng=self.seed)
