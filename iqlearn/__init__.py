@@ -7,7 +7,7 @@ from iqlearn.adaptive.debiased_lasso import DebiasedLasso
 from iqlearn.adaptive.experiment import AdaptiveExperiment, ExperimentResults
 from iqlearn.adaptive.linear_results import DebiasedResults, LinearResults
 from iqlearn.adaptive.regulariser import calibrate_nu
-from iqlearn.common import IQLearnWarning
+from iqlearn.common import VERSION, IQLearnWarning
 from iqlearn.evaluation.balance import Balance
 from iqlearn.evaluation.embedded import EmbeddedRegimes
 from iqlearn.evaluation.primary.primary_analysis import PrimaryAnalysis
@@ -30,9 +30,10 @@ from iqlearn.regimes.pooled_results import pool
 from iqlearn.regimes.q_learning import QLearning, QLearningResults
 from iqlearn.regimes.regime_results import RegimeResults
 from iqlearn.regimes.regression_results import RegressionResults
+from iqlearn.reporting.methods_text import Methods
 from iqlearn.reporting.summary import Section, Summary
 
-__version__ = "0.2.0"
+__version__ = VERSION
 
 __all__ = [
     "AS_OBSERVED",
@@ -52,6 +53,7 @@ __all__ = [
     "LastStageResults",
     "LinearResults",
     "MeanResults",
+    "Methods",
     "PerTreatment",
     "Plan",
     "PolicyValue",

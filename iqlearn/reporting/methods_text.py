@@ -1,0 +1,88 @@
+"""The prose that ``methods()`` returns, and the papers that it may cite."""
+
+import html
+import textwrap
+from collections.abc import Iterable, Sequence
+
+from iqlearn.common import VERSION
+from iqlearn.reporting.grid import WIDTH
+
+# A paper is listed when the text holds its key.
+REFERENCES = {
+    "Barnard and Rubin, 1999": "Barnard and Rubin (1999). Small-sample degrees of freedom with "
+    "multiple imputation. Biometrika 86.",
+    "van Buuren, 2007": "van Buuren (2007). Multiple imputation of discrete and continuous data by "
+    "fully conditional specification. Statistical Methods in Medical Research 16.",
+    "le Cessie and van Houwelingen, 1992": "le Cessie and van Houwelingen (1992). Ridge estimators "
+    "in logistic regression. Applied Statistics 41.",
+    "Chakraborty et al., 2013": "Chakraborty, Laber and Zhao (2013). Inference for optimal dynamic "
+    "treatment regimes using an adaptive m-out-of-n bootstrap scheme. Biometrics 69.",
+    "Deshpande et al., 2018": "Deshpande, Mackey, Syrgkanis and Taddy (2018). Accurate inference "
+    "for adaptive linear models. Proceedings of Machine Learning Research 80, 1194–1203.",
+    "Deshpande et al., 2019": "Deshpande, Javanmard and Mehrabi (2019). Online debiasing for "
+    "adaptively collected high-dimensional data. arXiv:1911.01040.",
+    "Firth, 1993": "Firth (1993). Bias reduction of maximum likelihood estimates. Biometrika 80.",
+    "Goldberg and Kosorok, 2012": "Goldberg and Kosorok (2012). Q-learning with censored data. "
+    "Annals of Statistics 40, 529–560.",
+    "Guo and Tsiatis, 2005": "Guo and Tsiatis (2005). A weighted risk set estimator for survival "
+    "distributions in two-stage randomization designs with censored survival data. The "
+    "International Journal of Biostatistics 1.",
+    "Hadad et al., 2021": "Hadad, Hirshberg, Zhan, Wager and Athey (2021). Confidence intervals "
+    "for policy evaluation in adaptive experiments. Proceedings of the National Academy of "
+    "Sciences 118.",
+    "Laber et al., 2014": "Laber, Linn and Stefanski (2014). Interactive model building for "
+    "Q-learning. Biometrika 101.",
+    "Linn et al., 2017": "Linn, Laber and Stefanski (2017). Interactive Q-learning for quantiles. "
+    "Journal of the American Statistical Association 112.",
+    "Lu et al., 2016": "Lu et al. (2016). Comparing dynamic treatment regimes using "
+    "repeated-measures outcomes: modeling considerations in SMART studies. Statistics in "
+    "Medicine 35.",
+    "Murphy, 2005": "Murphy (2005). A generalization error for Q-learning. Journal of Machine "
+    "Learning Research 6.",
+    "Nahum-Shani et al., 2012": "Nahum-Shani et al. (2012). Experimental design and primary data "
+    "analysis methods for comparing adaptive interventions. Psychological Methods 17.",
+    "Wallace and Moodie, 2015": "Wallace and Moodie (2015). Doubly-robust dynamic treatment "
+    "regimen estimation via weighted least squares. Biometrics 71.",
+    "Zhang et al., 2013": "Zhang, Tsiatis, Laber and Davidian (2013). Robust estimation of optimal "
+    "dynamic treatment regimes for sequential treatment decisions. Biometrika 100.",
+    "Zhang et al., 2021": "Zhang, Janson and Murphy (2021). Statistical inference with "
+    "M-estimators on adaptively collected data. Advances in Neural Information Processing "
+    "Systems 34, 7460–7471.",
+}
+
+
+class Methods(str):
+    """A methods section for a paper or an analysis plan.
+
+    It is a string with one line for each paragraph, ready to paste or to write to a file. It
+    follows from the arguments and the design, and holds no result.
+
+    Examples
+    --------
+    >>> import iqlearn as iq
+    >>> fit = iq.QLearning("y ~ A1 * parent_BMI", iq.load_dataset("weight_loss"), treatments="A1")
+    >>> "missing at random" in fit.fit().methods()
+    True
+    """
+
+    def __repr__(self) -> str:
+        return "\n".join(textwrap.fill(line, WIDTH) for line in self.split("\n"))
+
+    def _repr_html_(self) -> str:
+        paragraphs = (f"<p>{html.escape(line)}</p>" for line in self.split("\n") if line)
+        # These classes keep a notebook's MathJax from typesetting labels with dollar signs.
+        return "\n".join(['<div class="tex2jax_ignore mathjax_ignore">', *paragraphs, "</div>"])
+
+
+def write_methods(paragraphs: Iterable[Iterable[str]]) -> Methods:
+    """Join each paragraph's sentences, and add the software and the papers that they cite."""
+    body = [text for sentences in paragraphs if (text := " ".join(filter(None, sentences)))]
+    cited = [paper for key, paper in REFERENCES.items() if any(key in text for text in body)]
+    software = f"The analysis used the Python package iqlearn, version {VERSION}."
+    return Methods("\n\n".join([*body, software, "\n".join(["References", *cited])]))
+
+
+def in_words(items: Sequence[object]) -> str:
+    """A list as in a sentence: "a, b and c"."""
+    *others, last = map(str, items)
+    return f"{', '.join(others)} and {last}" if others else last
