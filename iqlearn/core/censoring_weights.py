@@ -9,16 +9,14 @@ Without terms x, K is Kaplan and Meier's. With them it is Cox's model, in the fo
 tied times (Breslow, Biometrika 68, 1981).
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy import sparse, special
+from scipy import sparse
 
 from iqlearn.common import Array
-from iqlearn.core.distributions import chi_square
-from iqlearn.core.equations import Derivative
-from iqlearn.core.groups import indicators
 from iqlearn.core.row_weights import RowWeight
 from iqlearn.core.steps import Fit, Fits, Step
 
@@ -26,8 +24,8 @@ _ROUNDING = 1e-8
 _LARGE_ODDS = 0.15
 # Larger log odds would make a group's chance of staying no nearer to zero, and cost all precision.
 _REACH = 6
-# The precision of a prior with an SD of about 3. It keeps a group that is never censored finite.
-_PRIOR = 0.1
+# The precision of a standard normal prior on each slope, as in the models for dropout.
+_PRIOR = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,11 +40,13 @@ class Spells:
     def __getitem__(self, rows: Array) -> "Spells":
         return Spells(self.start[rows], self.end[rows], self.is_censored[rows], self.strata[rows])
 
-    def risk_sets(self, weights: Array) -> tuple[Array, Array]:
-        """(times, B): the weight censored at each stratum's times, and that which stays beyond."""
-        spans, exits = self._matrices
-        staying = np.cumsum(spans @ weights.T, axis=0)
-        return exits @ weights.T, np.where(staying > _ROUNDING, staying, 0)
+    def staying(self, values: Array) -> Array:
+        """(times, B): the sum of (B, n) values over the rows that stay beyond each time."""
+        return np.asarray(np.cumsum(self._matrices[0] @ values.T, axis=0))
+
+    def at_censoring(self, by_time: Array) -> Array:
+        """(B, n): of (times, B) values, that at which each row is censored, or zero."""
+        return np.asarray((self._matrices[1].T @ by_time).T)
 
     def summed(self, by_time: Array) -> Array:
         """(B, n): the sum of (times, B) values over the times that each row stays beyond."""
@@ -54,26 +54,18 @@ class Spells:
 
     def odds(self, weights: Array, relative: Array | float = 1.0) -> Array:
         """(times, B): λ. It is 0 where nobody stays, as no row with a weight spans that time."""
-        staying = self.risk_sets(weights * relative)[1]
-        return np.asarray(self._matrices[1] @ weights.T / np.where(staying > 0, staying, np.inf))
+        return np.asarray(self._matrices[1] @ weights.T / self.risk_set(weights * relative))
+
+    def risk_set(self, weights: Array) -> Array:
+        """(times, B): the weight that stays beyond each time, as a divisor: infinite for none."""
+        staying = self.staying(weights)
+        return np.where(staying > _ROUNDING, staying, np.inf)
 
     def residuals(self, weights: Array, relative: Array | float = 1.0) -> tuple[Array, Array]:
         """(B, n): each row's censoring less its odds so far, with mean zero; and those odds."""
         odds = self.odds(weights, relative)
         expected = relative * self.summed(odds)
-        return (self._matrices[1].T @ (1.0 * (odds > 0))).T - expected, expected
-
-    def log_rank_pvalue(self, groups: Array) -> float:
-        """That these groups have the same hazard of censoring, within each stratum."""
-        censored, staying = self.risk_sets(indicators(groups).T)
-        number, size = censored.sum(axis=1), np.maximum((censored + staying).sum(axis=1), 1)
-        shares = (censored + staying) / size[:, None]
-        factor = number * (size - number) / np.maximum(size - 1, 1)
-        covariance = np.diag(factor @ shares) - (shares.T * factor) @ shares
-        if not covariance.max() > _ROUNDING:
-            return 1.0
-        statistic, df = chi_square(censored.sum(axis=0) - number @ shares, covariance)
-        return float(special.chdtrc(df, statistic))
+        return self.at_censoring(1.0 * (odds > 0)) - expected, expected
 
     @cached_property
     def _matrices(self) -> "tuple[sparse.csr_array[np.float64], sparse.csr_array[np.float64]]":
@@ -97,7 +89,7 @@ class Spells:
 
 @dataclass(frozen=True, eq=False)
 class CensoringStep(Step):
-    """Its coefficients are the (B, n) weights, which are zero for the censored.
+    """Its coefficients are the (B, n) weights, zero for the censored, and its response is ρ.
 
     ``terms`` have mean 0 and SD 1.
     """
@@ -114,10 +106,8 @@ class CensoringStep(Step):
             log_weights = self._log_product(odds, np.asarray(relative))
         # Nobody stands for more than the whole trial.
         weights = np.exp(np.minimum(log_weights, np.log(fits.weights.sum(axis=1, keepdims=True))))
-        return Fit.regular(weights * ~self.spells.is_censored)
-
-    def residuals(self, weights: Array) -> Array:
-        return self.spells.residuals(weights, self.relative_odds(weights))[0]
+        fit = Fit.regular(weights * ~self.spells.is_censored)
+        return replace(fit, response=np.broadcast_to(relative, weights.shape))
 
     def _log_product(self, odds: Array, relative: Array) -> Array:
         """Σ log(1 + λ·ρ). The many small terms count as equal ones with the same two moments."""
@@ -160,12 +150,43 @@ class CensoringStep(Step):
 
 @dataclass(frozen=True, eq=False)
 class CensoringWeight(RowWeight):
-    """Its derivatives are left out, so the sandwich takes it as known."""
-
     step: CensoringStep
+
+    @property
+    def inputs(self) -> Sequence[Step]:
+        return (self.step,)
 
     def value(self, fits: Fits) -> Array:
         return fits[self.step].coef
 
-    def log_derivatives(self, fits: Fits) -> list[Derivative]:
-        return []
+    def estimation_effect(self, fits: Fits, parts: Array) -> Array:
+        """The influence on S = Σ parts through each λ, and then through γ.
+
+        With dM = dN − λ·ρ a row's residual at a time, R = Σw·ρ over those who stay, and x̄ their
+        mean term, a row moves λ by w·dM/R and γ by w·I⁻¹·Σ(x − x̄)·dM. And γ moves λ by −λ·x̄.
+        """
+        spells, terms = self.step.spells, self.step.terms
+        weights, relative = fits.weights, fits[self.step].response
+        odds, at_risk = spells.odds(weights, relative), spells.risk_set(weights * relative)
+
+        def summed_residuals(by_time: Array) -> Array:
+            """(n, q): Σ value·dM, for (times, q) values."""
+            return np.asarray(
+                spells.at_censoring(by_time) - relative * spells.summed(by_time * odds)
+            ).T
+
+        # ∂log(1 + λ·ρ)/∂λ = ρ/(1 + λ·ρ), with a typical ρ in the denominator.
+        discount = 1 / (1 + odds * spells.staying(weights * relative**2) / at_risk)
+        slope_in_odds = discount * spells.staying(parts.T * relative)
+        influence = summed_residuals(slope_in_odds / at_risk)
+        if terms is not None:
+            mean_terms = spells.staying(terms.T * weights * relative) / at_risk
+            resid, expected = spells.residuals(weights, relative)
+            scores = terms * resid.T - summed_residuals(mean_terms)
+            censored = odds * spells.staying(weights * relative)
+            information = (terms.T * weights * expected) @ terms + _PRIOR * np.eye(terms.shape[1])
+            information -= (mean_terms * censored).T @ mean_terms
+            slope_in_coef = (terms.T * relative * spells.summed(discount * odds)) @ parts
+            slope_in_coef -= (mean_terms * odds).T @ slope_in_odds
+            influence = influence + scores @ np.linalg.solve(information, slope_in_coef)
+        return np.asarray(weights.T * influence)

@@ -4,7 +4,7 @@ A regression's parameters θ are its coordinates in its own orthonormal basis, w
 covariates cost no accuracy.
 """
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -18,12 +18,14 @@ class Scores:
     """ψᵢ = wᵢ·rᵢ·zᵢ, kept as its factors so that nothing the size of the data is copied.
 
     If z is the basis of a regression, ``solver`` gives the leverages that ``cov_type`` corrects.
+    If w has fitted weights in it, ``through_weights`` maps ψ to each row's influence on Σψ by them.
     """
 
     instruments: Array
     resid: Array
     weights: Array | float
     solver: LeastSquares | None = None
+    through_weights: Callable[[Array], Array | float] | None = None
 
 
 @dataclass(frozen=True)

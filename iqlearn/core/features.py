@@ -32,9 +32,6 @@ class Features:
         The part of every prediction that has no coefficient.
     first_arms : (n,) array, optional
         After stage 1, the first treatment.
-    filled, filled_contrast : (n,) arrays of bool, optional
-        The rows that are covered only as their gaps were filled in, and those with a contrast
-        term among the gaps.
     """
 
     main: Array
@@ -44,8 +41,6 @@ class Features:
     feasible: Array | None = None
     offset: Array | None = None
     first_arms: Array | None = None
-    filled: Array | None = None
-    filled_contrast: Array | None = None
 
     def __getitem__(self, rows: Array | slice) -> "Features":
         by_row = {name: each for name, each in vars(self).items() if name != "coding"}
@@ -53,12 +48,6 @@ class Features:
             rows = slice(None) if rows.all() else np.flatnonzero(rows)
         taken = {name: values[rows] for name, values in by_row.items() if values is not None}
         return replace(self, **taken)
-
-    def observed(self) -> "Features":
-        """Without the rows whose gaps were filled in."""
-        if self.filled is None:
-            return self
-        return replace(self, covered=self.covered & ~self.filled, filled=None, filled_contrast=None)
 
     @property
     def options(self) -> Array:

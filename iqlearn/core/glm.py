@@ -8,6 +8,7 @@ the equation of the count e·y with the offset log e.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -49,8 +50,7 @@ class GLMStep(RegressionStep):
 
     @property
     def inputs(self) -> Sequence[Step]:
-        weight = self.sample.weight
-        return [*self.response.inputs, *(weight.inputs if weight else ())]
+        return self.response.inputs
 
     def fit(self, fits: Fits) -> GLMFit:
         response, weights = self.response.value(fits), self.sample.weights(fits)
@@ -110,17 +110,15 @@ class GLMStep(RegressionStep):
 
     def equations(self, fits: Fits) -> Equations | None:
         """ψ = w·ω·e·z·r, for z the basis of the working regression."""
-        weight, of_response = self.sample.weight, self.response.derivatives(fits)
-        of_log_weight = weight.log_derivatives(fits) if weight else []
-        if of_response is None or of_log_weight is None:
+        if (of_response := self.response.derivatives(fits)) is None:
             return None
         working, working_resid = self.working_regression(fits)
         information = np.eye(working.rank) if self.family == GAUSSIAN else working.to_basis
-        # ∂ψ = w·ω·e·z·(∂y + r·∂log ω)
-        changes = [*of_response, *(each.times(self.residuals(fits)) for each in of_log_weight)]
-        weights = self.sample.solver.weights * self.exposure
-        inputs = summed_derivatives(working.basis, (each.times(weights) for each in changes))
-        scores = Scores(working.basis, working_resid, working.weights, working)
+        # ∂ψ = w·ω·e·z·∂y
+        weights, fitted_weight = self.sample.solver.weights * self.exposure, self.sample.weight
+        inputs = summed_derivatives(working.basis, (each.times(weights) for each in of_response))
+        through_weights = partial(fitted_weight.estimation_effect, fits) if fitted_weight else None
+        scores = Scores(working.basis, working_resid, working.weights, working, through_weights)
         return Equations([scores], -information, inputs)
 
     def pooled_noise(self, fits: Fits) -> PooledNoise | None:

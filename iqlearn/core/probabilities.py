@@ -1,23 +1,34 @@
 """The probability of each row's category as a step, and its inverse as a row weight.
 
-Both steps fit log(pⱼ/p₀) = xᵀθⱼ by maximum likelihood, so they share their equations:
+Both steps fit log(pⱼ/p₀) = xᵀθⱼ, so they share their scores and their information:
 
-    ∂log p/∂θⱼ = x·(1{category = j} − pⱼ),    information Iⱼₖ = Σ w·x·xᵀ·pⱼ·(1{j = k} − pₖ)
+    ψⱼ = x·(1{category = j} − pⱼ),    Iⱼₖ = Σ w·x·xᵀ·pⱼ·(1{j = k} − pₖ)
+
+A penalised fit is ridge regression (le Cessie and van Houwelingen, Applied Statistics 41, 1992) on
+standardised, uncorrelated terms. It is the mode under a standard normal prior on each slope, so it
+exists however few the events are, and its shrinkage falls as one over their number.
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import special
 
-from iqlearn.common import Array
-from iqlearn.core.equations import Derivative, Equations, Scores
-from iqlearn.core.families import BINOMIAL, RIDGE, damping
+from iqlearn.common import OVERWHELMING, Array
+from iqlearn.core.families import RIDGE, damping
 from iqlearn.core.groups import membership
 from iqlearn.core.least_squares import LeastSquares
 from iqlearn.core.row_weights import RowWeight
 from iqlearn.core.steps import Fit, Fits, Step
+
+# A model that the user wrote is penalised with fewer events than this for each coefficient.
+EVENTS_PER_COEFFICIENT = 5
+# A fitted probability below this is zero, but for the ridge that keeps its log odds finite.
+ZERO_PROBABILITY = 1e-6
+# It keeps the information invertible in a resample that has lost a level.
+_JITTER = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +45,10 @@ class ProbabilityStep(Step):
     def probabilities(self, fits: Fits) -> Array:
         """(B, J, n)."""
 
+    @abstractmethod
+    def information(self, probabilities: Array, weights: Array) -> Array:
+        """(B, (J − 1)·p, (J − 1)·p), with any penalty."""
+
     @property
     def used(self) -> Array:
         return np.asarray(self.is_category.any(axis=0))
@@ -41,24 +56,63 @@ class ProbabilityStep(Step):
     def weights(self, fits: Fits) -> Array:
         return np.asarray(fits.weights * self.used)
 
-    def log_derivative(self, fits: Fits) -> Derivative:
-        """Of each row's probability of its own category."""
-        errors = np.where(self.used, self.is_category - self.probabilities(fits)[0], 0)
-        matrix = np.hstack([self.design * error[:, None] for error in errors[1:]])
-        return Derivative(self, matrix, np.eye(matrix.shape[1]))
+    def estimation_effect(self, fits: Fits, slopes: Array, parts: Array) -> Array:
+        """(n, q): each row's influence through θ on the sums of (n, q) weighted ``parts``.
 
-    def equations(self, fits: Fits) -> Equations:
-        weights, matrix = self.weights(fits), self.log_derivative(fits).matrix
-        information = _information(self.design, np.nan_to_num(self.probabilities(fits)), weights)
-        return Equations([Scores(matrix, np.ones(len(matrix)), weights[0])], -information[0])
+        ``slopes`` (J, n) are those of a row's log weight in its log odds. The influence of row i is
+        wᵢ·ψᵢᵀ·I⁻¹·Σ (∂log weight/∂θ)·part.
+        """
+        design, weights = self.design, self.weights(fits)
+        fitted = np.nan_to_num(self.probabilities(fits))
+
+        def by_coefficient(values: Array) -> Array:
+            return np.hstack([design * np.where(self.used, row, 0)[:, None] for row in values[1:]])
+
+        scores, gradient = (
+            by_coefficient(self.is_category - fitted[0]),
+            by_coefficient(slopes).T @ parts,
+        )
+        direction = np.linalg.solve(self.information(fitted, weights)[0], gradient)
+        return np.asarray(weights.T * (scores @ direction))
 
 
 @dataclass(frozen=True, eq=False)
 class LogitStep(ProbabilityStep):
-    """A logistic or multinomial regression on ``terms``, whose coefficients are in the basis."""
+    """A logistic or multinomial regression on ``terms``, whose coefficients are in the basis.
+
+    Each coefficient after the first ``free`` ones has the ridge ``penalty``.
+    """
 
     terms: Array
     solver: LeastSquares
+    penalty: float = 0.0
+    free: int = 0
+
+    @classmethod
+    def of(
+        cls,
+        is_category: Array,
+        strata: Array,
+        covariates: Array,
+        weights: Array,
+        *,
+        is_written: bool = False,
+        clusters: Array | None = None,
+    ) -> "LogitStep":
+        """The model with an intercept for each column of ``strata``, and penalised slopes.
+
+        One that ``is_written`` by the user has no penalty if its events are many. ``clusters`` are
+        those of the rows in use, if the rows of each share their category.
+        """
+        used, terms = np.asarray(is_category.any(axis=0)), np.hstack([strata, covariates])
+        solver = LeastSquares(terms, used, weights)
+        fewest_events = is_category.sum(axis=1).min()
+        if is_written and fewest_events >= EVENTS_PER_COEFFICIENT * solver.rank:
+            return cls(is_category, terms, solver)
+        # In the basis, a slope on a standardised term is its coefficient over √(Σ weights).
+        rows_per_unit = 1 if clusters is None else used.sum() / len(np.unique(clusters))
+        penalty = float(rows_per_unit / (weights @ used))
+        return cls(is_category, terms, solver, penalty, int(solver.kept[: strata.shape[1]].sum()))
 
     @property
     def design(self) -> Array:
@@ -67,33 +121,57 @@ class LogitStep(ProbabilityStep):
     def fit(self, fits: Fits) -> Fit:
         """Newton's method, from equal probabilities."""
         weights, basis = self.weights(fits), self.solver.basis
-        if len(self.is_category) == 2:
-            # The same equations, by a routine that takes a third of the time.
-            found = BINOMIAL.uncorrected().solve(
-                self.solver, weights, 1.0 * self.is_category[1:], None
-            )
-            return Fit(
-                self.is_category, (found.coef @ self.solver.to_basis.T)[:, None], found.singular
-            )
         coef = np.zeros((len(weights), len(self.is_category) - 1, self.solver.rank))
-        singular = self.solver.solve(weights, np.zeros(len(basis)))[1]
-        active = np.flatnonzero(~singular)
+        active = np.arange(len(weights))
         for _ in range(100):
-            if not len(active):
-                break
-            log_odds, counts = coef[active] @ basis.T, weights[active]
+            log_odds, own_weights = _linear(coef[active], basis), weights[active]
             fitted = _softmax(log_odds)
-            errors = (self.is_category - fitted)[:, 1:] - RIDGE * log_odds
-            scores = ((counts[:, None] * errors) @ basis).reshape(len(active), -1, 1)
-            step = np.linalg.solve(_information(basis, fitted, counts), scores)
+            errors = self.is_category[1:] - fitted[:, 1:] - RIDGE * log_odds
+            scores = _linear(own_weights[:, None] * errors, basis.T).reshape(len(active), -1)
+            scores -= coef[active].reshape(len(active), -1) @ self._precision
+            step = np.linalg.solve(self.information(fitted, own_weights), scores[..., None])
             step = step.reshape(len(active), -1, self.solver.rank)
-            change = np.abs(step @ basis.T).max(axis=(1, 2))
+            change = np.abs(_linear(step, basis)).max(axis=(1, 2))
             coef[active] += step * damping(change, np.abs(log_odds).max(axis=(1, 2)))[:, None, None]
-            active = active[change > 1e-6]
-        return Fit(self.is_category, coef, singular)
+            # Convergence is quadratic, so a step this small leaves an error of about its square.
+            if not len(active := active[change > 1e-4]):
+                break
+        return Fit.regular(coef)
 
     def probabilities(self, fits: Fits) -> Array:
-        return _softmax(fits[self].coef @ self.design.T)
+        return _softmax(_linear(fits[self].coef, self.design))
+
+    def information(self, probabilities: Array, weights: Array) -> Array:
+        return np.asarray(_information(self.solver.gram, probabilities, weights) + self._precision)
+
+    def ruled_out(self, fits: Fits, category: int) -> Array:
+        """(n,): the rows that the terms show to have no probability of a category.
+
+        A penalty hides such a group, so this is from the fit without one. Terms of rank r can
+        separate any r rows, so the group must be larger than chance would leave with r exceptions.
+        """
+        nobody = np.zeros(len(self.used), dtype=bool)
+        if self.probabilities(fits)[0, category, self.used].min() > 0.1:
+            return nobody
+        unpenalised = replace(self, penalty=0.0).probabilities(Fits(fits.weights))[0, category]
+        is_zero = unpenalised < ZERO_PROBABILITY
+        rows_per_unit = max(self.penalty * self.weights(fits).sum(), 1)
+        size, share = (
+            np.sum(is_zero & self.used) / rows_per_unit,
+            self.is_category[category, self.used].mean(),
+        )
+        exceptions = self.solver.rank - 1
+        is_beyond_chance = (
+            special.bdtr(exceptions, max(int(size), exceptions), share) < OVERWHELMING
+        )
+        return is_zero if is_beyond_chance else nobody
+
+    @property
+    def _precision(self) -> Array:
+        """The prior's, on each category's slopes about their mean, so that none is special."""
+        categories, is_slope = len(self.is_category), np.arange(self.solver.rank) >= self.free
+        between = 2 * (np.eye(categories - 1) - 1 / categories)
+        return np.kron(between, np.diag(self.penalty * is_slope + _JITTER))
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +193,10 @@ class SharesStep(ProbabilityStep):
     def probabilities(self, fits: Fits) -> Array:
         return np.asarray(fits[self].coef[..., self.strata])
 
+    def information(self, probabilities: Array, weights: Array) -> Array:
+        design = self.design
+        return _information(lambda w: (design.T * w[:, None]) @ design, probabilities, weights)
+
 
 @dataclass(frozen=True, eq=False)
 class InverseProbability(RowWeight):
@@ -131,8 +213,14 @@ class InverseProbability(RowWeight):
         # p may also vanish in a row that a resample left out, where the weight does not matter.
         return np.asarray(1 / np.where(own > 1e-100, own, 1))
 
-    def log_derivatives(self, fits: Fits) -> list[Derivative]:
-        return [self.step.log_derivative(fits).times(-1.0)]
+    def estimation_effect(self, fits: Fits, parts: Array) -> Array:
+        slopes = self.step.probabilities(fits)[0] - self.step.is_category
+        return self.step.estimation_effect(fits, slopes, parts)
+
+
+def _linear(coef: Array, design: Array) -> Array:
+    """(B, J − 1, n), as one matrix product."""
+    return np.asarray(coef.reshape(-1, coef.shape[2]) @ design.T).reshape(*coef.shape[:2], -1)
 
 
 def _softmax(log_odds: Array) -> Array:
@@ -141,13 +229,12 @@ def _softmax(log_odds: Array) -> Array:
     return np.asarray(odds / odds.sum(axis=1, keepdims=True))
 
 
-def _information(design: Array, probabilities: Array, weights: Array) -> Array:
-    """(B, (J − 1)·p, (J − 1)·p), with the ridge that keeps a category that is never seen finite."""
+def _information(gram: Callable[[Array], Array], probabilities: Array, weights: Array) -> Array:
+    """I, from a function for Σ w·x·xᵀ. The ridge keeps a category that is never seen finite."""
 
     def block(j: int, k: int) -> Array:
         p_j, p_k = probabilities[:, j], probabilities[:, k]
-        curvature = p_j * (1 - p_j) + RIDGE if j == k else -p_j * p_k
-        return np.asarray((design.T * (weights * curvature)[:, None]) @ design)
+        return gram(weights * (p_j * (1 - p_j) + RIDGE if j == k else -p_j * p_k))
 
     others = range(1, probabilities.shape[1])
     return np.block([[block(j, k) for k in others] for j in others])

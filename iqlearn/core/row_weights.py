@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from iqlearn.common import Array
-from iqlearn.core.equations import Derivative
 from iqlearn.core.steps import Fits, Step
 
 
@@ -20,9 +19,12 @@ class RowWeight(ABC):
     def value(self, fits: Fits) -> Array:
         """(B, n), or (1, n) if it is known."""
 
-    def log_derivatives(self, fits: Fits) -> list[Derivative] | None:
-        """Of one fit's log weights. Without them, whatever uses the weights is resampled."""
-        return None
+    def estimation_effect(self, fits: Fits, parts: Array) -> Array | float:
+        """Each row's influence, through the fit of these weights, on the sums of (n, q) ``parts``.
+
+        Each row's parts must be proportional to its weight. Known weights have no such influence.
+        """
+        return 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,9 +33,6 @@ class KnownWeight(RowWeight):
 
     def value(self, fits: Fits) -> Array:
         return self.values[None]
-
-    def log_derivatives(self, fits: Fits) -> list[Derivative]:
-        return []
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,21 +49,15 @@ class WeightProduct(RowWeight):
             product = product * factor.value(fits)
         return product
 
-    def log_derivatives(self, fits: Fits) -> list[Derivative] | None:
-        found = []
-        for factor in self.factors:
-            if (derivatives := factor.log_derivatives(fits)) is None:
-                return None
-            found += derivatives
-        return found
+    def estimation_effect(self, fits: Fits, parts: Array) -> Array | float:
+        return sum((factor.estimation_effect(fits, parts) for factor in self.factors), 0.0)
 
 
 @dataclass(frozen=True, eq=False)
 class Refitted(RowWeight):
-    """A ``weight`` that resamples refit, but that the sandwich takes as known.
+    """A regression's ``weight``, with its ``fitted`` value in the data.
 
-    That errs on the wide side, and leaves a regression its small-sample rule. ``fitted`` is its
-    value in the data.
+    Its steps are no inputs of the regression, whose response then still counts as observed.
     """
 
     weight: RowWeight
@@ -77,8 +70,8 @@ class Refitted(RowWeight):
     def value(self, fits: Fits) -> Array:
         return self.weight.value(fits)
 
-    def log_derivatives(self, fits: Fits) -> list[Derivative]:
-        return []
+    def estimation_effect(self, fits: Fits, parts: Array) -> Array | float:
+        return self.weight.estimation_effect(fits, parts)
 
     def anchored(self, fits: Fits) -> "Refitted":
         """Rescaled to be ``fitted`` under these fits, to a few rows that stand for all."""

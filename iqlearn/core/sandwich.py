@@ -6,6 +6,9 @@ Stack the equations Σᵢψᵢ(θ) = 0 of some steps and of all that they depend
 
 with i running over patients, or over clusters (Stefanski and Boos, *The calculus of M-estimation*,
 The American Statistician 56, 2002). With inputs first, the bread A is block lower triangular.
+
+The default errors add to each ψᵢ the row's influence through any fitted weights, which is the same
+as stacking their equations too. The named types take weights as known, as other software does.
 """
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -23,6 +26,8 @@ from iqlearn.core.small_samples import NoiseWeights, SmallSampleError
 from iqlearn.core.steps import Fits, Step, topological_order
 
 COV_TYPES = ("max", "HC2", "HC3", "HC1", "HC0", "nonrobust")
+# The two forms of the default, with the correction for leverage that each has.
+_DEFAULT_TYPES = {"max": "HC2", "jackknife": "HC3"}
 # Rows are taken in pieces that stay in the processor's cache.
 PIECE = 4_096
 
@@ -90,7 +95,7 @@ def coefficient_covariance(step: RegressionStep, fits: Fits, cov_type: str) -> C
 def small_sample_error(step: RegressionStep, fits: Fits, cov_type: str) -> SmallSampleError | None:
     """The default, for the regression of an observed response. Its jackknife is HC3."""
     noise = step.pooled_noise(fits) if cov_type == "max" else None
-    jackknife = noise and coefficient_covariance(step, fits, "HC3")
+    jackknife = noise and coefficient_covariance(step, fits, "jackknife")
     if not noise or not jackknife:
         return None
     weights = NoiseWeights.of(step.noise_weights(fits), step.sample.clusters).bounded()
@@ -122,6 +127,16 @@ def inflate(resid: Array, leverage: Array, df_resid: int, cov_type: str) -> Arra
 
 def _by_unit(scores: Scores, clusters: Array | None, cov_type: str) -> tuple[Array, Array]:
     """A matrix and a factor for each patient or cluster, whose product is ψ."""
+    matrix, factor = _inflated(scores, clusters, _DEFAULT_TYPES.get(cov_type, cov_type))
+    if cov_type not in _DEFAULT_TYPES or scores.through_weights is None:
+        return matrix, factor
+    effect = scores.through_weights(scores.instruments * (scores.resid * scores.weights)[:, None])
+    if clusters is not None and isinstance(effect, np.ndarray):
+        effect = np.asarray(membership(clusters) @ effect)
+    return matrix * factor[:, None] + effect, np.ones(len(factor))
+
+
+def _inflated(scores: Scores, clusters: Array | None, cov_type: str) -> tuple[Array, Array]:
     resid, solver = scores.resid.copy(), scores.solver
     if clusters is None:
         if solver is not None:

@@ -11,9 +11,9 @@ from iqlearn.core.bootstrap import Units, resample
 from iqlearn.core.coreset import draw_coreset
 from iqlearn.core.distributions import chi_square, hotelling, quadratic_form
 from iqlearn.core.equations import Equations, Scores, summed_derivatives
-from iqlearn.core.groups import cluster_sums
 from iqlearn.core.least_squares import LeastSquares
 from iqlearn.core.regression_steps import RegressionStep
+from iqlearn.core.rubin import spread_of
 from iqlearn.core.sandwich import Sandwich, stack_equations
 from iqlearn.core.steps import Fits
 
@@ -65,6 +65,17 @@ def omitted_terms(step: RegressionStep, fits: Fits, added: Array, rows: Array) -
     return Test(statistic, float(special.chdtrc(df, statistic)), int(positions[ratios.argmax()]))
 
 
+def pooled_test(tests: Sequence[Test]) -> Test:
+    """One test from those of several imputations, with their mean statistic.
+
+    Each p-value becomes a normal deviate z, whose variance is 1. Rubin's rules then refer the mean
+    z to the variance 1 + (1 + 1/M)·B.
+    """
+    deviates = -special.ndtri(np.clip([test.pvalue for test in tests], 1e-300, 1 - 1e-12))
+    pooled = deviates.mean() / np.sqrt(1 + np.sum(spread_of(deviates) ** 2))
+    return Test(float(np.mean([test.statistic for test in tests])), float(special.ndtr(-pooled)))
+
+
 def centred_squares(columns: Array, rows: Array) -> Array:
     """Terms to add against curvature. A column of two values has no curve, and gets zeros."""
     values = columns if rows.all() else np.asfortranarray(columns[rows])
@@ -83,29 +94,6 @@ def _beyond(solver: LeastSquares, added: Array, rows: Array) -> LeastSquares:
     # What is left of a column that the terms span is rounding error.
     resid[:, np.linalg.norm(resid, axis=0) <= 1e-9 * np.linalg.norm(added, axis=0)] = 0
     return solver.with_design(resid, rows)
-
-
-def omitted_terms_in_few_clusters(
-    step: RegressionStep, fits: Fits, added: Array, rows: Array
-) -> Test | None:
-    """Wald's form of that test, whose statistic is not bounded by the number of clusters G.
-
-    The variance comes from the residuals with the k terms added, and T²·(G − k − 1) / (G·k) is
-    referred to F(k, G − k − 1). If that leaves no degrees of freedom, patients are the units.
-    """
-    solver, weights, resid = step.sample.solver, step.sample.weights(fits)[0], step.residuals(fits)
-    joint = LeastSquares(np.hstack([solver.basis, added]), rows, weights)
-    new = joint.basis[rows, joint.kept[: solver.rank].sum() :]
-    if not new.size or 2 * joint.rank > rows.sum():
-        return None
-    scores = (weights * (resid - joint.project(resid)))[rows, None] * new
-    by_cluster = cluster_sums(scores, np.asarray(step.sample.clusters)[rows])
-    if len(by_cluster) > new.shape[1] + 2:
-        scores = by_cluster
-    statistic, df = chi_square((weights * resid)[rows] @ new, scores.T @ scores)
-    freedom = len(scores) - df - 1
-    ratio = statistic * freedom / (len(scores) * max(df, 1))
-    return Test(statistic, float(special.fdtrc(df, freedom, ratio))) if df else None
 
 
 def resampled_moment_tests(

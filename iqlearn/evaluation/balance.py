@@ -89,7 +89,22 @@ def is_extreme(propensities: Array) -> Array:
     return np.asarray(((propensities > 0) & (propensities < EXTREME_PROPENSITY)).any(axis=1))
 
 
-def assess_balance(evaluation: Evaluation) -> Balance:
+def assess_balance(evaluations: Sequence[Evaluation]) -> Balance:
+    """With one evaluation for each imputation, the tables are their means."""
+    trial, assignments = evaluations[0].trial, evaluations[0].assignments
+    balance, overlap = (
+        pd.concat(tables).groupby(level=[0, 1], sort=False).mean()
+        for tables in zip(*map(_tables, evaluations), strict=True)
+    )
+    balance["flagged"] = balance.weighted.abs() > _IMBALANCE
+    notes = [f"Propensities: {describe_propensities(trial, assignments)}"]
+    notes += [f"Averaged over {len(evaluations)} imputations"] * (len(evaluations) > 1)
+    return Balance(
+        balance, overlap.round({"patients": 0}).astype({"patients": int}), notes, trial.names
+    )
+
+
+def _tables(evaluation: Evaluation) -> tuple[pd.DataFrame, pd.DataFrame]:
     differences, overlap = {}, {}
     columns: dict[Hashable, None] = {}
     for stage, treatment in enumerate(evaluation.trial.treatments, start=1):
@@ -122,11 +137,7 @@ def assess_balance(evaluation: Evaluation) -> Balance:
     index = pd.MultiIndex.from_tuples(list(differences), names=["treatment", "term"])
     balance = pd.DataFrame(list(differences.values()), index, ["raw", "weighted"], dtype=float)
     index = pd.MultiIndex.from_tuples(list(overlap), names=["treatment", "level"])
-    notes = [f"Propensities: {describe_propensities(evaluation.trial, evaluation.assignments)}"]
-    balance["flagged"] = balance.weighted.abs() > _IMBALANCE
-    return Balance(
-        balance, pd.DataFrame(list(overlap.values()), index), notes, evaluation.trial.names
-    )
+    return balance, pd.DataFrame(list(overlap.values()), index)
 
 
 def plot_propensities(evaluation: Evaluation) -> Figure:

@@ -41,8 +41,8 @@ class Learned(Protocol):
     def model(self) -> OutcomeModel: ...
 
     @property
-    def is_guessed(self) -> Array:
-        """(stages, n): where its choice depends on a covariate that was filled in."""
+    def is_unknown(self) -> Array | bool:
+        """(stages, n): where it has no choice for a patient who is at risk."""
 
     def recommend(self, fits: Fits, rows: Array) -> Array:
         """(stages, B, rows): the arms that each fit gives these training rows."""
@@ -51,7 +51,7 @@ class Learned(Protocol):
 def in_sample_policy(evaluation: Evaluation, regime: Learned) -> Policy:
     arms = list(regime.recommend(regime.fits, np.ones(len(evaluation.patients), dtype=bool))[:, 0])
     evaluation.check_positivity(arms)
-    return fixed_policy(arms, regime.fits, regime.model, regime.is_guessed)
+    return fixed_policy(arms, regime.fits, regime.model, regime.is_unknown)
 
 
 def cross_fitted_policy(

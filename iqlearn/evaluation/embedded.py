@@ -24,7 +24,7 @@ from iqlearn.evaluation.aipw import NO_FOLLOWER
 from iqlearn.evaluation.influence import ValueEstimate, joint_error, pool_values
 from iqlearn.evaluation.policy import Policy
 from iqlearn.evaluation.setting import Evaluation
-from iqlearn.evaluation.survival import RegimeCurve, survival_tables
+from iqlearn.evaluation.survival import PooledCurve, RegimeCurve, survival_tables
 from iqlearn.evaluation.user_rule import NOBODY, name_of, not_yet_known
 from iqlearn.evaluation.valuation import as_value, estimate_value
 from iqlearn.evaluation.value import Value
@@ -82,7 +82,7 @@ class EmbeddedRegimes:
     _alpha: float
     _scale: str
     _notes: Sequence[str]
-    _curves: Mapping[Any, RegimeCurve]
+    _curves: Mapping[Any, PooledCurve]
     _time_label: str
     _names: DisplayNames
 
@@ -193,7 +193,7 @@ class EmbeddedRegimes:
         return survival_plots.plot_survival(drawn, labels, ax)
 
     @property
-    def _survival_curves(self) -> Mapping[Any, RegimeCurve]:
+    def _survival_curves(self) -> Mapping[Any, PooledCurve]:
         if not self._curves:
             raise ValueError("Survival curves need an outcome Surv(time, event).")
         return self._curves
@@ -245,7 +245,7 @@ def survival_curves(
 def compare_embedded(
     evaluation: Evaluation,
     by_imputation: Sequence[Mapping[Any, ValueEstimate | None]],
-    curves: Mapping[Any, RegimeCurve],
+    curves: Sequence[Mapping[Any, RegimeCurve]],
     alpha: float,
     seed: int,
 ) -> EmbeddedRegimes:
@@ -284,7 +284,11 @@ def compare_embedded(
         alpha,
         evaluation.cohort.caption,
         evaluation.notes,
-        {key: curve for key, curve in curves.items() if key in values},
+        {
+            key: PooledCurve([each[key] for each in curves])
+            for key in values
+            if follow_up and curves
+        },
         trial.names.term(follow_up.label) if follow_up else "",
         trial.names,
     )

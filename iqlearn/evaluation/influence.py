@@ -93,7 +93,10 @@ def pool_values(estimates: Sequence[ValueEstimate]) -> ValueEstimate:
     if size == 1:
         return first
     if first.refits:
-        raise ValueError("Plug-in values are not pooled over imputations. Use the default method.")
+        raise ValueError(
+            "Plug-in values are not pooled over imputations. Use the default method, or fit with "
+            'missing="drop".'
+        )
     values, errors = (
         np.array([getattr(each, name) for each in estimates]) for name in ("value", "errors")
     )

@@ -48,7 +48,7 @@ class Policy:
     scorers
         They cover every row in the first splits. The later splits borrow their Q-values in turn.
     is_unknown
-        (stages, n): where the arm depends on a covariate that is missing, and so is only a guess.
+        (stages, n): where it leaves a treatment as observed, but the patient left before that.
     outcome_model
         Without one, every Q-value is zero.
     in_sample

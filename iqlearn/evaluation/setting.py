@@ -13,6 +13,7 @@ from iqlearn.common import Array, NotFollowedError, check_choice, count, quote
 from iqlearn.core.bootstrap import Units
 from iqlearn.core.features import Features
 from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.probabilities import ZERO_PROBABILITY
 from iqlearn.core.row_weights import WeightProduct
 from iqlearn.core.steps import Fits
 from iqlearn.evaluation.residuals import Residuals
@@ -20,10 +21,8 @@ from iqlearn.evaluation.targets import Target, Threshold, describe_scale
 from iqlearn.evaluation.weighting import Weighting
 from iqlearn.trial.assignment import describe_propensities, read_assignments
 from iqlearn.trial.courses import Course, trace_courses
-from iqlearn.trial.eligibility import History
 from iqlearn.trial.flow import describe_losses
 from iqlearn.trial.future import future_columns
-from iqlearn.trial.interim_gaps import filled_numbers
 from iqlearn.trial.outcome import Outcome, TotalOutcome
 from iqlearn.trial.patient_order import resampling_units
 from iqlearn.trial.propensity_models import Assignment
@@ -36,7 +35,6 @@ METHODS = {
     "plugin": "plug-in, which trusts the Q-functions entirely",
     "kaplan_meier": "Kaplan-Meier, weighted from the time that each treatment is due",
 }
-_NO_PROPENSITY = 1e-6
 
 
 @dataclass(frozen=True)
@@ -79,9 +77,8 @@ class Cohort:
 class Evaluation:
     """``designs`` holds each stage's terms, on which dropout may depend, and ``rewards`` its gain.
 
-    A patient counts at a stage who has the terms of all its designs; but Kaplan-Meier curves of
-    regimes that are ``labels_alone`` need none. ``units`` may be given, for several evaluations to
-    share their folds.
+    A patient counts at a stage who has the terms of all its designs. Kaplan-Meier's method fits no
+    weights on those terms. ``units`` may be given, for several evaluations to share their folds.
     """
 
     def __init__(
@@ -93,18 +90,15 @@ class Evaluation:
         propensity: Any = None,
         target: Target = None,
         units: Units | None = None,
-        *,
-        labels_alone: bool = False,
     ) -> None:
         method = _settle_method(trial, method)
         self.trial, self.designs, self.rewards = trial, designs, rewards
         self.method, self.target = method, target
         self.features = [_shared_features(stage) for stage in designs]
-        if labels_alone and method == "kaplan_meier":
-            self.features = list(map(_for_everyone, self.features, trial.histories))
         self._fits = Fits(trial.base_weights[None])
         self._weightings: dict[bytes, Weighting] = {}
-        self.assignments = read_assignments(trial, propensity, designs, rewards, self._fits)
+        predictors = designs if self.is_adjusted else []
+        self.assignments = read_assignments(trial, propensity, predictors, rewards, self._fits)
         self.courses = self.trace(np.zeros((len(designs), len(trial.table)), dtype=bool))
         self.received = np.array([course.arms for course in self.courses])
         self.is_at_risk = np.array([course.is_at_risk for course in self.courses])
@@ -120,6 +114,11 @@ class Evaluation:
             self.notes.append("The allocation adapted; values are for the average over the study")
         has_outcome = ~np.isnan(self.cohort.outcome.values)
         self.notes += describe_losses(trial, self.patients, has_outcome)
+
+    @property
+    def is_adjusted(self) -> bool:
+        """Whether its weights are fitted on the covariates."""
+        return self.method != "kaplan_meier"
 
     @property
     def direction(self) -> int:
@@ -170,12 +169,8 @@ class Evaluation:
         return self._weightings[key]
 
     def trace(self, is_unknown: Array) -> list[Course]:
-        gaps = [
-            filled_numbers(each[0]) if each and each[0].sources else None for each in self.designs
-        ]
-        return trace_courses(
-            self.trial, self.features, self.rewards, self.assignments, is_unknown, gaps
-        )
+        arguments = self.trial, self.features, self.rewards, self.assignments, is_unknown
+        return trace_courses(*arguments, is_adjusted=self.is_adjusted)
 
     @property
     def inverse_probabilities(self) -> Array:
@@ -186,8 +181,8 @@ class Evaluation:
     def residuals(self) -> Residuals:
         finished = self.inverse_probabilities > 0
         weights = self.trial.base_weights
-        if self.method == "ipw":
-            # Plain weighting explains none of the outcome, so all its spread is noise.
+        if self.method == "ipw" and not any(each.uses_covariates for each in self.assignments):
+            # Such weighting explains none of the outcome, so all its spread is noise.
             return Residuals([LeastSquares(np.ones((len(weights), 1)), finished, weights)], weights)
         return Residuals.of(self.features, self.courses, finished, weights)
 
@@ -219,7 +214,7 @@ class Evaluation:
             faults = {"outside their feasible set": ~features.options[rows, wanted]}
             if self.method != "plugin":
                 propensities = self.assignments[stage].propensities[rows, wanted]
-                faults["with a propensity of zero"] = propensities < _NO_PROPENSITY
+                faults["with a propensity of zero"] = propensities < ZERO_PROBABILITY
             for cause, is_faulty in faults.items():
                 if is_faulty.any():
                     labels = quote(treatment.labels[arm] for arm in np.unique(wanted[is_faulty]))
@@ -231,17 +226,13 @@ class Evaluation:
 
 
 def _settle_method(trial: Trial, method: str | None) -> str:
-    """Kaplan-Meier is the default for a time to an event, if censoring is alike within an arm."""
-    is_alike = trial.censoring is not None and not trial.censoring.depends_on
-    if method is None:
-        return "aipw" if trial.censoring is None else "kaplan_meier" if is_alike else "ipw"
-    check_choice("method", method, METHODS)
-    if method == "kaplan_meier" and not is_alike:
-        raise ValueError(
-            "method='kaplan_meier' needs a Surv() outcome whose censoring depends only on the "
-            "first treatment. Leave method= out."
-        )
-    return method
+    """A time to an event is weighted, by Kaplan-Meier's method if its censoring has no terms."""
+    if method is None and trial.censoring:
+        return "ipw" if any(trial.censoring.is_adjusted) else "kaplan_meier"
+    check_choice("method", method or "aipw", METHODS)
+    if method == "kaplan_meier" and not trial.censoring:
+        raise ValueError("method='kaplan_meier' needs a Surv() outcome. Leave method= out.")
+    return method or "aipw"
 
 
 def entered(designs: Sequence[StageDesign]) -> Array:
@@ -255,14 +246,6 @@ def rows_in_play(designs: Sequence[Sequence[StageDesign]]) -> Array:
     """Those that count at stage 1, or that some design uses."""
     used = [design.sample.used for stage in designs for design in stage]
     return np.asarray(np.logical_or.reduce([entered(designs[0]), *used]))
-
-
-def _for_everyone(features: Features | None, history: History) -> Features | None:
-    """Those who lack a term count as filled in, with zeros."""
-    if features is None:
-        return None
-    filled = history.can_choose & ~features.observed().covered
-    return replace(features, covered=history.can_choose, filled=filled)
 
 
 def _shared_features(designs: Sequence[StageDesign]) -> Features | None:

@@ -2,11 +2,14 @@
 
 A patient counts for every regime that they have followed so far, with a weight that changes each
 time a treatment is due. Each first treatment has its own curve, as it may have its own censoring.
+
+That is Kaplan and Meier's method. By default censoring may depend on more, so the curve takes only
+the patients whose outcome is known, with their weights for censoring.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -17,12 +20,15 @@ from iqlearn.common import Array, NotFollowedError
 from iqlearn.core.bootstrap import Units
 from iqlearn.core.distributions import t_critical
 from iqlearn.core.families import BINOMIAL, GAUSSIAN
+from iqlearn.core.groups import cluster_sums
 from iqlearn.core.kaplan_meier import KaplanMeier, log_log_limits
+from iqlearn.core.rubin import rubin, spread_of
 from iqlearn.core.weighted import effective_size
 from iqlearn.evaluation.aipw import NO_FOLLOWER
 from iqlearn.evaluation.influence import ValueEstimate
 from iqlearn.evaluation.policy import Policy
 from iqlearn.evaluation.setting import Evaluation
+from iqlearn.evaluation.weighting import Weighting
 from iqlearn.reporting.canvas import thin
 from iqlearn.reporting.survival_plots import SurvivalCurve
 from iqlearn.trial.censoring import Censoring
@@ -39,7 +45,8 @@ class RegimeCurve:
     """A mixture of ``curves``, one for the ``rows`` of each first treatment that the policy gives.
 
     ``shares`` are the patients' weights in the mixture, and ``final`` their last, on a mean of 1.
-    ``counts`` is a curve that has the weights before censoring, for the numbers at risk.
+    ``counts`` is a curve that has the weights before censoring, for the numbers at risk. Errors
+    allow for the fit of any ``weighting``.
     """
 
     curves: Sequence[KaplanMeier]
@@ -49,6 +56,7 @@ class RegimeCurve:
     counts: KaplanMeier
     units: Units
     horizon: float
+    weighting: Weighting | None
 
     @classmethod
     def of(cls, evaluation: Evaluation, policy: Policy) -> "RegimeCurve":
@@ -62,9 +70,7 @@ class RegimeCurve:
         weights = weighting.allocation(np.isfinite(censoring.starts)) * follows
         time, has_event = follow_up.time, follow_up.ends_early
         counts = KaplanMeier(time, has_event, changes, weights * trial.base_weights)
-        if censoring.depends_on:
-            # The curve would mix patients who are censored at different rates. So it takes only
-            # those whose outcome is known, with their weights for censoring.
+        if evaluation.is_adjusted:
             changes, weights = changes[:1], weighting.fitted[-1] * follows[-1]
         final, weights = weights[-1], weights * trial.base_weights
         if not final.any():
@@ -73,7 +79,8 @@ class RegimeCurve:
         rows = [entered & (first_arms == arm) for arm in np.unique(first_arms[entered])]
         curves = [KaplanMeier(time[r], has_event[r], changes[:, r], weights[:, r]) for r in rows]
         shares = weights[0] / weights[0].sum()
-        return cls(curves, rows, shares, final, counts, evaluation.units, follow_up.horizon)
+        fitted = weighting if evaluation.is_adjusted else None
+        return cls(curves, rows, shares, final, counts, evaluation.units, follow_up.horizon, fitted)
 
     @property
     def times(self) -> Array:
@@ -85,67 +92,102 @@ class RegimeCurve:
         heights = sum(self.shares[rows].sum() * curve.survival(times) for curve, rows in pairs)
         return np.asarray(np.round(heights, 14))
 
-    def height(self, time: float) -> tuple[float, Array]:
-        """S(time), and each patient's influence on it."""
-        parts = [(float(c.survival(time)), c.survival_errors(time)) for c in self.curves]
-        return self._mixed(parts)
+    def heights(self, times: Array) -> tuple[Array, Array]:
+        """S at the times, and (n, times): each patient's influence on it."""
+        return self._mixed(
+            [
+                (c.survival(times), np.column_stack([*map(c.survival_errors, times)]))
+                for c in self.curves
+            ]
+        )
 
-    def area(self) -> tuple[float, Array]:
-        return self._mixed([curve.area(self.horizon) for curve in self.curves])
+    def area(self) -> tuple[Array, Array]:
+        """The same for the area up to the horizon, as one column."""
+        areas = [curve.area(self.horizon) for curve in self.curves]
+        return self._mixed([(np.array([area]), errors[:, None]) for area, errors in areas])
+
+    def _mixed(self, parts: Sequence[tuple[Array, Array]]) -> tuple[Array, Array]:
+        masses = [self.shares[rows].sum() for rows in self.rows]
+        values = np.asarray(masses @ np.array([own for own, _ in parts])).round(14)
+        errors = np.zeros((len(self.shares), len(values)))
+        for mass, rows, (own, influence) in zip(masses, self.rows, parts, strict=True):
+            errors[rows] = mass * influence + np.outer(self.shares[rows], own - values)
+        through_weights = self.weighting.effect_on_last(errors) if self.weighting else 0.0
+        if self.weighting or self.units.are_clusters:
+            # As a jackknife would: a unit pulls the curve towards itself, by about its share.
+            final = self.shares if self.weighting else self.shares * self.final
+            held = np.bincount(self.units.unit, final / max(final.sum(), 1e-300))
+            errors /= 1 - np.minimum(held, 0.5)[self.units.unit, None]
+        return values, errors + through_weights
+
+
+@dataclass(frozen=True)
+class PooledCurve:
+    """A regime's curve with its limits: the mean of its curves in each imputation, if any."""
+
+    members: Sequence[RegimeCurve]
+
+    @property
+    def horizon(self) -> float:
+        return self.members[0].horizon
+
+    def survival(self, times: Array) -> Array:
+        return np.asarray(
+            np.mean([each.survival(times) for each in self.members], axis=0).round(14)
+        )
 
     def limits(self, times: Array, alpha: float) -> Array:
         """(2, times): pointwise, on the scale of log(−log S)."""
-        limits = np.ones((2, len(times)))
-        for column, time in enumerate(times):
-            height, errors = self.height(time)
+        first, heights = self.members[0], self.survival(times)
+        limits, margins = np.ones((2, len(times))), self._margins(times, alpha)
+        for column, (time, height, margin) in enumerate(zip(times, heights, margins, strict=True)):
             if 0 < height < 1:
-                df = self._fewest_clusters - 1 if self.units.are_clusters else np.inf
-                sd = np.linalg.norm(np.bincount(self.units.unit, errors))
-                limits[:, column] = log_log_limits(height, t_critical(max(df, 1), alpha) * sd)
+                limits[:, column] = log_log_limits(height, margin)
             elif time > 0:
                 # With no event yet, or no survivor, the limit is Clopper and Pearson's.
-                weights = self.counts.weights_at(time if height else 0)
-                size = effective_size(weights if height else self.final)
+                size = effective_size(first.counts.weights_at(time) if height else first.final)
                 bound = (alpha / 2) ** (1 / max(size, 1))
                 limits[:, column] = (bound, 1) if height else (0, 1 - bound)
         return limits
 
     def number_at_risk(self, time: float) -> int:
         """Of the patients who have followed the regime so far."""
-        return int(np.count_nonzero(self.counts.weights_at(time)))
+        return int(np.count_nonzero(self.members[0].counts.weights_at(time)))
 
     def drawn(self, name: str, alpha: float | None) -> SurvivalCurve:
         """With a band, if it has an ``alpha``. Of very many steps, an even spread is drawn."""
-        times = np.unique([0, *self.times[thin(len(self.times))], self.horizon])
-        steps = min(len(times), np.clip(_BAND_CELLS // len(self.shares), *_BAND_STEPS))
+        drops = np.unique(np.concatenate([each.times for each in self.members]))
+        times = np.unique([0, *drops[thin(len(drops))], self.horizon])
+        cells = len(self.members) * len(self.members[0].shares)
+        steps = min(len(times), np.clip(_BAND_CELLS // cells, *_BAND_STEPS))
         some = times[np.linspace(0, len(times) - 1, steps).astype(int)]
         limits = None if alpha is None else self.limits(some, alpha)
         return SurvivalCurve(name, times, self.survival(times), some, limits, self.number_at_risk)
 
-    @cached_property
-    def _fewest_clusters(self) -> int:
-        return len(np.unique(self.units.unit[self.final > 0]))
-
-    def _mixed(self, parts: Sequence[tuple[float, Array]]) -> tuple[float, Array]:
-        masses = [self.shares[rows].sum() for rows in self.rows]
-        value = round(sum(mass * own for mass, (own, _) in zip(masses, parts, strict=True)), 14)
-        errors = np.zeros(len(self.shares))
-        for mass, rows, (own, influence) in zip(masses, self.rows, parts, strict=True):
-            errors[rows] = mass * influence + self.shares[rows] * (own - value)
-        if self.units.are_clusters:
-            # As a jackknife would: a cluster pulls the curve towards itself, by about its share.
-            held = np.bincount(
-                self.units.unit, self.shares * self.final / max(self.shares @ self.final, 1e-300)
+    def _margins(self, times: Array, alpha: float) -> Array:
+        """Half the width of each symmetric interval, by Rubin's rules if there are imputations."""
+        units, final = self.members[0].units, self.members[0].final
+        heights, errors = zip(*(each.heights(times) for each in self.members), strict=True)
+        variance = np.mean(
+            [np.sum(cluster_sums(e, units.unit) ** 2, axis=0) for e in errors], axis=0
+        )
+        followers = len(np.unique(units.unit[final > 0]))
+        df = max(followers - 1, 1)
+        if len(self.members) == 1:
+            return np.asarray(
+                t_critical(df if units.are_clusters else np.inf, alpha) * np.sqrt(variance)
             )
-            errors /= 1 - np.minimum(held, 0.5)[self.units.unit]
-        return float(value), errors
+        pooled = rubin(variance, df, spread_of(np.array(heights)))
+        return np.asarray(t_critical(pooled.df, alpha) * pooled.errors)
 
 
 def estimate_survival(evaluation: Evaluation, policy: Policy) -> ValueEstimate:
     outcome, size = evaluation.trial.outcome, len(evaluation.units)
 
     def measure(curve: RegimeCurve) -> tuple[float, Array]:
-        return curve.area() if outcome.family == GAUSSIAN else curve.height(curve.horizon)
+        is_area = outcome.family == GAUSSIAN
+        values, errors = curve.area() if is_area else curve.heights(np.array([curve.horizon]))
+        return float(values[0]), errors[:, 0]
 
     curve = RegimeCurve.of(evaluation, policy)
     value, errors = measure(curve)
@@ -179,7 +221,7 @@ def _with_one_event(errors: Array, curve: RegimeCurve, evaluation: Evaluation) -
 
 
 def survival_tables(
-    curves: Mapping[Any, RegimeCurve], times: ArrayLike | None, alpha: float
+    curves: Mapping[Any, PooledCurve], times: ArrayLike | None, alpha: float
 ) -> dict[Any, pd.DataFrame]:
     horizon = next(iter(curves.values())).horizon
     grid = np.atleast_1d(np.asarray(horizon if times is None else times, dtype=float))

@@ -47,27 +47,12 @@ def by_stage(trial: Trial, regime: Any) -> list[Any]:
     return parts
 
 
-def read_rule(
-    trial: Trial, regime: Any, future: Future, sources: Sequence[Mapping[Hashable, Array]]
-) -> tuple[list[Array], Array]:
-    """Each stage's arms, −1 where it gives none; and (stages, n), where those are only a guess.
-
-    They are if the rule changes when a stage's gaps are filled in from its ``sources``.
-    """
-    frame, rule = trial.table.frame, []
-    is_unknown = np.zeros((len(sources), len(frame)), dtype=bool)
-    for stage, given in enumerate(by_stage(trial, regime), start=1):
-        treatment, gaps = trial.treatment(stage), sources[stage - 1]
-        rule.append(_read_stage(given, frame, treatment, future(stage)))
-        if gaps and callable(given):
-            completed = frame.copy()
-            for name, source in gaps.items():
-                completed[name] = frame[name].array.take(source)
-            guessed = _read_stage(given, completed, treatment, future(stage))
-            is_filled = np.any([each != np.arange(len(frame)) for each in gaps.values()], axis=0)
-            if (guessed != rule[-1])[is_filled].any():
-                rule[-1], is_unknown[stage - 1] = np.where(is_filled, guessed, rule[-1]), is_filled
-    return rule, is_unknown
+def read_rule(trial: Trial, regime: Any, future: Future) -> list[Array]:
+    """Each stage's arms, −1 where the regime gives none."""
+    return [
+        _read_stage(given, trial.table.frame, trial.treatment(stage), future(stage))
+        for stage, given in enumerate(by_stage(trial, regime), start=1)
+    ]
 
 
 def _read_stage(
@@ -87,11 +72,6 @@ def _read_stage(
     if np.shape(labels) != (len(frame),):
         raise ValueError(f"The rule for {treatment.name!r} must give one label for each row.")
     return recode(as_categorical(labels), treatment.labels)
-
-
-def is_labels_alone(trial: Trial, regime: Any) -> bool:
-    """Whether a regime reads no covariate."""
-    return regime is not None and all(map(_is_label, by_stage(trial, regime)))
 
 
 def _is_label(part: Any) -> bool:

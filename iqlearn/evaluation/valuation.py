@@ -26,7 +26,7 @@ def estimate_value(evaluation: Evaluation, policy: Policy) -> ValueEstimate:
         is_better = trial.direction * (trial.outcome.values - target.y) > 0
         cut = trial.outcome.cut(target.y, is_below=trial.direction > 0)
         return estimate_probability(evaluation, policy, is_better, cut, trial.direction)
-    if evaluation.method == "kaplan_meier":
+    if trial.censoring and evaluation.method in ("kaplan_meier", "ipw"):
         return estimate_survival(evaluation, policy)
     return estimate_mean(evaluation, policy)
 

@@ -3,15 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import cast
 
 import numpy as np
 
 from iqlearn.common import Array
-from iqlearn.core.equations import Derivative
 from iqlearn.core.jackknife import LEFT_OUT
 from iqlearn.core.row_weights import RowWeight
-from iqlearn.core.steps import Fits, Step
+from iqlearn.core.steps import Fits
 from iqlearn.trial.courses import Course
 
 
@@ -48,25 +46,21 @@ class Weighting:
     def estimation_effect(self, parts: Array) -> Array:
         """(n,): each row's influence through the fitted probabilities, on a sum of ``parts``.
 
-        Those are (stages, n), and the part of stage t is proportional to Wₜ. So with scores ψ and
-        information I, it is ψᵢᵀ·I⁻¹·Σ(∂log weight)·(the parts from that weight's stage on).
+        Those are (stages, n), and the part of stage t is proportional to Wₜ. So each weight moves
+        the parts from its own stage on.
         """
-        onwards = np.cumsum(parts[::-1], axis=0)[::-1]
-        influence = np.zeros(parts.shape[1])
+        onwards = np.cumsum(parts[::-1], axis=0)[::-1, :, None]
+        influence = np.zeros(onwards.shape[1:])
         for stage, weight, rows in self._factors():
-            affected = onwards[stage] * rows
-            for derivative in cast(list[Derivative], weight.log_derivatives(self.fits)):
-                equations = cast(Step, derivative.step).equations(self.fits)
-                assert equations is not None
-                slope = (affected * derivative.factor) @ derivative.matrix
-                (scores,), direction = equations.scores, np.linalg.solve(-equations.jacobian, slope)
-                influence += scores.weights * (scores.instruments @ direction)
-        return influence
+            influence += weight.estimation_effect(self.fits, onwards[stage] * rows[:, None])
+        return influence[:, 0]
 
     def effect_on_last(self, parts: Array) -> Array:
         """(n, p): the same for p sums, whose (n, p) ``parts`` all have the last stage's weight."""
-        is_last = np.eye(len(self.courses))[-1]
-        return np.column_stack([self.estimation_effect(np.outer(is_last, p)) for p in parts.T])
+        influence = np.zeros(parts.shape)
+        for _, weight, rows in self._factors():
+            influence += weight.estimation_effect(self.fits, parts * rows[:, None])
+        return influence
 
     def _factors(self) -> Iterator[tuple[int, RowWeight, Array]]:
         """Each weight, with the first stage and the rows that it applies to."""

@@ -65,7 +65,7 @@ class PartlyLearned:
     learned: Mapping[int, FittedRegime]
     fits: Fits
     model: OutcomeModel
-    is_guessed: Array
+    is_unknown: Array
 
     @property
     def steps(self) -> Sequence[Step]:

@@ -18,7 +18,6 @@ from iqlearn.evaluation.q_functions import Key
 from iqlearn.regimes.estimands import Coefficients, Estimand
 from iqlearn.regimes.intervals import IntervalOptions, Resampling
 from iqlearn.regimes.nonregular import Nonregularity
-from iqlearn.regimes.omission import Omission
 from iqlearn.trial.patient_order import resampling_units
 from iqlearn.trial.stage_design import StageDesign
 
@@ -49,8 +48,8 @@ class Component:
         The scikit-learn regressor, as it was given.
     group
         The rows that it is confined to, by the reason for leaving out the others.
-    omission
-        Its terms that the source should not have left out.
+    omitted
+        Its terms that the source leaves out.
     """
 
     key: Key
@@ -65,7 +64,7 @@ class Component:
     has_coefficients: bool = True
     regressor: Any = None
     group: Mapping[str, Array] | None = None
-    omission: Omission | None = None
+    omitted: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         self.fits[self.step]
@@ -99,6 +98,11 @@ class Component:
         given = self.options.cov_type
         is_replaced = given in ("max", "nonrobust") and self.step.pooled_noise(self.fits) is None
         return "HC2" if is_replaced else given
+
+    @property
+    def carries_residuals(self) -> bool:
+        """Whether the source's residuals are part of its response."""
+        return bool(self.omitted) or self.options.pseudo_outcome == "regret"
 
     @property
     def is_parametric_mean(self) -> bool:

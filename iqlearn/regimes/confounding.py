@@ -1,4 +1,4 @@
-"""Confounding that a fit's regressions ignore, though the design or a propensity reveals it."""
+"""Confounding that a fit's regressions ignore, though a propensity reveals it."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,37 +6,13 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from iqlearn.common import CLEAR, Array
-from iqlearn.core.groups import indicators, patterns
+from iqlearn.common import Array
 from iqlearn.core.least_squares import LeastSquares, basis_beyond
 from iqlearn.regimes.fitted import FittedRegime
-from iqlearn.regimes.omission import OmittedColumns, predicts_treatment
 from iqlearn.trial.assignment import declared_assignments, propensities_by_treatment
 from iqlearn.trial.propensity_models import Assignment
 from iqlearn.trial.stage_design import StageDesign
-from iqlearn.trial.trial import has_propensity_formula, is_formula
-
-
-def check_feasible_sets(fit: FittedRegime) -> None:
-    """A treatment of two feasible sets is compared across them, unless the model parts them."""
-    # Doubly robust weights compare treatments within a set only.
-    if fit.learner.pseudo_outcome == "fitted" or has_propensity_formula(fit.learner):
-        return
-    for component in fit.components:
-        design, step, weights = component.design, component.step, fit.trial.base_weights
-        if design.history.feasible is None or not component.is_parametric_mean:
-            continue
-        sets = indicators(patterns(design.history.feasible))
-        omitted = OmittedColumns(sets, ["feasible set"] * sets.shape[1], step.sample.used)
-        if omitted.clearly_matter(step, component.fits):
-            _, effect = omitted.fitted(step, component.fits, weights)
-            if predicts_treatment(effect, step, weights, omitted.rows):
-                raise ValueError(
-                    f"Patients with different options for {design.treatment.name!r} differ in ways "
-                    f"that the {design.title.lower()} leaves out (p < {CLEAR:g}), which would "
-                    "confound its effects. Add what decides the feasible sets to that model; or, "
-                    'for the published estimator, pass pseudo_outcome="fitted".'
-                )
+from iqlearn.trial.trial import is_formula
 
 
 def ignored_propensities(

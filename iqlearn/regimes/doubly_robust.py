@@ -43,7 +43,7 @@ def with_default_dropout(
             terms += [f"({terms_alone(each)[2:]})" for each in own]
         is_given = trial.dropout is not None and trial.dropout[stage - 1] is not None
         defaults.append(None if is_given else f"~ {' + '.join(terms)}")
-    return with_dropout_model(trial, defaults, rewards)
+    return with_dropout_model(trial, defaults, rewards, is_written=False)
 
 
 def stage_weights(trial: Trial, assignments: Sequence[Assignment | None]) -> list[Refitted | None]:

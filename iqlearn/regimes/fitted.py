@@ -17,7 +17,6 @@ from iqlearn.evaluation.targets import Target
 from iqlearn.formula.table import Table
 from iqlearn.regimes.component import Component
 from iqlearn.regimes.learner import Learner
-from iqlearn.regimes.omission import Omission
 from iqlearn.regimes.stage import Stage
 from iqlearn.trial.outcome import Outcome
 from iqlearn.trial.stage_design import StageDesign
@@ -63,7 +62,7 @@ class LearnedModel(ABC):
 class FittedRegime:
     """``learner`` holds the arguments, but no data. The notes say what the fit decided.
 
-    ``omissions`` are a stage's terms that a later model should not have left out. A pooled fit has
+    ``omitted`` are the earlier stages' terms that a later model leaves out. A pooled fit has
     ``members``, and if it imputed them itself, the ``incomplete`` table. An adaptive trial has
     its ``drift``.
     """
@@ -74,12 +73,14 @@ class FittedRegime:
     stages: tuple[Stage, ...]
     model: LearnedModel
     target: Target = None
-    omissions: Sequence[Omission] = ()
+    omitted: Sequence[str] = ()
     target_notes: Sequence[str] = ()
     notes: Sequence[str] = ()
     members: Sequence["FittedRegime"] = ()
     incomplete: Table | None = None
     drift: Drift | None = None
+    # A learned regime has a choice for every patient who has its terms.
+    is_unknown = False
 
     @property
     def imputed(self) -> Sequence["FittedRegime"]:
@@ -93,7 +94,7 @@ class FittedRegime:
     @property
     def carries_residuals(self) -> bool:
         is_robust = has_propensity_formula(self.learner)
-        return is_robust or bool(self.omissions) or self.learner.pseudo_outcome == "regret"
+        return is_robust or bool(self.omitted) or self.learner.pseudo_outcome == "regret"
 
     @property
     def components(self) -> list[Component]:
@@ -115,16 +116,6 @@ class FittedRegime:
     @property
     def rewards(self) -> list[Outcome | None]:
         return [stage.reward for stage in self.stages]
-
-    @property
-    def is_guessed(self) -> Array:
-        """(stages, n): where its choice depends on a covariate that was filled in."""
-        is_guessed = np.zeros((len(self.stages), len(self.trial.table)), dtype=bool)
-        for row, stage in zip(is_guessed, self.stages, strict=True):
-            for features in (design.sample.features for design in stage.designs):
-                if features.filled is not None:
-                    row[:] = features.filled if stage.probability else features.filled_contrast
-        return is_guessed
 
     def recommend(self, fits: Fits, rows: Array) -> Array:
         """(stages, B, rows): the arms that each fit gives these training rows, or −1."""

@@ -81,7 +81,10 @@ class Resampling:
     @classmethod
     def plan(cls, estimand: Estimand, units: Units, options: IntervalOptions) -> "Resampling":
         if len(estimand.parts) > 1 and (options.method == "aci" or options.xi == "auto"):
-            raise ValueError("method='aci' and xi='auto' are not derived for imputations.")
+            raise ValueError(
+                "method='aci' and xi='auto' are not derived for imputations. Use the default "
+                "method, or fit with missing='drop'."
+            )
         seed, share = fixed_seed(options.rng), estimand.no_effect_share(estimand.fits)
         m, reasons = len(units), {"no_effect_share": share}
         if options.method == "m_out_of_n":

@@ -59,7 +59,7 @@ class LastStageResults(RegressionResults):
         Figure
         """
         table, treatment = self._component.design.history.table, self._component.design.treatment
-        features = self._component.design.sample.features.observed()
+        features = self._component.design.sample.features
         rows = features.covered & table.complete([x] if by is None else [x, by])
         contrasts = self._contrasts[:, rows]
         groups = {"": rows[rows]} if by is None else groups_for(table, by, rows)
@@ -86,14 +86,14 @@ class LastStageResults(RegressionResults):
     @property
     def _contrasts(self) -> Array:
         """(J − 1, n), missing unless both treatments are open to the patient."""
-        features = self._component.design.sample.features.observed()
+        features = self._component.design.sample.features
         is_open = features.options.T
         own = [each.design.sample.features.contrasts(each.coef) for each in self._component.imputed]
         contrasts = np.mean(own, axis=0)[:, 0]
         return np.where(is_open[:1] & is_open[1:], contrasts, np.nan)
 
     def _by_patient(self, values: Array, columns: list[Any]) -> pd.DataFrame:
-        covered = self._component.design.sample.features.observed().covered
+        covered = self._component.design.sample.features.covered
         index = self._component.design.trial.table.frame.index
         return pd.DataFrame(np.where(covered[:, None], values, np.nan), index, columns)
 

@@ -72,7 +72,7 @@ def changed(learner: Self, data: pd.DataFrame, changes: Mapping[str, Any]) -> Se
     filled = learner._fill_dots(changes)  # noqa: SLF001
     for name in changes.keys() & {"dropout_model", "propensity"}:
         filled[name] = _with_dots_filled(getattr(learner, name), changes[name])
-    if changes.get("missing", "impute") != "impute":
+    if changes.get("missing") in ("drop", "raise"):
         filled.setdefault("imputations", TrialOptions.imputations)
     return replace(learner, **{"data": data, **filled})
 

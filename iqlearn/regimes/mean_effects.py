@@ -78,7 +78,7 @@ class MeanEffects(Estimand):
         if (noise := step.pooled_noise(fits)) is None:
             return None
         features, to_basis = step.sample.features, step.sample.solver.to_coef
-        values, errors = step.predict(fits, features)[:, 0], row_errors(step, fits, "HC3")
+        values, errors = step.predict(fits, features)[:, 0], row_errors(step, fits, "jackknife")
         estimates = []
         for contrast, members in zip(self.contrasts, self.members, strict=True):
             shares, effects = fits.weights[0] * members, contrast @ values

@@ -1,26 +1,27 @@
 """A regime's model checks, each with the next thing to try."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from iqlearn.common import CLEAR, Array, count
-from iqlearn.core.association import association_pvalue
+from iqlearn.core.association import association_test
 from iqlearn.core.cooks_distance import largest_influence
 from iqlearn.core.drift import Drift
 from iqlearn.core.groups import indicators, patterns
-from iqlearn.core.score_tests import Test, centred_squares, omitted_terms
+from iqlearn.core.score_tests import Test, centred_squares, omitted_terms, pooled_test
 from iqlearn.regimes.component import Component
 from iqlearn.regimes.fitted import Check, FittedRegime
 from iqlearn.regimes.influential import count_flips
 from iqlearn.regimes.omission import OmittedColumns
 from iqlearn.regimes.stage import Stage
+from iqlearn.trial.censoring import Censoring
 from iqlearn.trial.stage_design import StageDesign
 
-_FEWEST_GAPS = 5
+_FEWEST_MISSING = 5
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,12 @@ class ModelChecks:
     @classmethod
     def of(cls, fit: FittedRegime, seed: int | None) -> "ModelChecks":
         """Without a ``seed``, the checks that resample are left out."""
-        fit = fit.imputed[0]
-        checks = [
-            (component.design.title, check)
-            for component in fit.components
-            for check in _checks(fit, component, seed)
-        ]
+        found: dict[tuple[str, str], list[Check]] = {}
+        for member in fit.imputed:
+            for component in member.components:
+                for check in _checks(member, component, seed):
+                    found.setdefault((component.design.title, check.name), []).append(check)
+        checks = [(title, _pooled(each)) for (title, _), each in found.items()]
         return cls(checks, fit.drift)
 
     @property
@@ -59,6 +60,14 @@ class ModelChecks:
         return pd.DataFrame(list(rows.values()), index, ["statistic", "pvalue", "flagged", "try"])
 
 
+def _pooled(checks: Sequence[Check]) -> Check:
+    """One check from those of each imputation, with the advice of the median p-value."""
+    tested = sorted(((each.test, each) for each in checks if each.test), key=lambda e: e[0].pvalue)
+    if len(tested) < 2:
+        return checks[0]
+    return tested[len(tested) // 2][1]._replace(test=pooled_test([test for test, _ in tested]))
+
+
 def _checks(fit: FittedRegime, component: Component, seed: int | None) -> Iterator[Check]:
     if component.is_parametric_mean and not component.is_exact:
         yield _non_linearity(component)
@@ -69,7 +78,10 @@ def _checks(fit: FittedRegime, component: Component, seed: int | None) -> Iterat
         if component is fit.components[0] and fit.trial.outcome.is_plain:
             yield _influence(component, fit)
     if component is fit.stage(component.design.stage).first_component:
-        yield _gaps(component.design, fit)
+        yield _missingness(component.design, fit)
+        if fit.trial.censoring and not fit.trial.censoring.is_adjusted[component.design.stage - 1]:
+            advice = "Leave out dropout_model=, for weights from Cox's model."
+            yield Check("censoring", _censoring_test(component.design), advice, is_of_means=True)
     if seed is not None:
         yield from fit.model.own_checks(component, seed)
 
@@ -96,7 +108,8 @@ def _non_linearity(component: Component) -> Check:
 def _earlier_terms(component: Component, earlier: Stage, carries_residuals: bool) -> Check:
     designs = [each.design for each in earlier.components if each.scale == "outcome"]
     omitted = OmittedColumns.of(component.design, designs)
-    test = omitted.test(component.step, component.fits)
+    step, fits = component.step, component.fits
+    test = omitted_terms(step, fits, omitted.matrix, omitted.rows) if omitted.terms else None
     first = omitted.terms[test.worst] if test else ""
     advice = f"Add the stage-{earlier.number} terms to it, first {first}"
     if carries_residuals:
@@ -106,13 +119,13 @@ def _earlier_terms(component: Component, earlier: Stage, carries_residuals: bool
     return Check(f"stage-{earlier.number} terms", test, advice, is_of_means=True)
 
 
-def _gaps(design: StageDesign, fit: FittedRegime) -> Check:
+def _missingness(design: StageDesign, fit: FittedRegime) -> Check:
     """Of who lacks a term against their outcome, given their treatments and the other columns."""
-    trial, has_terms = fit.trial, design.sample.features.observed().covered
-    rows = (design.sample.arms >= 0) & trial.outcome.present & (trial.base_weights > 0)
-    name = "gaps depend on the outcome"
+    trial, has_terms = fit.trial, design.sample.features.covered
+    rows = (design.sample.arms >= 0) & trial.outcome.present & (trial.sampling_weights > 0)
+    name = "missingness depends on the outcome"
     advice = 'Pass missing="impute": the complete rows are not typical.'
-    if min(np.sum(rows & has_terms), np.sum(rows & ~has_terms)) < _FEWEST_GAPS:
+    if min(np.sum(rows & has_terms), np.sum(rows & ~has_terms)) < _FEWEST_MISSING:
         return Check(name, None, advice)
     names = dict.fromkeys(
         column
@@ -127,11 +140,22 @@ def _gaps(design: StageDesign, fit: FittedRegime) -> Check:
     lacks = 1.0 * np.column_stack(gaps or [~has_terms[rows]])
     outcome = trial.outcome.values[rows, None]
     clusters = None if trial.clusters is None else trial.clusters[rows]
-    pvalue = association_pvalue(
-        lacks, outcome, np.hstack([paths, *known]), trial.base_weights[rows], clusters
+    given, weights = np.hstack([paths, *known]), trial.sampling_weights[rows]
+    test = association_test(lacks, outcome, given, weights, clusters)
+    return Check(name, test, advice, is_of_means=True)
+
+
+def _censoring_test(design: StageDesign) -> Test | None:
+    """The score test that censoring in a stage is unrelated to that stage's terms."""
+    trial, features = design.trial, design.sample.features
+    spells = cast(Censoring, trial.censoring).spells[design.stage - 1]
+    rows, weights = (spells.strata >= 0) & features.covered, trial.base_weights
+    if not spells.is_censored[rows].any():
+        return None
+    resid, terms = spells.residuals(weights[None])[0].T, design.sample.as_treated()
+    return association_test(
+        resid[rows], terms[rows], indicators(spells.strata[rows]), weights[rows]
     )
-    statistic = float(special.chdtri(lacks.shape[1], max(pvalue, 1e-300)))
-    return Check(name, Test(statistic, pvalue), advice, is_of_means=True)
 
 
 def _influence(component: Component, fit: FittedRegime) -> Check:

@@ -1,22 +1,18 @@
-"""Terms of an earlier stage that a later model leaves out, and whose effects it would lose.
+"""Terms of an earlier stage that a later model leaves out.
 
 The earlier stage sees only the later model's fitted values. An effect that this model cannot
-express stays in its residuals, unless those are carried back too.
+express stays in its residuals, so those are then carried back too. Nothing here reads an outcome.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
 
 from iqlearn.common import CLEAR, Array, quote
-from iqlearn.core.association import association_pvalue
-from iqlearn.core.groups import crossed
-from iqlearn.core.least_squares import LeastSquares, is_exact_fit
-from iqlearn.core.regression_steps import RegressionStep
-from iqlearn.core.score_tests import Test, omitted_terms, omitted_terms_in_few_clusters
-from iqlearn.core.steps import Fits
+from iqlearn.core.association import association_test
+from iqlearn.core.groups import crossed, indicators
+from iqlearn.core.least_squares import LeastSquares
 from iqlearn.formula.terms import term_label
 from iqlearn.trial.stage_design import StageDesign
 
@@ -53,83 +49,38 @@ class OmittedColumns:
                 terms.append(" + ".join(each.label for each in design.formula.offsets))
         return cls(np.hstack(columns), terms, rows)
 
-    def test(self, step: RegressionStep, fits: Fits) -> Test | None:
-        if not self.terms:
-            return None
-        return omitted_terms(step, fits, self.matrix, self.rows)
 
-    def clearly_matter(self, step: RegressionStep, fits: Fits) -> bool:
-        if not self.terms or is_exact_fit(fits[step].response, step.residuals(fits)):
-            return False
-        # The score statistic cannot exceed the number of clusters, so few give it little power.
-        cutoff = special.chdtri(len(self.terms), CLEAR)
-        if step.sample.clusters is not None and step.sample.degrees_of_freedom < 4 * cutoff:
-            test = omitted_terms_in_few_clusters(step, fits, self.matrix, self.rows)
-        else:
-            test = self.test(step, fits)
-        return test is not None and test.pvalue < CLEAR
+def find_omitted_terms(later: StageDesign, earlier: StageDesign) -> list[str]:
+    """The earlier model's terms that the later one does not span, as bs(x) spans x.
 
-    def fitted(
-        self, step: RegressionStep, fits: Fits, weights: Array
-    ) -> tuple[tuple[str, ...], Array]:
-        """The terms that add to the model's, and their (n,) effect on its residuals."""
-        rank, columns = step.sample.solver.rank, [step.sample.solver.basis, self.matrix]
-        joint = LeastSquares(np.hstack(columns), self.rows, weights)
-        terms = dict.fromkeys(np.array(self.terms)[joint.kept[rank:]].tolist())
-        return tuple(terms), self.matrix @ joint.coefficients(step.residuals(fits))[rank:]
-
-
-@dataclass(frozen=True)
-class Omission:
-    """One that the data clearly reject."""
-
-    model: str
-    earlier_stage: int
-    terms: tuple[str, ...]
-
-    def __str__(self) -> str:
-        return (
-            f"The {self.model.lower()} leaves out the stage-{self.earlier_stage} terms "
-            f"{quote(self.terms, most=20)}, and the data reject that (p < {CLEAR:g})."
-        )
-
-    @property
-    def note(self) -> str:
-        return (
-            f"{self} So that their effects are not lost, its residuals are carried back, as by "
-            'pseudo_outcome="regret". Adding the terms to it is more precise; '
-            'pseudo_outcome="fitted" gives the published estimator.'
-        )
-
-    def refusal(self, reason: str) -> ValueError:
-        return ValueError(
-            f"{self} {reason}, so add them to that model; or, for the published estimator, pass "
+    It is an error if the later treatment clearly depends on them.
+    """
+    omitted, solver = OmittedColumns.of(later, [earlier]), later.sample.solver
+    if not omitted.terms:
+        return []
+    adds_to_span = LeastSquares(np.hstack([solver.basis, omitted.matrix]), omitted.rows).kept
+    positions = np.flatnonzero(adds_to_span[solver.rank :]).tolist()
+    if positions and _allocation_pvalue(later, omitted, positions) < CLEAR:
+        worst = min(positions, key=lambda each: _allocation_pvalue(later, omitted, [each]))
+        raise ValueError(
+            f"The {later.title.lower()} leaves out the stage-{earlier.stage} term "
+            f"{quote([omitted.terms[worst]])}, on which the allocation of "
+            f"{later.treatment.name!r} depends (p < {CLEAR:g}). That would confound its effect, so "
+            "add the term to that model; or, for the published estimator, pass "
             'pseudo_outcome="fitted".'
         )
+    return list(dict.fromkeys(omitted.terms[each] for each in positions))
 
 
-def find_omission(
-    later: StageDesign, step: RegressionStep, fits: Fits, earlier: StageDesign
-) -> Omission | None:
-    omitted, weights = OmittedColumns.of(later, [earlier]), later.trial.base_weights
-    if not omitted.clearly_matter(step, fits):
-        return None
-    terms, effect = omitted.fitted(step, fits, weights)
-    omission = Omission(later.title, earlier.stage, terms)
-    if predicts_treatment(effect, step, weights, omitted.rows):
-        raise omission.refusal(
-            f"They also predict {later.treatment.name!r}, whose effect they would confound"
-        )
-    return omission
-
-
-def predicts_treatment(effect: Array, step: RegressionStep, weights: Array, rows: Array) -> bool:
-    """Carrying back residuals trusts the contrast, which needs a treatment blind to the effect."""
+def _allocation_pvalue(later: StageDesign, omitted: OmittedColumns, positions: list[int]) -> float:
+    """The p-value that the treatment is unrelated to some omitted columns, given the model's."""
     from scipy.sparse.csgraph import connected_components
 
-    features, arms = step.sample.features[rows], step.sample.arms[rows]
+    sample, rows = later.sample, omitted.rows
+    features, arms = sample.features[rows], sample.arms[rows]
     # Treatments that are never options for the same patient are never compared.
     _, menu = connected_components(features.options.T @ features.options, directed=False)
     given = np.hstack([features.main, crossed(features.contrast, menu[arms])])
-    treated, clusters = crossed(features.contrast, arms), step.sample.treated_together(rows)
-    return association_pvalue(treated, effect[rows, None], given, weights[rows], clusters) < CLEAR
+    weights = np.broadcast_to(sample.solver.weights, len(rows))[rows]
+    columns, clusters = omitted.matrix[:, positions][rows], sample.treated_together(rows)
+    return association_test(indicators(arms), columns, given, weights, clusters).pvalue

@@ -18,7 +18,7 @@ def pool(fits: Iterable[Regime]) -> Regime:
     -------
     RegimeResults
         Of the same kind. Its regressions and values have ``fmi``, the fraction of missing
-        information. Residuals, checks and balance are the first imputation's.
+        information. Residuals are the first imputation's.
 
     References
     ----------

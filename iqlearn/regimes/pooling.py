@@ -1,6 +1,6 @@
 """One regime from fits to several imputations: Q-values are averaged, and then compared.
 
-The pooled record has the same form as any other. What describes rows, such as residuals and checks,
+The pooled record has the same form as any other. What describes rows, such as residuals,
 is the first imputation's.
 """
 
@@ -185,7 +185,7 @@ def pool_records(fits: Sequence[FittedRegime]) -> FittedRegime:
                 f"Fit {number} differs from the first in {fault}, so they cannot be pooled."
             )
     stages = tuple(map(_pool_stages, zip(*(fit.stages for fit in fits), strict=True)))
-    notes = [f"Pooled over {len(fits)} imputations; residuals and checks are the first one's"]
+    notes = [f"Pooled over {len(fits)} imputations; residuals are the first one's"]
     return replace(first, stages=stages, members=fits, notes=[*notes, *first.notes])
 
 
@@ -237,12 +237,7 @@ def impute_and_pool(
     learn: Callable[[Any], FittedRegime],
 ) -> FittedRegime:
     """``formulas`` are each stage's, and ``learn`` fits a learner to complete data."""
-    if has_propensity_formula(learner):
-        raise ValueError(
-            "These imputations need a right outcome model, so the rule would not be doubly robust. "
-            "Leave out missing='impute'; or complete the frames yourself, and use iq.pool."
-        )
-    imputer = imputer_for(trial, formulas)
+    imputer = imputer_for(trial, formulas, is_doubly_robust=has_propensity_formula(learner))
     plain = replace(learner, missing="drop", imputations=TrialOptions.imputations)
     if not imputer.gaps:
         fit = learn(plain)

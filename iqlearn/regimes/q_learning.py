@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from iqlearn.common import Array, count, fixed_seed, one_or_many, warn
+from iqlearn.common import Array, count, fixed_seed, one_or_many
 from iqlearn.core.glm import GLMStep
 from iqlearn.core.steps import Fits
 from iqlearn.evaluation.q_functions import Q, QFunction, RegressionQFunction
@@ -15,14 +15,13 @@ from iqlearn.regimes import doubly_robust
 from iqlearn.regimes.backward import Plan, backward_steps, plan_stages, read_rewards
 from iqlearn.regimes.best import Best
 from iqlearn.regimes.component import Component, FitOptions
-from iqlearn.regimes.confounding import check_feasible_sets
 from iqlearn.regimes.drifting import learn_with_drift
 from iqlearn.regimes.extrapolation import Overlap
 from iqlearn.regimes.fitted import FittedRegime, LearnedModel
 from iqlearn.regimes.last_stage import view_of_stage
 from iqlearn.regimes.learner import Learner, without_data
 from iqlearn.regimes.nonregular import Nonregularity
-from iqlearn.regimes.omission import Omission, find_omission
+from iqlearn.regimes.omission import find_omitted_terms
 from iqlearn.regimes.pooling import impute_and_pool
 from iqlearn.regimes.regime_results import RegimeResults
 from iqlearn.regimes.regression_results import RegressionResults
@@ -126,7 +125,7 @@ class QLearning(Learner[Sequence[str]]):
 
 def _learn(learner: QLearning) -> FittedRegime:
     trial = read_trial(Table(learner.data), learner.formula, learner)
-    if learner.missing == "impute":
+    if trial.needs_imputation:
         return impute_and_pool(learner, trial, [[each] for each in learner.formula], _learn)
     return learn_backwards(learner, trial, learner.formula)
 
@@ -147,44 +146,37 @@ class _BackwardModel(LearnedModel):
 
 def learn_backwards(learner: Learner[Any], trial: Trial, formulas: Sequence[str]) -> FittedRegime:
     rewards, is_robust = read_rewards(trial, formulas), has_propensity_formula(learner)
-    trial = with_dropout_model(with_allocation_weights(trial), learner.dropout_model, rewards)
+    trial = with_dropout_model(
+        with_allocation_weights(trial, formulas), learner.dropout_model, rewards
+    )
     weights = [trial.regression_weight(stage) for stage in range(1, len(formulas) + 1)]
     if is_robust:
         assignments = declared_assignments(trial, rewards)
         doubly_robust.check_is_derived(trial, learner.pseudo_outcome)
         trial = doubly_robust.with_default_dropout(trial, formulas, rewards)
         weights = doubly_robust.stage_weights(trial, assignments)
-    plans = plan_stages(trial, formulas, rewards, weights)
-    regret = is_robust or learner.pseudo_outcome == "regret"
+    # Doubly robust weights compare treatments within a set, and the residuals are always carried.
+    is_guarded = learner.pseudo_outcome != "fitted" and not is_robust
+    plans = plan_stages(trial, formulas, rewards, weights, adjusts_for_sets=is_guarded)
+    designs = [plan.design for plan in plans if plan.design]
+    pairs = itertools.combinations(designs, 2) if is_guarded else ()
+    omitted = [term for earlier, later in pairs for term in find_omitted_terms(later, earlier)]
+    regret = is_robust or learner.pseudo_outcome == "regret" or bool(omitted)
     steps, fits = backward_steps(plans, trial.direction, regret), Fits(trial.base_weights[None])
-    is_tested = learner.pseudo_outcome == "auto" and not is_robust
-    omissions = _omissions(plans, steps, fits) if is_tested else []
-    if omissions:
-        regret, fits = True, Fits(fits.weights)
-        steps = backward_steps(plans, trial.direction, regret)
-        if len(steps) > 2:
-            # The effects now reach the middle stages, whose models may leave them out too.
-            omissions = list(dict.fromkeys([*omissions, *_omissions(plans, steps, fits)]))
-    for omission in omissions:
-        warn(omission.note)
     model = _BackwardModel(plans, steps, trial.direction, regret)
     options = FitOptions(learner.cov_type, learner.pseudo_outcome)
     notes = [
-        f"Stage {number}: {count(sum(each.rows.sum() for each in plan.imputations))} with nothing "
-        "to carry back, filled in from their group"
+        f"Stage {number}: {count(sum(each.rows.sum() for each in plan.imputations))} without a "
+        "pseudo-outcome, which is predicted from their group"
         for number, plan in enumerate(plans, start=1)
         if plan.imputations
     ]
     stages, kept = _stages(trial, model, fits, options), without_data(learner, trial)
     if is_robust:
-        designs = [plan.design for plan in plans if plan.design]
         notes += doubly_robust.describe_robustness(designs, assignments)
         overlaps = [Overlap.of(each, fits) if each else None for each in assignments]
         stages = tuple(replace(s, overlap=o) for s, o in zip(stages, overlaps, strict=True))
-    omissions.sort(key=lambda omission: omission.earlier_stage)
-    fit = FittedRegime("Q-learning", kept, trial, stages, model, omissions=omissions, notes=notes)
-    check_feasible_sets(fit)
-    return fit
+    return FittedRegime("Q-learning", kept, trial, stages, model, omitted=omitted, notes=notes)
 
 
 def _stages(
@@ -206,19 +198,6 @@ def _stages(
         stages.insert(0, replace(stage, bounds=bounds))
         maxima = [*maxima, Best(step, trial.direction)]
     return tuple(stages)
-
-
-def _omissions(
-    plans: Sequence[Plan], steps: Sequence[GLMStep | None], fits: Fits
-) -> list[Omission]:
-    """Of each stage's terms, from every later model."""
-    designs = (plan.design for plan in plans)
-    fitted = [
-        (design, step) for design, step in zip(designs, steps, strict=True) if design and step
-    ]
-    pairs = itertools.combinations(fitted, 2)
-    found = [find_omission(later, step, fits, earlier) for (earlier, _), (later, step) in pairs]
-    return [omission for omission in found if omission]
 
 
 @dataclass(frozen=True, repr=False, eq=False)

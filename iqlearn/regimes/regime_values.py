@@ -32,7 +32,7 @@ from iqlearn.evaluation.subgroups import SubgroupValues, read_subgroups
 from iqlearn.evaluation.user_rule import AS_OBSERVED, by_stage, name_rule, read_rule
 from iqlearn.evaluation.valuation import as_value, pooled_value
 from iqlearn.evaluation.value import Value
-from iqlearn.regimes.borrowed import PartlyLearned, arms_under, as_rule, is_learned_from, stage_for
+from iqlearn.regimes.borrowed import PartlyLearned, arms_under, as_rule, is_learned_from
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.trial.assignment import propensities_by_treatment
 from iqlearn.trial.dropout import DropoutModel, with_dropout_model
@@ -44,7 +44,6 @@ def evaluation_of(
     propensity: Any,
     units: Units | None = None,
     *,
-    labels_alone: bool = False,
     dropout_model: DropoutModel = None,
 ) -> Evaluation:
     """The learner's propensities and dropout model serve wherever no others are given."""
@@ -55,8 +54,7 @@ def evaluation_of(
         propensity = own | given
     elif propensity is None:
         propensity = own
-    arguments = trial, fit.designs, fit.rewards, method, propensity, fit.target, units
-    return Evaluation(*arguments, labels_alone=labels_alone)
+    return Evaluation(trial, fit.designs, fit.rewards, method, propensity, fit.target, units)
 
 
 def evaluations_of(fit: FittedRegime, *arguments: Any, **options: Any) -> list[Evaluation]:
@@ -155,7 +153,8 @@ def embedded_values(
     pairs = zip(fit.imputed, evaluations, strict=True)
     followers = [(each, partial(_following, own, each)) for own, each in pairs]
     found = [value_each(*each, by) for each in followers]
-    return compare_embedded(evaluations[0], found, survival_curves(*followers[0], by), alpha, seed)
+    curves = [survival_curves(*each, by) for each in followers]
+    return compare_embedded(evaluations[0], found, curves, alpha, seed)
 
 
 def sensitivity_of(
@@ -230,12 +229,10 @@ def _as_given(
     for stage, (part, name) in enumerate(zip(parts, trial.options.treatments, strict=True)):
         if isinstance(part, FittedRegime):
             rules[stage] = None if stage + 1 in learned else as_rule(part, trial, name)
-    sources = [designs[0].sources if designs else {} for designs in fit.designs]
-    arms, is_unknown = read_rule(trial, rules, evaluation.future, sources)
+    arms = read_rule(trial, rules, evaluation.future)
     for stage, other in learned.items():
-        theirs = stage_for(other, trial.treatment(stage).name)
         arms[stage - 1] = arms_under(other, trial, stage, other.fits, everyone)[0]
-        is_unknown[stage - 1] = other.is_guessed[theirs.number - 1]
+    is_unknown = np.zeros_like(evaluation.is_at_risk)
     for stage, (part, features) in enumerate(zip(parts, evaluation.features, strict=True)):
         if part is AS_OBSERVED and features is not None:
             # Those who left before a treatment have no Q-value for it, so others stand for them.

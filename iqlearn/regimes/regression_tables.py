@@ -91,7 +91,8 @@ def _coefficients(component: Component, options: IntervalOptions) -> tuple[pd.Da
         kind = "carry the uncertainty of the later stages"
     has_fitted_weights = trial.dropout or trial.censoring or has_propensity_formula(trial.options)
     if component.design.sample.weight and has_fitted_weights:
-        kind += ", with the fitted weights taken as known"
+        is_allowed_for = component.options.cov_type == "max"
+        kind += f", with the fitted weights {'allowed for' if is_allowed_for else 'taken as known'}"
     if component.design.sample.clusters is not None:
         kind += ", by cluster"
     caveat = "" if is_smooth else " They can be too narrow if some patients have no later effect."

@@ -14,7 +14,7 @@ from iqlearn.core.support import PROBABILITY
 from iqlearn.evaluation.embedded import EmbeddedRegimes
 from iqlearn.evaluation.setting import Evaluation
 from iqlearn.evaluation.targets import Quantile, Threshold
-from iqlearn.evaluation.user_rule import is_labels_alone, name_of
+from iqlearn.evaluation.user_rule import name_of
 from iqlearn.evaluation.value import Value
 from iqlearn.regimes import summaries
 from iqlearn.regimes.clinic.growing import grower_for
@@ -170,21 +170,14 @@ class _Report:
 
     @cached_property
     def _learned(self) -> Value:
-        return regime_value(self.fit, self._evaluations(), None, CrossFitting(), self.seed)
+        return regime_value(self.fit, self._evaluations, None, CrossFitting(), self.seed)
 
     @cached_property
     def _embedded(self) -> EmbeddedRegimes:
-        evaluations = self._evaluations(labels_alone=True)
-        return embedded_values(self.fit, evaluations, {}, self.alpha, self.seed)
-
-    def _evaluations(self, *, labels_alone: bool = False) -> list[Evaluation]:
-        # Only censoring is modelled otherwise for a regime of labels.
-        if labels_alone and self.fit.trial.censoring:
-            return evaluations_of(self.fit, None, self.propensity, labels_alone=True)
-        return self._usual_evaluations
+        return embedded_values(self.fit, self._evaluations, {}, self.alpha, self.seed)
 
     @cached_property
-    def _usual_evaluations(self) -> list[Evaluation]:
+    def _evaluations(self) -> list[Evaluation]:
         return evaluations_of(self.fit, None, self.propensity)
 
     @cached_property
@@ -195,7 +188,7 @@ class _Report:
     def _confounded(self) -> list[tuple[int, str]]:
         if self.propensity is None:
             return []
-        assignments = self._usual_evaluations[0].assignments
+        assignments = self._evaluations[0].assignments
         return list(ignored_propensities(self.fit, self.propensity, assignments))
 
     def _assumptions(self) -> Iterator[str]:
@@ -230,7 +223,7 @@ class _Report:
     def _main_effects(self, stage: Stage, name: str) -> None:
         fit, is_last = self.fit, stage is self.fit.stages[-1]
         if stage.number == 1:
-            evaluations = self._evaluations(labels_alone=True)
+            evaluations = self._evaluations
             found = first_stage_effects(fit, evaluations, self.alpha, self.seed)
             notes = [evaluations[0].cohort.caption, "later treatments as assigned" * (not is_last)]
         elif stage.is_quick:
@@ -247,7 +240,7 @@ class _Report:
             self.page.finding(f"{name}: {each.in_words()}.", figures)
 
     def _tailoring(self) -> None:
-        estimates = self._usual_evaluations[0].direction * self._embedded.table.estimate
+        estimates = self._evaluations[0].direction * self._embedded.table.estimate
         best: Hashable = estimates.idxmax()
         gain = self._gain_over(name_of(best), self._embedded[best])
         # The best of several estimates is too high, so losing to it takes Bonferroni's level.
@@ -264,14 +257,13 @@ class _Report:
 
     def _against_standard(self) -> None:
         fit, standard = self.fit, self.standard
-        evaluations = self._evaluations(labels_alone=is_labels_alone(fit.trial, standard))
-        value = regime_value(fit, evaluations, standard, CrossFitting(), self.seed)
+        value = regime_value(fit, self._evaluations, standard, CrossFitting(), self.seed)
         gain = self._gain_over(regime_name(fit, standard), value)
         headline = f"The learned strategy {_VERDICTS[gain.verdict]} the standard of care."
         self.page.finding(headline, f"{gain.in_figures()}.")
 
     def _gain_over(self, name: str, value: Value, comparisons: int = 1) -> Difference:
-        names, direction = ("Learned", f"({name})"), self._usual_evaluations[0].direction
+        names, direction = ("Learned", f"({name})"), self._evaluations[0].direction
         return Difference.of(names, self._learned - value, direction, self.alpha / comparisons)
 
     def _group_row(self, tree: Tree, finding: GroupFinding) -> list[str]:

@@ -106,13 +106,13 @@ class Stage:
         """New ones, or else the training rows."""
         if new is not None:
             return self.rule.reader.read(new)
-        observed = {key: features.observed() for key, features in self.training_terms.items()}
+        terms = dict(self.training_terms)
         for component in self.components if self.trial.enrolment else ():
-            if (features := observed.get(component.key)) is not None:
+            if (features := terms.get(component.key)) is not None:
                 # As new patients are, they are placed at the study's average.
                 is_trend = np.isin(component.design.encoder.names[0], TREND)
-                observed[component.key] = replace(features, main=features.main * ~is_trend)
-        return Patients.of(self.trial.table.frame.index, observed)
+                terms[component.key] = replace(features, main=features.main * ~is_trend)
+        return Patients.of(self.trial.table.frame.index, terms)
 
     def recommend(self, new: pd.DataFrame) -> "pd.Series[Any]":
         return self.rule.recommend(self.patients(new))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import count, quote
+from iqlearn.common import quote
 from iqlearn.core.families import GAUSSIAN
 from iqlearn.evaluation.setting import entered
 from iqlearn.regimes.fitted import FittedRegime
@@ -23,12 +23,6 @@ def regime_summary(
     fit: FittedRegime, regressions: Sequence[Section], checks: pd.DataFrame, *, resampled: bool
 ) -> Summary:
     about = [*describe_regime(fit), *fit.notes]
-    for design in (designs[0] for designs in fit.designs if designs):
-        if (filled := design.sample.features.filled) is not None:
-            about.append(
-                f"Stage {design.stage}: {count(filled.sum(), 'patient')} who lack "
-                f"{quote(design.sources)} stay in the earlier stages, with a match's values"
-            )
     shares: Formats = {"share recommended": "percent"}
     treatments = Section(
         "Treatments", fit.trial.names.table(_treatment_table(fit)), about, formats=shares
@@ -58,9 +52,16 @@ def describe_regime(fit: FittedRegime) -> list[str]:
     lines += [f"{role}: {name}" for role, name in named.items() if name is not None]
     if fit.trial.allocation is not None:
         lines.append("The propensities differ between patients, so the regressions are weighted")
-    if fit.learner.pseudo_outcome == "regret":
+    if fit.omitted:
+        terms = quote(dict.fromkeys(fit.omitted), most=20)
+        lines.append(f"Residuals are carried back, as a later model omits {terms}")
+    elif fit.learner.pseudo_outcome == "regret":
         lines.append("Pseudo-outcome: regret")
-    lines += [omission.note for omission in fit.omissions]
+    lines += [
+        f"{design.title}: {quote(design.added_terms)} was added, to adjust for the feasible sets"
+        for design in (component.design for component in fit.components)
+        if design.added_terms
+    ]
     return [*lines, *fit.target_notes]
 
 

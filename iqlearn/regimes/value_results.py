@@ -11,7 +11,6 @@ from iqlearn.evaluation.balance import Balance, assess_balance, plot_propensitie
 from iqlearn.evaluation.cross_fitting import FOLDS
 from iqlearn.evaluation.embedded import EmbeddedRegimes
 from iqlearn.evaluation.sensitivity import Sensitivity, Shifts
-from iqlearn.evaluation.user_rule import is_labels_alone
 from iqlearn.regimes.clinic.saved_rule import StoredRule, record_behind
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.learner import refit
@@ -66,12 +65,12 @@ class ValueResults:
             The default, the augmented estimate, is consistent if either the propensities or the
             Q-functions are right. ``"ipw"`` needs the first, and ``"plugin"`` the second. A learned
             regime has no cross-fitted plug-in value. For a ``Surv`` outcome the default is
-            ``"kaplan_meier"``, or ``"ipw"`` if censoring depends on more than the first treatment.
+            ``"ipw"``. ``"kaplan_meier"`` uses no covariates, and assumes that censoring depends
+            only on the first treatment. It is the default with ``dropout_model="~ 1"``.
         propensity : number or mapping, optional
             For each treatment: its labels' probabilities, a formula, or a column that holds the
             probability of the treatment received. A number means equal allocation. By default,
-            the observed share of each treatment, within earlier treatments, among the eligible; or
-            if the models' terms predict the treatment, a logistic model on them.
+            a penalised logistic model on the earlier treatments and the models' terms so far.
         dropout_model : str, list or mapping, optional
             As in :class:`IQLearning`. It and ``propensity`` are by default the learner's.
         cross_fit : bool
@@ -102,10 +101,7 @@ class ValueResults:
             regime = [fit] * len(fit.stages) if regime is None else regime
             with naming("In the new data"):
                 fit = refit(fit.learner, data, changes)._fit  # noqa: SLF001
-        is_fixed = is_labels_alone(fit.trial, regime)
-        evaluations = evaluations_of(
-            fit, method, propensity, labels_alone=is_fixed, dropout_model=dropout_model
-        )
+        evaluations = evaluations_of(fit, method, propensity, dropout_model=dropout_model)
         arguments = (
             fit,
             evaluations,
@@ -148,9 +144,7 @@ class ValueResults:
         Ertefaie, Wu, Lynch and Nahum-Shani (2016). Identifying a set that contains the best
         dynamic treatment regimes. *Biostatistics* 17.
         """
-        evaluations = evaluations_of(
-            self._fit, method, propensity, labels_alone=True, dropout_model=dropout_model
-        )
+        evaluations = evaluations_of(self._fit, method, propensity, dropout_model=dropout_model)
         return embedded_values(self._fit, evaluations, by or {}, alpha, fixed_seed(rng))
 
     def sensitivity(
@@ -207,7 +201,7 @@ class ValueResults:
         -------
         Balance
         """
-        return assess_balance(evaluation_of(self._fit.imputed[0], None, propensity))
+        return assess_balance(evaluations_of(self._fit, None, propensity))
 
     def plot_overlap(self, *, propensity: Any = None) -> Figure:
         """Each stage's propensities, by the treatment received. Lines mark the extreme ones.

@@ -88,7 +88,7 @@ def read_assignment(
     rewards: Sequence[Outcome | None],
     fits: Fits,
 ) -> Assignment:
-    """Only the default, for nothing ``given``, needs the ``designs``."""
+    """The default, for nothing ``given``, is fitted on the terms of any ``designs``."""
     treatment, history = trial.treatment(stage), trial.histories[stage - 1]
     options = history.eligible[:, None] & np.ones(len(treatment.labels), dtype=bool)
     if history.feasible is not None:
@@ -104,7 +104,9 @@ def read_assignment(
                 f'that adapted. Name its column, as in propensity={{"{treatment.name}": "p"}}.'
             )
         if given is None:
-            estimated = by_default(trial, designs[:stage], rewards, options, is_treated, fits)
+            estimated = by_default(
+                trial, stage, designs[:stage], rewards, options, is_treated, fits
+            )
         else:
             later = [reward.variable for reward in rewards[stage - 1 :] if reward]
             estimated = by_formula(trial, stage, given, options, later, fits)

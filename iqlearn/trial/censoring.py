@@ -1,18 +1,17 @@
 """Each stage's weights for censoring (Goldberg and Kosorok, Annals of Statistics 40, 2012).
 
 A patient's spell in a stage runs from its treatment to the next decision, the event or the horizon.
-Censoring is modelled within each path of treatments, and on the models' terms if they predict it.
+By default, each path of treatments has its own Cox model on the history so far.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from decimal import ROUND_DOWN, Context
 from typing import cast
 
 import numpy as np
 
-from iqlearn.common import SUGGESTIVE, Array
-from iqlearn.core.association import association_pvalue
+from iqlearn.common import Array
 from iqlearn.core.censoring_weights import CensoringStep, CensoringWeight, Spells
 from iqlearn.core.groups import crossed, indicators, patterns
 from iqlearn.core.kaplan_meier import KaplanMeier
@@ -33,28 +32,27 @@ _SHORTFALL, _SAFE_SHORTFALL = 0.05, 0.01
 class Censoring:
     """By stage: the ``starts`` (stages, n) of those due its treatment, else +∞; spells and weights.
 
-    ``depends_on`` is what the data show censoring to depend on, besides the first treatment.
+    ``paths`` number each stage's paths of treatments, which are the strata of its spells unless
+    those are pooled. A stage ``is_adjusted`` unless the user's model for it has no terms.
     """
 
     starts: Array
+    paths: Sequence[Array]
     spells: Sequence[Spells]
     weights: Sequence[Refitted]
-    depends_on: Sequence[str]
+    is_adjusted: Sequence[bool]
 
     def with_terms(self, stage: int, columns: Array, base_weights: Array) -> "Censoring":
-        """With Cox's model on these (n, k) columns for one stage, whatever the tests said."""
-        spells, weights = self.spells[stage - 1], list(self.weights)
-        terms = _standardised(spells, columns[spells.strata >= 0])
-        weights[stage - 1] = _fitted(spells, terms, base_weights)
+        """With Cox's model on these (n, k) columns for one stage, in place of the default."""
+        spells, weights, is_adjusted = self.spells[stage - 1], [*self.weights], [*self.is_adjusted]
+        weights[stage - 1] = _fitted(spells, self.paths[stage - 1], columns, base_weights)
         if _shortfall(spells, weights[stage - 1], base_weights) > _SHORTFALL:
             raise ValueError(
-                "some patients had no chance of being followed to the horizon, so nobody can stand "
-                "for them. Choose an earlier horizon."
+                "some kind of patient could not be followed to the horizon, so no weights can "
+                "represent them. Choose an earlier horizon."
             )
-        causes = [each for each in self.depends_on if f"stage-{stage}" not in each]
-        if terms is not None:
-            causes.append(f"the stage-{stage} dropout model's terms")
-        return replace(self, weights=weights, depends_on=causes)
+        is_adjusted[stage - 1] = bool(columns.size)
+        return replace(self, weights=weights, is_adjusted=is_adjusted)
 
 
 def model_censoring(
@@ -64,7 +62,7 @@ def model_censoring(
     covariates: Sequence[Array],
     weights: Array,
 ) -> Censoring:
-    """``covariates`` holds each stage's (n, k) history."""
+    """``covariates`` holds each stage's (n, k) history, which may have no columns."""
     arms = np.array([np.where(weights > 0, treatment.arms, -1) for treatment in treatments])
     horizon, allowed = follow_up.horizon, _SHORTFALL
     while horizon:
@@ -107,29 +105,23 @@ def _model(
     horizon: float,
 ) -> Censoring:
     by_path = _spells(follow_up, starts, arms, horizon)
-    causes = ["the later treatments"] if _differs_by_path(by_path, arms[0]) else []
-    by_stage, fitted = list(map(_pooled_if_needed, by_path)), []
-    for stage, spells in enumerate(by_stage, start=1):
-        history = np.column_stack([covariates[stage - 1], spells.start])
-        terms = _predictors(spells, history, weights)
-        if terms is not None:
-            causes.append(f"the stage-{stage} history")
-        fitted.append(_fitted(spells, terms, weights))
-    return Censoring(starts, by_stage, fitted, causes)
+    paths, by_stage = [each.strata for each in by_path], list(map(_pooled_if_needed, by_path))
+    fitted = [
+        _fitted(spells, own_paths, crossed(history, own_paths), weights)
+        for spells, own_paths, history in zip(by_stage, paths, covariates, strict=True)
+    ]
+    return Censoring(starts, paths, by_stage, fitted, [True] * len(paths))
 
 
-def _fitted(spells: Spells, terms: Array | None, weights: Array) -> Refitted:
-    return Refitted.of(CensoringWeight(CensoringStep(spells, terms)), weights)
-
-
-def _standardised(spells: Spells, columns: Array) -> Array | None:
-    """(n, k): what the columns of the rows in a stratum add to the strata, uncorrelated."""
+def _fitted(spells: Spells, paths: Array, columns: Array, weights: Array) -> Refitted:
+    """Cox's model on what the paths and columns add to the strata, made uncorrelated."""
     rows = spells.strata >= 0
-    strata = indicators(spells.strata[rows])
-    basis = basis_beyond(columns, strata, rows[rows])
-    terms = np.zeros((len(rows), basis.shape[1]))
-    terms[rows] = basis * np.sqrt(rows.sum())
-    return terms if terms.size and spells.is_censored.any() else None
+    terms = np.zeros((len(rows), 0))
+    if spells.is_censored.any():
+        candidates = np.hstack([indicators(paths), columns])
+        terms = basis_beyond(candidates, indicators(spells.strata), rows) * np.sqrt(rows.sum())
+    step = CensoringStep(spells, terms if terms.size else None)
+    return Refitted.of(CensoringWeight(step), weights)
 
 
 def _spells(follow_up: FollowUp, starts: Array, arms: Array, horizon: float) -> list[Spells]:
@@ -145,11 +137,9 @@ def _spells(follow_up: FollowUp, starts: Array, arms: Array, horizon: float) -> 
 
 
 def _pooled_if_needed(spells: Spells) -> Spells:
-    """A small path can run out of patients. It borrows from the others, if they are alike."""
-    if _stranded_from(spells) == np.inf:
-        return spells
-    pooled = replace(spells, strata=np.minimum(spells.strata, 0))
-    return pooled if pooled.log_rank_pvalue(spells.strata) >= SUGGESTIVE else spells
+    """If a path runs out of patients, all share a baseline hazard, and the paths become terms."""
+    is_stranded = _stranded_from(spells) < np.inf
+    return replace(spells, strata=np.minimum(spells.strata, 0)) if is_stranded else spells
 
 
 def _stranded_from(spells: Spells) -> float:
@@ -181,29 +171,3 @@ def _thin_from(follow_up: FollowUp, starts: Array, arms: Array, horizon: float) 
 def _rounded_down(time: float) -> float:
     """To three digits."""
     return float(Context(prec=3, rounding=ROUND_DOWN).create_decimal(repr(time)))
-
-
-def _differs_by_path(by_stage: Sequence[Spells], first_arms: Array) -> bool:
-    """The log-rank test between stages and their paths, within each first treatment."""
-    start, end, is_censored, strata = (
-        np.concatenate([getattr(spells, each.name) for spells in by_stage])
-        for each in fields(Spells)
-    )
-    stages = np.indices((len(by_stage), len(first_arms)))[0]
-    first_arms = np.resize(first_arms, len(end))
-    whole = Spells(start, end, is_censored, first_arms)[strata >= 0]
-    return whole.log_rank_pvalue(patterns(stages.ravel(), strata)[strata >= 0]) < SUGGESTIVE
-
-
-def _predictors(spells: Spells, covariates: Array, weights: Array) -> Array | None:
-    """The covariates, or else each stratum's own copy too, as far as they predict censoring."""
-    rows = spells.strata >= 0
-    if not spells.is_censored.any():
-        return None
-    strata, terms = indicators(spells.strata[rows]), None
-    given = strata
-    for columns in (covariates[rows], crossed(covariates[rows], spells.strata[rows])):
-        resid = CensoringStep(spells, terms).residuals(weights[None])[0, rows, None]
-        if association_pvalue(resid, columns, given, weights[rows]) < SUGGESTIVE:
-            terms, given = _standardised(spells, columns), np.hstack([strata, columns])
-    return terms

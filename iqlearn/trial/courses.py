@@ -6,11 +6,10 @@ from typing import cast
 
 import numpy as np
 
-from iqlearn.common import SUGGESTIVE, Array, NotEstimableError, count
-from iqlearn.core.association import association_pvalue
+from iqlearn.common import Array, NotEstimableError, count
 from iqlearn.core.features import Features
 from iqlearn.core.groups import crossed, indicators, patterns
-from iqlearn.core.probabilities import InverseProbability, SharesStep
+from iqlearn.core.probabilities import InverseProbability, LogitStep, SharesStep
 from iqlearn.core.row_weights import KnownWeight, RowWeight, WeightProduct
 from iqlearn.trial.censoring import Censoring
 from iqlearn.trial.dropout import check_represented, inverse_staying, weights_by_group
@@ -43,11 +42,12 @@ def trace_courses(
     rewards: Sequence[Outcome | None],
     assignments: Sequence[Assignment],
     is_unknown: Array,
-    gap_values: Sequence[Array | None],
+    *,
+    is_adjusted: bool,
 ) -> list[Course]:
     """A policy's arms are ``is_unknown`` in some (stages, n) cells.
 
-    ``gap_values`` are each stage's columns that were filled in.
+    With a time to an event, decliners' weights use the covariates only if it ``is_adjusted``.
     """
     weights, courses = trial.base_weights, []
     # Those who were lost for a gap are in no later stage's models, or they would be weighted twice.
@@ -58,23 +58,20 @@ def trace_courses(
             courses.append(Course(arms, at_risk, WeightProduct([]), WeightProduct([])))
             continue
         assignment, entered = assignments[stage - 1], at_risk & is_retained
-        complete = entered & terms.observed().covered
         has_propensity = (arms < 0) | ~np.isnan(assignment.of_arms(arms))
-        if unknown := np.count_nonzero(complete & ~has_propensity):
+        if unknown := np.count_nonzero(entered & ~has_propensity):
             name = trial.treatment(stage).name
             raise NotEstimableError(
                 f"The propensity of {name!r} is missing for {count(unknown, 'patient')}."
             )
-        known = entered & has_propensity & ~is_unknown[stage - 1]
+        known = entered & ~is_unknown[stage - 1]
         if trial.censoring:
             due = trial.histories[stage - 1].eligible & is_retained & (weights > 0)
             due &= at_risk | (stage > 1)
             rows = at_risk, due, known, stays
-            courses.append(_timed_course(trial, features[:stage], assignment, *rows))
+            courses.append(_timed_course(trial, features[:stage], assignment, *rows, is_adjusted))
             is_retained &= (known & (arms >= 0)) | ~trial.histories[stage - 1].eligible
             continue
-        if _loss_depends_on(gap_values[stage - 1], (arms >= 0) & stays, complete, weights):
-            known = complete
         treated = known & (arms >= 0)
         factors: list[RowWeight] = [KnownWeight(treated & stays), assignment.weight]
         entry: list[RowWeight] = []
@@ -86,7 +83,7 @@ def trace_courses(
         if not (treated & stays)[entered].all():
             before, after = _loss_designs(trial, features[: stage - 1], terms)
             entry = [KnownWeight(known), inverse_staying(before, entered, known, weights)]
-            factors.append(inverse_staying(before[1:], known, treated, weights))
+            factors.append(inverse_staying(before, known, treated, weights))
             factors += weights_by_group(trial, stage, lambda *_, d=after: d, unexplained, stays)
         courses.append(Course(arms, at_risk, WeightProduct(factors), WeightProduct(entry)))
         is_retained &= known | ~at_risk
@@ -101,6 +98,7 @@ def _timed_course(
     due: Array,
     known: Array,
     goes_on: Array,
+    is_adjusted: bool,
 ) -> Course:
     """Of those ``due`` the last of these stages' treatments, some are ``known``, with its terms.
 
@@ -116,28 +114,31 @@ def _timed_course(
         )
     past = [f.matrix(each.arms) for f, each in zip(features, earlier, strict=False) if f]
     past.append(np.where(due, censoring.starts[stage - 1], 0)[:, None])
-    entry = [KnownWeight(known), _inverse_share(past, paths, due, known, trial.base_weights)]
-    # Values that were filled in for those who declined cannot say why they did.
-    is_recorded = terms.observed().covered[known & ~treated].all()
-    history = [terms.main, terms.contrast, *past] if is_recorded else past
+    before_entry, history = (past, [terms.main, terms.contrast, *past]) if is_adjusted else ([], [])
+    entry = [
+        KnownWeight(known),
+        _inverse_share(before_entry, paths, due, known, trial.base_weights),
+    ]
     staying = _inverse_share(history, paths, known, treated, trial.base_weights)
     factors = [KnownWeight(treated), staying, assignment.weight]
-    weight = WeightProduct([*factors, censoring.weights[stage - 1], KnownWeight(goes_on)])
+    weight = WeightProduct([*factors, censoring.weights[stage - 1].weight, KnownWeight(goes_on)])
     return Course(arms, at_risk, weight, WeightProduct(entry), WeightProduct([*entry, *factors]))
 
 
 def _inverse_share(
     terms: Sequence[Array], paths: Array, among: Array, stays: Array, weights: Array
 ) -> RowWeight:
-    """1 / P(staying): the share on each path or, if the terms predict it, a model on them too."""
+    """1 / P(remaining observed), by logistic regression on the path and any ``terms``."""
     if stays[among].all():
         return WeightProduct([])
-    stayed, columns, given = 1.0 * stays[among, None], np.hstack(terms), indicators(paths)
-    if association_pvalue(stayed, columns[among], given[among], weights[among]) < SUGGESTIVE:
-        weight = inverse_staying([[given, columns], [given]], among, stays, weights)
-        check_represented(weight, weights)
-        return weight
-    return InverseProbability(SharesStep(np.array([among & ~stays, among & stays]), paths))
+    is_category = np.array([among & ~stays, among & stays])
+    if not terms:
+        return InverseProbability(SharesStep(is_category, paths))
+    weight = InverseProbability(
+        LogitStep.of(is_category, indicators(paths), np.hstack(terms), weights)
+    )
+    check_represented(weight, weights)
+    return weight
 
 
 def _risk_sets(
@@ -158,18 +159,10 @@ def _risk_sets(
     return found
 
 
-def _loss_depends_on(values: Array | None, stays: Array, complete: Array, weights: Array) -> bool:
-    """If so, a patient who lacks those values has no known probability of staying."""
-    if values is None:
-        return False
-    stayed, none = 1.0 * stays[complete, None], np.empty((complete.sum(), 0))
-    return association_pvalue(stayed, values[complete], none, weights[complete]) < SUGGESTIVE
-
-
 def _loss_designs(
     trial: Trial, earlier: Sequence[Features | None], terms: Features
-) -> tuple[list[list[Array]], list[list[Array]]]:
-    """For leaving before the stage's treatment, and after it; the richest first."""
+) -> tuple[list[Array], Array]:
+    """The columns of the models for dropping out before the stage's treatment, and after it."""
     arms = trial.treatments[len(earlier)].arms
     # Dropout may depend on any model's terms, so those of the earlier stages come too.
     past = [
@@ -179,8 +172,5 @@ def _loss_designs(
     ]
     covariates = np.hstack([np.ones((len(arms), 1)), terms.main, terms.contrast])
     within_arms = replace(terms, main=covariates, contrast=covariates).matrix(arms)
-    arms_alone = replace(terms, main=covariates[:, :1], contrast=covariates[:, :1]).matrix(arms)
-    own = terms.matrix(arms)
-    after = [[within_arms, *past], [own, *past], [own], [arms_alone]]
     by_last_arm = crossed(covariates, trial.treatments[max(len(earlier) - 1, 0)].arms)
-    return [[by_last_arm, *past], [covariates, *past], [covariates]], after
+    return [by_last_arm, *past], np.hstack([within_arms, *past])

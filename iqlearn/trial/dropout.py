@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array, NotEstimableError, count, naming, quote
-from iqlearn.core.groups import indicators
-from iqlearn.core.least_squares import LeastSquares
-from iqlearn.core.probabilities import InverseProbability, LogitStep, SharesStep
+from iqlearn.core.groups import crossed
+from iqlearn.core.probabilities import InverseProbability, LogitStep
 from iqlearn.core.row_weights import KnownWeight, Refitted, RowWeight, WeightProduct
 from iqlearn.core.steps import Fits
 from iqlearn.formula.encoder import term_columns
@@ -17,16 +17,16 @@ from iqlearn.formula.table import StageTable
 from iqlearn.formula.terms import Formula, columns_of, term_label
 from iqlearn.formula.variable import complete
 from iqlearn.trial.outcome import Outcome
-from iqlearn.trial.trial import Trial
+from iqlearn.trial.trial import Group, Trial
 
 # One formula for every stage, or one for each: in order, or by treatment.
 DropoutModel = str | Sequence[str | None] | Mapping[str, str | None] | None
 
 
 def with_dropout_model(
-    trial: Trial, given: DropoutModel, rewards: Sequence[Outcome | None]
+    trial: Trial, given: DropoutModel, rewards: Sequence[Outcome | None], *, is_written: bool = True
 ) -> Trial:
-    """The trial, with a weight for each stage that has a formula."""
+    """The trial, with a weight for each stage that has a formula, the user's or else a default."""
     if given is None:
         return trial
     weights, censoring = list(trial.dropout or [None] * len(trial.treatments)), trial.censoring
@@ -39,7 +39,7 @@ def with_dropout_model(
                 terms = known_terms(trial, stage, formula, censoring.spells[stage - 1].strata >= 0)
                 censoring = censoring.with_terms(stage, terms, trial.base_weights)
             else:
-                weight = _weight(trial, stage, formula, _stays(trial, stage, rewards))
+                weight = _weight(trial, stage, formula, _stays(trial, stage, rewards), is_written)
                 weights[stage - 1] = Refitted.of(weight, trial.base_weights)
     return replace(trial, censoring=censoring) if censoring else replace(trial, dropout=weights)
 
@@ -77,15 +77,13 @@ def _stays(trial: Trial, stage: int, rewards: Sequence[Outcome | None]) -> Array
     return np.asarray(stays & ((trial.treatment(stage + 1).arms >= 0) | passes))
 
 
-def _weight(trial: Trial, stage: int, formula: Formula, stays: Array) -> RowWeight:
+def _weight(
+    trial: Trial, stage: int, formula: Formula, stays: Array, is_written: bool
+) -> RowWeight:
     """Zero for the lost, and 1 for those who did not have the stage's treatment."""
     treated = (trial.treatment(stage).arms >= 0) & (trial.base_weights > 0)
-
-    def designs(members: Array, is_lost: Array) -> list[list[Array]]:
-        arms = indicators(trial.treatment(stage).arms)
-        return [[known_terms(trial, stage, formula, members, is_lost)], [arms]]
-
-    factors = weights_by_group(trial, stage, designs, treated, stays)
+    terms = partial(known_terms, trial, stage, formula)
+    factors = weights_by_group(trial, stage, terms, treated, stays, is_written=is_written)
     check_represented(WeightProduct(factors), trial.base_weights)
     return WeightProduct([KnownWeight(stays | ~treated), *factors])
 
@@ -132,11 +130,10 @@ def _goes_on(trial: Trial, stage: int) -> Array:
 
 
 def check_represented(weight: RowWeight, base_weights: Array) -> None:
-    """Refuse models of staying under which a twentieth of a group had no chance of it."""
+    """Refuse models under which some kind of patient had no probability of remaining observed."""
     fits = Fits(base_weights[None])
     for step in (each for each in weight.inputs if isinstance(each, LogitStep)):
-        stranded = np.sum(step.used & (step.probabilities(fits)[0, 1] < 1e-6))
-        if stranded >= max(5, step.used.sum() / 20):
+        if stranded := np.sum(step.used & step.ruled_out(fits, 1)):
             raise NotEstimableError(
                 f"the terms mark {count(stranded, 'patient')} who were all lost, so nobody like "
                 "them can stand for them. Leave out the term that marks them, or those patients."
@@ -146,23 +143,29 @@ def check_represented(weight: RowWeight, base_weights: Array) -> None:
 def weights_by_group(
     trial: Trial,
     stage: int,
-    designs: Callable[[Array, Array], Sequence[Sequence[Array]]],
+    terms: Callable[[Array, Array], Array],
     treated: Array,
     stays: Array,
+    *,
+    is_written: bool = False,
 ) -> list[RowWeight]:
     """One factor for each group that some left after the stage's treatment.
 
-    ``designs`` gives the choice of models for a group's members, given who of them was lost.
+    ``terms`` gives the columns for a group's members, given who of them dropped out. Unless they
+    are a model that ``is_written`` by the user, a group adds its own covariates within each arm.
     """
-    factors, weights = [], trial.base_weights
-    # Subgroups come first. Once a group's survivors stand for it, it is whole in the wider groups.
+    factors, weights, arms = [], trial.base_weights, trial.treatment(stage).arms
+    groups = [
+        each for each in trial.later_groups(stage) if not (is_written and each.covariates.size)
+    ]
+    # Subgroups come first. Once a group is reweighted, it is whole in the wider groups.
     is_represented = stays
-    for group in (*trial.later_groups(stage), treated):
-        members = group & treated
+    for group in (*groups, Group(treated)):
+        members = group.rows & treated
         if (is_lost := members & ~is_represented).any() and (members & is_represented).any():
-            factors.append(
-                inverse_staying(designs(members, is_lost), members, is_represented, weights)
-            )
+            own = [crossed(group.covariates, arms)] if group.covariates.size else []
+            columns = [terms(members, is_lost), *own]
+            factors.append(inverse_staying(columns, members, is_represented, weights, is_written))
             is_represented = is_represented | members
     if stranded := np.count_nonzero(treated & ~is_represented):
         raise NotEstimableError(f"All {stranded:,} patients of stage {stage} were lost.")
@@ -170,19 +173,15 @@ def weights_by_group(
 
 
 def inverse_staying(
-    designs: Sequence[Sequence[Array]], among: Array, stays: Array, weights: Array
+    columns: Sequence[Array], among: Array, stays: Array, weights: Array, is_written: bool = False
 ) -> RowWeight:
-    """1 / P(staying), for the rows ``among`` that stayed. The others have no weight anyway.
+    """1 / P(remaining observed), by logistic regression on the ``columns``.
 
-    The logistic model takes the first design with two losses and two stays a term, or a constant.
+    It is for the rows ``among`` that did remain. The others have no weight anyway.
     """
     is_category = np.array([among & ~stays, among & stays])
-    fewer = is_category.sum(axis=1).min()
-    if not fewer:
+    if not is_category.any(axis=1).all():
         return WeightProduct([])
-    for blocks in designs:
-        terms = np.column_stack([np.ones(len(among)), *blocks])
-        solver = LeastSquares(terms, among, weights)
-        if fewer >= 2 * solver.rank:
-            return InverseProbability(LogitStep(is_category, terms, solver))
-    return InverseProbability(SharesStep(is_category, np.zeros(len(among), dtype=int)))
+    intercept, covariates = np.ones((len(among), 1)), np.hstack(columns)
+    step = LogitStep.of(is_category, intercept, covariates, weights, is_written=is_written)
+    return InverseProbability(step)

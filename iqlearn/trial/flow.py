@@ -22,8 +22,6 @@ def describe_follow_up(trial: Trial, patients: Array) -> list[str]:
     events = np.sum(follow_up.ends_early & trial.outcome.present & patients)
     censored = sum(np.sum(each.is_censored & patients) for each in spells)
     lines = [f"Up to {follow_up.horizon:g}: {count(events, 'event')}, and {censored:,} censored"]
-    if causes := " and ".join(trial.censoring.depends_on):
-        lines.append(f"Censoring is weighted for {causes}, on which it depends")
     for treatment, history in zip(trial.treatments[1:], trial.histories[1:], strict=True):
         if missed := np.sum(patients & history.eligible & (treatment.arms < 0)):
             treated = np.sum(patients & (treatment.arms >= 0))

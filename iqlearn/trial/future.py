@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from iqlearn.common import OVERWHELMING
-from iqlearn.core.association import association_pvalue
+from iqlearn.core.association import association_test
 from iqlearn.core.groups import crossed, indicators
 from iqlearn.trial.outcome import Outcome
 from iqlearn.trial.stage_design import StageDesign
@@ -65,4 +65,4 @@ def follows_treatment(design: StageDesign, name: Hashable) -> bool:
     features, weights = sample.features[rows], design.trial.base_weights[rows]
     treated, clusters = crossed(features.contrast, sample.arms[rows]), sample.treated_together(rows)
     given = np.hstack([features.main, features.contrast])
-    return association_pvalue(treated, values, given, weights, clusters) < OVERWHELMING
+    return association_test(treated, values, given, weights, clusters).pvalue < OVERWHELMING

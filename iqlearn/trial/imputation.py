@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import Array, naming
+from iqlearn.common import Array, naming, quote
 from iqlearn.core.chained_equations import ChainedEquations
 from iqlearn.core.families import GAUSSIAN, POISSON, Family
 from iqlearn.core.groups import indicators, patterns
@@ -34,7 +34,7 @@ _ROWS_AT_ONCE = 2**17
 class Imputer:
     """``formulas`` holds each stage's. Only their columns are filled, and only they predict.
 
-    A cell exists if the patient had the treatment of the first stage whose formulas name it.
+    A cell exists if the patient needs the covariates of the first stage whose formulas name it.
     A ``shared`` formula is every stage's: its cells exist as early as any are recorded.
     Treatments, outcomes and whatever decides eligibility are never filled.
     """
@@ -48,7 +48,7 @@ class Imputer:
         settled |= {name for each in trial.treatments for name in each.condition_columns}
         columns = []
         for name, table in zip(self._names, tables, strict=True):
-            exists = trial.treatment(stages[name]).arms >= 0
+            exists = trial.needs_covariates(stages[name])
             columns.append(
                 _describe(name, table, exists, terms, trial.functions, is_settled=name in settled)
             )
@@ -76,7 +76,7 @@ class Imputer:
 
     def describe(self) -> str:
         filled = ", ".join(f"{name} ({size:,})" for name, size in self.gaps.items())
-        return f"Gaps imputed: {filled}" if filled else "No covariate has a gap that can be imputed"
+        return f"Missing values imputed: {filled}" if filled else "No covariate can be imputed"
 
     def frames(self, number: int, rng: np.random.Generator) -> Iterator[pd.DataFrame]:
         frame, at_once = self._trial.table.frame, max(1, _ROWS_AT_ONCE // len(self._order))
@@ -95,12 +95,21 @@ class Imputer:
                 yield completed
 
 
-def imputer_for(trial: Trial, formulas: Sequence[Sequence[str]]) -> Imputer:
+def imputer_for(
+    trial: Trial, formulas: Sequence[Sequence[str]], *, is_doubly_robust: bool = False
+) -> Imputer:
     """For each stage's ``formulas``, and the trial's dropout models."""
-    if trial.clusters is not None:
+    obstacles = {
+        "would ignore the clusters": trial.clusters is not None,
+        "would ignore the order of enrolment": trial.enrolment is not None,
+        "needs a right outcome model, so the rule would not be doubly robust": is_doubly_robust,
+    }
+    for obstacle in (text for text, applies in obstacles.items() if applies):
+        lacking = f"Some patients lack {quote(trial.incomplete)}. " * bool(trial.incomplete)
         raise ValueError(
-            "These imputations would ignore the clusters. Complete the frames with a multilevel "
-            "imputer, fit each, and pass the fits to iq.pool."
+            f"{lacking}Our imputation {obstacle}. Complete the frames with an imputer that suits "
+            'the design, fit each, and pass the fits to iq.pool. Or pass missing="drop" for the '
+            "complete-case analysis, which is biased if those patients are not typical."
         )
     dropout = trial.options.dropout_model
     if isinstance(dropout, str):
@@ -146,10 +155,16 @@ def _equations(
     terms += [[(position, matrix[order]) for position, matrix in term] for term in curved]
     # Those who were not due a treatment differ from those who left before it.
     pairs = zip(trial.treatments, trial.histories, strict=True)
-    arms = np.array([(treatment.arms - history.skipped)[order] for treatment, history in pairs])
+    arms = np.array([treatment.arms - history.skipped for treatment, history in pairs])
+    # A decliner's covariates precede the treatment, so any arm's patients show what they are like.
+    # Their outcome is not used, as the analysis counts it as missing.
+    stages = range(1, len(arms) + 1)
+    declined = np.array([trial.needs_covariates(stage) for stage in stages]) & (arms < 0)
+    arms = np.where(declined, 0, arms)[:, order]
     paths = indicators(patterns(*arms))
     by_arm = np.hstack([indicators(each)[:, 1:] - 0.5 for each in arms])
     family, response, exposure = _working_model(trial)
+    exposure = exposure * ~declined.any(axis=0)
     likelihood = OutcomeLikelihood(family, response[order], exposure[order], terms, paths, by_arm)
     outcome = _outcome_terms(trial.outcome, exposure > 0)[order]
     return ChainedEquations(columns, outcome, arms, likelihood)
@@ -200,7 +215,8 @@ def _describe(
     levels = np.unique(codes[is_observed])
     if gaps.any() and len(levels) > _MOST_LEVELS:
         raise ValueError(
-            f"{name!r} has over {_MOST_LEVELS} levels, too many to impute. Merge some."
+            f"{name!r} has over {_MOST_LEVELS} levels, too many to impute. Merge some, or "
+            'pass missing="drop".'
         )
     numbers = _standardised(1.0 * (codes[:, None] == levels[1:]), is_observed)
     return ChainColumn(numbers, is_observed, gaps, codes)

@@ -35,6 +35,11 @@ class OverlapWeight(RowWeight):
         own = np.sum(inverse * self.step.is_category, axis=1)
         return np.where(self.step.used, own / inverse.sum(axis=1), 1)
 
+    def estimation_effect(self, fits: Fits, parts: Array) -> Array:
+        inverse = 1 / np.maximum(self.step.probabilities(fits)[0], 1e-100)
+        slopes = inverse / inverse.sum(axis=0) - self.step.is_category
+        return self.step.estimation_effect(fits, slopes, parts)
+
 
 def overlap_weights(propensities: Array, arms: Array) -> Array:
     """(n,), from (n, J) propensities. Where the others' are not known, it is 1/πₐ."""

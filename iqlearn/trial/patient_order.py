@@ -19,7 +19,7 @@ def resampling_units(designs: Sequence[StageDesign], in_play: Array | None = Non
     trial = designs[0].trial
     if in_play is None:
         in_play = np.logical_or.reduce([design.sample.used for design in designs])
-    if trial.censoring or trial.dropout:
+    if trial.censoring or trial.dropout or trial.recorded:
         # The weights of those who are used depend on the others too.
         in_play = in_play | ((trial.treatment(1).arms >= 0) & (trial.base_weights > 0))
     covariates = {

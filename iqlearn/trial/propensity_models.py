@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from iqlearn.common import SUGGESTIVE, Array
-from iqlearn.core.association import association_pvalue
+from iqlearn.common import Array
+from iqlearn.core.features import Sample
 from iqlearn.core.groups import indicators, patterns
-from iqlearn.core.least_squares import LeastSquares
+from iqlearn.core.least_squares import basis_beyond
 from iqlearn.core.probabilities import InverseProbability, LogitStep, SharesStep
 from iqlearn.core.row_weights import RowWeight, WeightProduct
 from iqlearn.core.steps import Fits
@@ -31,6 +31,11 @@ class Assignment:
     source: str = "the observed shares"
     design: StageDesign | None = None
 
+    @property
+    def uses_covariates(self) -> bool:
+        """Whether it is fitted on them."""
+        return any(isinstance(step, LogitStep) for step in self.weight.inputs)
+
     def of_arms(self, arms: Array) -> Array:
         """(n,): each row's propensity for its arm. It means nothing where that is −1."""
         return np.asarray(self.propensities[np.arange(len(arms)), arms])
@@ -38,29 +43,29 @@ class Assignment:
 
 def by_default(
     trial: Trial,
+    stage: int,
     designs: Sequence[Sequence[StageDesign]],
     rewards: Sequence[Outcome | None],
     options: Array,
     is_treated: Array,
     fits: Fits,
 ) -> Assignment:
-    """The shares within each pattern of earlier treatments and feasible ones.
+    """A model on the terms of the ``designs`` so far, with an intercept for each stratum.
 
-    If the terms of the ``designs`` so far predict the treatment beyond that, a model on them all.
+    Strata are the patterns of earlier treatments and feasible ones. Where the terms add nothing to
+    them, or there are no designs, the model is each stratum's observed shares.
     """
-    *earlier, treatment = trial.treatments[: len(designs)]
+    earlier, treatment = trial.treatments[: stage - 1], trial.treatment(stage)
     strata = patterns(*(each.arms for each in earlier), options)
-    terms, covered = _history(designs, rewards[: len(earlier)])
-    rows = is_treated & covered & (options.sum(axis=1) > 1)
-    if rows.any():
-        received, given = indicators(treatment.arms[rows]), indicators(strata[rows])
-        clusters = designs[-1][0].sample.treated_together(rows)
-        weights = trial.base_weights[rows]
-        if association_pvalue(received, terms[rows], given, weights, clusters) < SUGGESTIVE:
-            terms = np.hstack([strata[:, None] == np.unique(strata[rows]), terms])
-            source = f"fitted on the models' terms, which predict it (p < {SUGGESTIVE:g})"
-            fitted = _logistic(terms, treatment.arms, rows, covered, options, fits)
-            return Assignment(*fitted, source)
+    if designs:
+        terms, covered = _history(designs, rewards[: stage - 1])
+        rows, intercepts = is_treated & covered & (options.sum(axis=1) > 1), indicators(strata)
+        if rows.any() and basis_beyond(terms, intercepts, rows).size:
+            sample = designs[-1][0].sample
+            fitted = _logistic(
+                sample, intercepts, terms, rows, covered, options, fits, is_written=False
+            )
+            return Assignment(*fitted, "fitted on the models' terms")
     step = SharesStep((treatment.arms == np.arange(options.shape[1])[:, None]) & is_treated, strata)
     return Assignment(step.probabilities(fits)[0].T, InverseProbability(step))
 
@@ -82,7 +87,9 @@ def by_formula(
     sample, features = design.sample, design.sample.features
     if features.contrast.size:
         raise ValueError(f"{name!r} cannot predict itself. Leave it out of {formula!r}.")
-    fitted = _logistic(features.main, sample.arms, sample.used, features.covered, options, fits)
+    intercept, terms = np.split(features.main, [int(() in design.formula.terms)], axis=1)
+    rows, covered = sample.used, features.covered
+    fitted = _logistic(sample, intercept, terms, rows, covered, options, fits, is_written=True)
     return Assignment(*fitted, formula, design)
 
 
@@ -100,21 +107,42 @@ def _history(
         features = design.sample.features
         columns |= zip(design.names, features.main.T, strict=False)
         columns |= zip(design.encoder.names[1], features.contrast.T, strict=True)
-    covered = [design.sample.features.observed().covered for design in designs[-1]]
+    covered = [design.sample.features.covered for design in designs[-1]]
     return np.array(list(columns.values())).T, np.logical_and.reduce(covered)
 
 
 def _logistic(
-    terms: Array, arms: Array, used: Array, covered: Array, options: Array, fits: Fits
+    sample: Sample,
+    intercepts: Array,
+    terms: Array,
+    used: Array,
+    covered: Array,
+    options: Array,
+    fits: Fits,
+    *,
+    is_written: bool,
 ) -> tuple[Array, RowWeight]:
     """A logistic or multinomial regression within each pattern of feasible treatments."""
     propensities, weights, pattern = np.full(options.shape, np.nan), [], patterns(options)
     for each in np.unique(pattern[used]):
         members, rows = covered & (pattern == each), used & (pattern == each)
-        seen = np.unique(arms[rows])
+        seen = np.unique(sample.arms[rows])
         propensities[members] = np.isin(np.arange(options.shape[1]), seen)
         if len(seen) > 1:
-            step = LogitStep((arms == seen[:, None]) & rows, terms, LeastSquares(terms, rows))
-            propensities[np.ix_(members, seen)] = step.probabilities(fits)[0].T[members]
+            is_category, clusters = (
+                (sample.arms == seen[:, None]) & rows,
+                sample.treated_together(rows),
+            )
+            step = LogitStep.of(
+                is_category,
+                intercepts,
+                terms,
+                fits.weights[0],
+                is_written=is_written,
+                clusters=clusters,
+            )
+            is_possible = ~np.array([step.ruled_out(fits, each) for each in range(len(seen))])
+            fitted = step.probabilities(fits)[0] * is_possible
+            propensities[np.ix_(members, seen)] = fitted.T[members]
             weights.append(InverseProbability(step))
     return propensities, WeightProduct(weights)

@@ -2,27 +2,40 @@
 
 import copy
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
+import pandas as pd
 
 from iqlearn.common import Array, count, naming, quote
 from iqlearn.core.families import POISSON
+from iqlearn.core.least_squares import basis_beyond
 from iqlearn.formula.column import check_identifiers
 from iqlearn.formula.encoder import term_columns
 from iqlearn.formula.rows import present_rows
-from iqlearn.formula.table import Table
-from iqlearn.formula.terms import Variable, bare, split_sides
-from iqlearn.formula.variable import complete
+from iqlearn.formula.table import StageTable, Table
+from iqlearn.formula.terms import Variable, bare, columns_of, split_sides
+from iqlearn.formula.variable import available, complete
 from iqlearn.reporting.display_names import read_labels
 from iqlearn.trial.assignment import logged_propensities
 from iqlearn.trial.censoring import model_censoring
+from iqlearn.trial.dropout import dropout_formulas
+from iqlearn.trial.eligibility import History
 from iqlearn.trial.enrolment import Enrolment
 from iqlearn.trial.follow_up import FollowUp, read_follow_up
 from iqlearn.trial.outcome import Outcome
 from iqlearn.trial.outcome_types import read_outcome, survival_outcome
 from iqlearn.trial.treatments import read_first_treatment, read_later_treatment
-from iqlearn.trial.trial import Trial, TrialOptions, keyed_by_treatment, parse_in, treatment_names
+from iqlearn.trial.trial import (
+    Group,
+    Trial,
+    TrialOptions,
+    keyed_by_treatment,
+    parse_in,
+    treatment_names,
+)
 
 
 def read_trial(table: Table, formulas: Sequence[str], given: TrialOptions) -> Trial:
@@ -89,6 +102,7 @@ def read_trial(table: Table, formulas: Sequence[str], given: TrialOptions) -> Tr
     trial = Trial(
         table, options, outcome, tuple(treatments), tuple(histories), weights, clusters, needs
     )
+    trial = _with_later_covariates(trial, formulas)
     if options.order is not None:
         propensities = logged_propensities(trial, options.propensity)
         return replace(
@@ -121,6 +135,59 @@ def _read_outcome(table: Table, formulas: Sequence[str], options: TrialOptions) 
     return survival_outcome(variable, follow_up, options.family)
 
 
+def _with_later_covariates(trial: Trial, formulas: Sequence[str]) -> Trial:
+    """With who lacks the covariates that a later formula brings in, and who has them unasked."""
+    seen: set[Hashable] = set(trial.options.treatments)
+    incomplete, recorded = {}, {}
+    for stage, text in enumerate(formulas, start=1):
+        if not trial.treatment(stage).labels:
+            continue
+        with naming(f"Stage-{stage} model"):
+            formula, history = (
+                parse_in(text, trial.table, trial.options),
+                trial.histories[stage - 1],
+            )
+            is_new = [not seen.issuperset(each.columns) for each in formula.variables]
+            variables = list(compress(formula.variables, is_new)) if stage > 1 else []
+            for name, has_it in available(variables, history.table, trial.functions).items():
+                lacks_it = trial.needs_covariates(stage) & ~has_it
+                if name not in seen and lacks_it.any():
+                    incomplete[name] = lacks_it
+        names = [name for name in columns_of([tuple(variables)]) if name not in seen]
+        if group := _recorded_for_ineligible(trial, history, names):
+            recorded[stage] = group
+        seen.update(formula.columns)
+    if trial.missing == "drop":
+        needs = {f"{name} missing": ~rows for name, rows in incomplete.items()}
+        return replace(trial, needs={**trial.needs, **needs}, recorded=recorded)
+    return replace(trial, incomplete=list(incomplete), recorded=recorded)
+
+
+def _recorded_for_ineligible(trial: Trial, history: History, names: list[Hashable]) -> Group | None:
+    """The ineligible who have a stage's covariates all the same, if some of them dropped out.
+
+    Those cells may hold anything, so a column counts only if it reads as it does for the eligible.
+    """
+    rows, has_outcome = history.skipped & (trial.base_weights > 0), trial.outcome.present
+    if trial.outcome.follow_up or has_outcome[rows].all():
+        return None
+    table, columns = StageTable(trial.table, rows, {}, None), []
+    for name in names:
+        with suppress(ValueError):
+            column, usual = table[name], history.table[name]
+            is_recorded = rows & column.present & (column.kind == usual.kind and not column.doubt)
+            if usual.kind == "label":
+                is_recorded &= column.labels.isin(usual.labels.categories)
+            varies = len(pd.unique(column.values[is_recorded & has_outcome])) > 1
+            if varies and (is_recorded & ~has_outcome).any():
+                rows = is_recorded
+                columns.append(column.as_numbers())
+    if not columns:
+        return None
+    covariates = basis_beyond(np.hstack(columns), np.ones((len(rows), 1)), rows)
+    return Group(rows, covariates * np.sqrt(rows.sum()))
+
+
 def _with_censoring(trial: Trial, follow_up: FollowUp, formulas: Sequence[str]) -> Trial:
     """Those who were due a treatment and did not have it are lost then, whatever followed."""
     table, present = trial.table, trial.outcome.present.copy()
@@ -137,7 +204,10 @@ def _with_censoring(trial: Trial, follow_up: FollowUp, formulas: Sequence[str]) 
             for variable in formula.variables:
                 if not variable.is_column and set(variable.columns) <= set(known):
                     history[variable] = _as_numbers(variable, view, is_due, trial)
-        covariates.append(np.hstack([np.empty((len(table), 0)), *history.values()]))
+        # A model that the user wrote takes the default's place, once the trial is read.
+        is_default = dropout_formulas(trial, trial.options.dropout_model)[stage - 1] is None
+        columns = [*history.values(), np.where(is_due, starts[-1], 0)[:, None]]
+        covariates.append(np.hstack(columns) if is_default else np.empty((len(table), 0)))
     censoring = model_censoring(
         follow_up, np.array(starts), trial.treatments, covariates, trial.base_weights
     )

@@ -1,7 +1,7 @@
 """One regression of a trial: its formula checked, its rows settled and its design built."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
@@ -10,7 +10,7 @@ from iqlearn.common import Array, count, naming, quote
 from iqlearn.core.families import BINOMIAL, GAUSSIAN, POISSON
 from iqlearn.core.features import Features, Sample
 from iqlearn.core.least_squares import LeastSquares, identified_solver
-from iqlearn.core.row_weights import Refitted
+from iqlearn.core.row_weights import Refitted, RowWeight, WeightProduct
 from iqlearn.formula.encoder import Encoder
 from iqlearn.formula.left_side import read_left_side
 from iqlearn.formula.rows import check_enough_rows, present_rows, settle_rows
@@ -28,8 +28,8 @@ class StageDesign:
     """The design of one regression.
 
     ``left_out`` counts the rows that it does not use, by the first reason that applies.
-    ``reward`` is the left side of the formula. For each column whose gaps were filled in,
-    ``sources`` holds the row that each row takes it from.
+    ``reward`` is the left side of the formula, and ``added_terms`` are those of its terms that the
+    user did not write.
     """
 
     title: str
@@ -41,7 +41,7 @@ class StageDesign:
     names: tuple[str, ...]
     sample: Sample
     left_out: Mapping[str, int]
-    sources: Mapping[Hashable, Array] = field(default_factory=dict)
+    added_terms: Sequence[str] = ()
 
     @property
     def treatment(self) -> Treatment:
@@ -74,6 +74,13 @@ class StageDesign:
             members = np.logical_and.reduce([sample.used, *group.values()])
             self.check_estimable(subset, sample.features.matrix(sample.arms)[members])
         return replace(self, title=title, sample=subset, left_out=left_out)
+
+    def reweighted(self, factor: RowWeight) -> "StageDesign":
+        """The same rows, with one more factor in their weights."""
+        sample, base_weights = self.sample, self.trial.base_weights
+        weight = Refitted.of(WeightProduct([factor, *filter(None, [sample.weight])]), base_weights)
+        solver = LeastSquares(sample.as_treated(), sample.used, base_weights * weight.fitted)
+        return replace(self, sample=replace(sample, solver=solver, weight=weight))
 
     def check_estimable(self, sample: Sample, design: Array) -> None:
         if stranded := np.sum(~sample.solver.row_space.contains(design)):

@@ -1,5 +1,6 @@
 """A trial's data, with the choices that hold for every regression on them."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from numbers import Real
@@ -33,7 +34,7 @@ class TrialOptions:
     maximize: bool = True
     eligible: Mapping[str, str] | None = None
     feasible: Mapping[str, Mapping[Hashable, str]] | None = None
-    missing: str = "drop"
+    missing: str = "auto"
     weights: str | None = None
     cluster: str | None = None
     functions: Mapping[str, Any] | None = None
@@ -53,14 +54,14 @@ class TrialOptions:
         if not np.iterable(self.treatments):
             raise TypeError(f"treatments must name each stage's column, not {self.treatments!r}.")
         check_choice("maximize", self.maximize, (True, False))
-        check_choice("missing", self.missing, ("drop", "raise", "impute"))
+        check_choice("missing", self.missing, ("auto", "impute", "drop", "raise"))
         if self.imputations not in range(2, MOST_IMPUTATIONS + 1):
             raise ValueError(
                 f"imputations must be a whole number from 2 to {MOST_IMPUTATIONS}, not "
                 f"{self.imputations!r}."
             )
-        if self.imputations != TrialOptions.imputations and self.missing != "impute":
-            raise ValueError("imputations= is for missing='impute'.")
+        if self.imputations != TrialOptions.imputations and self.missing in ("drop", "raise"):
+            raise ValueError(f"imputations= has no use with missing={self.missing!r}.")
         read_labels(self.labels)
         check_choice("family", self.family, (*FAMILIES, None))
         horizon = 1 if self.horizon is None else self.horizon
@@ -89,12 +90,23 @@ def treatment_names(options: TrialOptions) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
+class Group:
+    """Patients who are alike after a stage, with any (n, k) covariates that only they all have."""
+
+    rows: Array
+    covariates: Array = field(default_factory=lambda: np.empty((0, 0)))
+
+
+@dataclass(frozen=True)
 class Trial:
     """``weights`` have mean 1, and ``needs`` marks the rows that any regression may use.
 
     ``dropout`` has each stage's weight for staying observed, if it has a model of its own. A trial
     whose randomisation adapted has its ``enrolment``. If the probabilities of one that did not
     differ between patients, it has (stages, n) weights for that ``allocation``.
+
+    ``incomplete`` names the later stages' covariates that are missing for a patient who needs them.
+    ``recorded`` holds, by stage, the ineligible who have that stage's covariates all the same.
     """
 
     table: Table
@@ -109,6 +121,8 @@ class Trial:
     dropout: Sequence[Refitted | None] | None = None
     enrolment: Enrolment | None = None
     allocation: Array | None = None
+    incomplete: Sequence[Hashable] = ()
+    recorded: Mapping[int, Group] = field(default_factory=dict)
     warned: set[str] = field(default_factory=set)
 
     @property
@@ -134,8 +148,27 @@ class Trial:
         return self.options.missing
 
     @property
-    def base_weights(self) -> Array:
+    def needs_imputation(self) -> bool:
+        return self.missing == "impute" or (self.missing == "auto" and bool(self.incomplete))
+
+    @property
+    def sampling_weights(self) -> Array:
         return np.ones(len(self.table)) if self.weights is None else self.weights
+
+    @property
+    def base_weights(self) -> Array:
+        """The sampling weights, and zero for a patient who is left out of every analysis."""
+        return np.asarray(math.prod(self.needs.values(), start=self.sampling_weights))
+
+    def needs_covariates(self, stage: int) -> Array:
+        """Those who had the stage's treatment.
+
+        With a time to an event, imputation serves all who were due it, as that time is a reward.
+        """
+        has_weight, history = self.sampling_weights > 0, self.histories[stage - 1]
+        if self.outcome.follow_up and stage > 1 and self.missing != "drop":
+            return np.asarray(has_weight & history.can_choose)
+        return np.asarray(has_weight & (self.treatment(stage).arms >= 0))
 
     def staying_weight(self, stage: int) -> Refitted | None:
         """For censoring or dropout after the stage's treatment; zero for those then lost."""
@@ -177,7 +210,7 @@ class Trial:
         check_choice("stage", stage, range(1, len(self.treatments) + 1))
         return self.treatments[stage - 1]
 
-    def later_groups(self, stage: int) -> list[Array]:
+    def later_groups(self, stage: int) -> list[Group]:
         """The groups that patients fall into after a stage, each subgroup before its whole.
 
         Groups differ in their eligibility or feasible sets, and so in their outcomes and dropout.
@@ -189,11 +222,14 @@ class Trial:
         groups = []
         if self.treatments[stage].feasible and history.feasible is not None:
             pattern, known = patterns(history.feasible), history.can_choose
-            groups = [known & (pattern == each) for each in np.unique(pattern[known])]
+            groups = [Group(known & (pattern == each)) for each in np.unique(pattern[known])]
         if history.skipped.any():
-            deeper = [history.skipped & each for each in self.later_groups(stage + 1)]
-            groups += [history.eligible, *deeper, history.skipped]
-        return [each for each in groups if each.any()]
+            deeper = [
+                replace(g, rows=history.skipped & g.rows) for g in self.later_groups(stage + 1)
+            ]
+            recorded = filter(None, [self.recorded.get(stage + 1)])
+            groups += [Group(history.eligible), *deeper, *recorded, Group(history.skipped)]
+        return [each for each in groups if each.rows.any()]
 
     def has_patients_of(self, other: "Trial") -> bool:
         """Whether both hold the same rows in the same order, whatever their labels."""
@@ -209,7 +245,7 @@ class Trial:
 def _groupings(trial: Trial) -> list[Array]:
     clusters = np.zeros(len(trial.table)) if trial.clusters is None else trial.clusters
     first_arms = trial.treatments[0].arms
-    return [pd.factorize(first_arms)[0], pd.factorize(clusters)[0], trial.base_weights]
+    return [pd.factorize(first_arms)[0], pd.factorize(clusters)[0], trial.sampling_weights]
 
 
 def keyed_by_treatment(

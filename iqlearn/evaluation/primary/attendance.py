@@ -5,7 +5,7 @@ treatment and visit so far, and of attending this one. Those chances may depend 
 outcome, so patients may leave because they are doing badly.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -52,15 +52,14 @@ def _staying(
     trial, stage = evaluation.trial, max(stage, 1)
     arms = evaluation.received[:stage]
     formulas = dropout_formulas(trial, trial.options.dropout_model)
-    paths, outcome = indicators(patterns(*arms)), latest[:, None]
+    by_history = np.hstack([indicators(patterns(*arms)), crossed(latest[:, None], arms[0])])
     for own in range(1, stage + 1):
 
-        def designs(members: Array, is_lost: Array, own: int = own) -> Sequence[Sequence[Array]]:
-            terms = covariates
+        def terms(members: Array, is_lost: Array, own: int = own) -> Array:
             if text := formulas[own - 1]:
-                terms = known_terms(trial, own, parse_dropout(trial, text), members, is_lost)
-            by_arm = crossed(outcome, arms[0])
-            return [paths, by_arm, terms], [paths, outcome, terms], [paths, outcome], [outcome]
+                written = known_terms(trial, own, parse_dropout(trial, text), members, is_lost)
+                return np.hstack([by_history, written])
+            return np.hstack([by_history, covariates])
 
         is_latest = (arms[own - 1] >= 0) & (arms[own:] < 0).all(axis=0)
-        yield from weights_by_group(trial, own, designs, among & is_latest, stays)
+        yield from weights_by_group(trial, own, terms, among & is_latest, stays)

@@ -21,6 +21,7 @@ from iqlearn.formula.encoder import term_columns
 from iqlearn.formula.terms import Formula
 from iqlearn.formula.variable import complete
 from iqlearn.reporting.summary import PVALUE
+from iqlearn.trial.assignment import propensities_by_treatment
 from iqlearn.trial.eligibility import compared_arms
 from iqlearn.trial.future import follows_treatment
 
@@ -81,7 +82,12 @@ def _effect(
     if lacking := [fit.trial.treatment(stage).labels[arm] for arm in pair if arm not in seen]:
         raise NotEstimableError(f"nobody who had {quote(lacking)} has an outcome.")
     strata = patterns(*evaluation.received[: stage - 1], options)
-    inverse = np.where(population, fit.evaluation.inverse_propensities(stage), np.nan)
+    # The regression has the terms of the default propensity model, so it needs no weights for that.
+    declared = propensities_by_treatment(fit.trial, fit.trial.options.propensity)
+    is_declared = declared.get(fit.trial.treatment(stage).name) is not None
+    inverse = np.where(
+        population, fit.evaluation.inverse_propensities(stage) if is_declared else 1, np.nan
+    )
     # Equal propensities within a stratum then give no weights at all.
     factors = np.nan_to_num(relative_to_mean(inverse, patterns(strata, arms)))
     if fit.trial.enrolment:
@@ -91,7 +97,7 @@ def _effect(
     cells = [Cell(1.0 * (seen == arm), 0, factors * (arms == arm)) for arm in seen]
     terms = np.hstack([indicators(strata), known])
     regression = MarginalRegression(evaluation, [last], cells, terms, population, fit.cov_type)
-    before, after = (regression.mean(1.0 * (seen == arm), is_compared=True) for arm in pair)
+    before, after = (regression.mean(1.0 * (seen == arm)) for arm in pair)
     return after - before
 
 

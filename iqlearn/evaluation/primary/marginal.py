@@ -16,8 +16,8 @@ from typing import cast
 
 import numpy as np
 
-from iqlearn.common import SUGGESTIVE, Array, NotEstimableError, count
-from iqlearn.core.association import association_pvalue
+from iqlearn.common import Array, NotEstimableError, count
+from iqlearn.core.association import association_test
 from iqlearn.core.equations import Equations
 from iqlearn.core.error_models import Covariance
 from iqlearn.core.features import Features, Sample
@@ -26,6 +26,7 @@ from iqlearn.core.jackknife import LEFT_OUT, MOST_REFITS, leave_out
 from iqlearn.core.least_squares import LeastSquares
 from iqlearn.core.responses import Response
 from iqlearn.core.sandwich import row_errors
+from iqlearn.core.score_tests import Test
 from iqlearn.core.small_samples import PooledNoise
 from iqlearn.core.steps import Fits
 from iqlearn.core.support import Support
@@ -94,11 +95,11 @@ class MarginalRegression:
         units = len(np.unique(self._evaluation.units.unit[self._patient]))
         return Covariance(errors.T @ errors, basis.to_coef, units - 1, is_clustered=True)
 
-    def mean(self, multiples: Array, *, is_compared: bool = False) -> ValueEstimate:
+    def mean(self, multiples: Array) -> ValueEstimate:
         """The sum of the cells' means, each times one of the ``multiples``.
 
-        The covariates' own mean errs too. That error is apart from the residuals', unless the
-        slopes differ by cell. It is not worth testing for that if the mean ``is_compared`` only.
+        The covariates' own mean errs too. That error is added to each patient's, as the two are
+        correlated when the slopes differ by cell.
         """
         family, split = self._step.family, len(self._cells[0].terms)
         adjustment = self._covariates @ self.coef[split:]
@@ -116,9 +117,7 @@ class MarginalRegression:
         errors = (np.append(self._unit_errors @ gradient, 0) / sizes)[units.unit]
         of_centring = self._shares * (predicted - value) * np.sqrt(len(units) / (len(units) - 1))
         k = np.bincount(self._patient, self._outcome_weights @ gradient, len(errors))
-        estimate = ValueEstimate(value, errors, k, instability=of_centring[None])
-        if is_compared or self.slopes_differ:
-            estimate = ValueEstimate(value, errors + of_centring, k)
+        estimate = ValueEstimate(value, errors + of_centring, k)
         last = self._cells[position]
         weights, total = last.factors * self._visits[last.visit].weights, multiples.sum()
         # The floor takes a patient's visits as independent, the least that they can be.
@@ -127,19 +126,10 @@ class MarginalRegression:
         estimate = estimate.described(weights, replace(self._noise, variance=variance), support)
         return replace(estimate, is_jackknife=False)
 
-    def evidence_for(self, terms: Array) -> float:
-        """The p-value of some more terms, given as a row for each cell."""
-        return self._pvalue(terms[self._cell])
-
-    @cached_property
-    def slopes_differ(self) -> bool:
-        split = len(self._cells[0].terms)
-        adjustment = self._design[:, split:] @ self.coef[split:]
-        return self._pvalue(self._design[:, :split] * adjustment[:, None]) < SUGGESTIVE
-
-    def _pvalue(self, columns: Array) -> float:
-        resid, clusters = self._step.residuals(self._fits), self._step.sample.clusters
-        return association_pvalue(resid[:, None], columns, self._design, self._weights, clusters)
+    def score_test(self, terms: Array) -> Test:
+        """The test of some more terms, given as a row for each cell."""
+        resid, clusters = self._step.residuals(self._fits)[:, None], self._step.sample.clusters
+        return association_test(resid, terms[self._cell], self._design, self._weights, clusters)
 
     def _as_step(self) -> GLMStep:
         outcome, everyone = self._evaluation.trial.outcome, np.ones(len(self._cell), dtype=bool)

@@ -37,9 +37,8 @@ class PrimaryAnalysis(TrialOptions):
     stage_times : mapping, optional
         When each later treatment was given. With repeated outcomes it is one time for all, and
         with ``Surv`` it is as in :class:`IQLearning`.
-    trajectory : {"auto", "linear", "free"}
-        Whether a regime's mean is linear in time within each stage, or free at every visit. By
-        default it is linear unless the data reject that (p < 0.01).
+    trajectory : {"free", "linear"}
+        Whether a regime's mean is free at every visit, or linear in time within each stage.
     propensity : number or mapping, optional
         As in :meth:`RegimeResults.value`.
     cov_type : {"HC3", "HC2", "HC0"}, optional
@@ -83,7 +82,7 @@ class PrimaryAnalysis(TrialOptions):
     data: pd.DataFrame = field(repr=False)
     _: KW_ONLY
     times: Sequence[float] | None = None
-    trajectory: str = "auto"
+    trajectory: str = "free"
     cov_type: str | None = None
     rng: Seed = 0
 
@@ -91,12 +90,14 @@ class PrimaryAnalysis(TrialOptions):
         super().__post_init__()
         check_formula(self.formula)
         check_frame(self.data)
-        check_choice("trajectory", self.trajectory, ("auto", "linear", "free"))
+        check_choice("trajectory", self.trajectory, ("free", "linear"))
         check_choice("cov_type", self.cov_type, (None, "HC3", "HC2", "HC0"))
         if not treatment_names(self):
             raise ValueError("treatments must name at least one column.")
-        if self.trajectory != "auto" and self.times is None:
+        if self.trajectory == "linear" and self.times is None:
             raise ValueError("trajectory= is for repeated outcomes, with times=.")
+        if self.imputations != TrialOptions.imputations and self.missing != "impute":
+            raise ValueError("imputations= needs missing='impute', as all covariates are baseline.")
 
     def fit(self) -> PrimaryResults:
         """Read the trial, and model its propensities and dropout.

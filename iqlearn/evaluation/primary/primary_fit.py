@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from iqlearn.common import OVERWHELMING, Array, quote
-from iqlearn.core.association import association_pvalue
+from iqlearn.core.association import association_test
 from iqlearn.core.groups import indicators, patterns
 from iqlearn.evaluation.primary.attendance import weighted_visits
 from iqlearn.evaluation.primary.marginal import Visit
@@ -71,8 +71,7 @@ def evaluate_baseline(
     _check_balance(first)
     stages = range(1, len(trial.treatments) + 1)
     designs = [[_at_stage(first, s)] if trial.treatment(s).labels else [] for s in stages]
-    is_curve = trial.censoring is not None and not formula.columns
-    method = None if is_curve else "ipw"
+    method = None if trial.censoring and not formula.columns else "ipw"
     return Evaluation(trial, designs, rewards, method, trial.options.propensity), first
 
 
@@ -129,7 +128,7 @@ def _check_balance(design: StageDesign) -> None:
     columns, weights = sample.features.main[rows], trial.base_weights[rows]
 
     def pvalue(some: Sequence[bool]) -> float:
-        return association_pvalue(arms, columns[:, some], arms[:, :0], weights, clusters)
+        return association_test(arms, columns[:, some], arms[:, :0], weights, clusters).pvalue
 
     if pvalue([True] * len(terms)) < OVERWHELMING:
         worst = min(terms, key=lambda term: pvalue([each == term for each in terms]))

@@ -164,18 +164,17 @@ class PrimaryResults(CoefficientResults):
         Returns
         -------
         EmbeddedRegimes
-            Survival curves are not adjusted for the covariates.
+            Survival curves use the covariates only in their weights.
         """
         fit = self._fits[0]
-        evaluation, curves = fit.evaluation, {}
+        evaluation = fit.evaluation
 
         def as_policy(arms: Sequence[Array]) -> Policy:
             return fixed_policy(arms, Fits(self._trial.base_weights[None]))
 
-        if fit.trial.censoring:
-            curves = survival_curves(evaluation, as_policy, by or {})
+        curves = [survival_curves(each.evaluation, as_policy, by or {}) for each in self._fits]
         if fit.trial.censoring and not fit.covariate_names:
-            found = [value_each(evaluation, as_policy, by or {})]
+            found = [value_each(each.evaluation, as_policy, by or {}) for each in self._fits]
             return compare_embedded(evaluation, found, curves, alpha, self._seed)
         regressions = self._regressions_by(by)
         found = [each.means(np.eye(len(fit.visits))[-1]) for each in regressions]
@@ -198,7 +197,7 @@ class PrimaryResults(CoefficientResults):
         scale = f"Area under the mean from time {schedule.times[0]:g} to {schedule.times[-1]:g}"
         evaluation = self._fits[0].evaluation.described(self._describe(regressions[0]), scale)
         found = [each.means(schedule.trapezoid) for each in regressions]
-        return compare_embedded(evaluation, found, {}, alpha, self._seed)
+        return compare_embedded(evaluation, found, [], alpha, self._seed)
 
     def trajectories(
         self, *, by: Mapping[str, str] | None = None, alpha: float = 0.05
@@ -306,10 +305,10 @@ class PrimaryResults(CoefficientResults):
 
     @cached_property
     def _regressions(self) -> list[ReplicatedRegression]:
-        return ReplicatedRegression.of_each(self._fits, {})
+        return [ReplicatedRegression(each, {}) for each in self._fits]
 
     def _regressions_by(self, by: Mapping[str, str] | None) -> list[ReplicatedRegression]:
-        return ReplicatedRegression.of_each(self._fits, by) if by else self._regressions
+        return [ReplicatedRegression(each, by) for each in self._fits] if by else self._regressions
 
     @cached_property
     def _estimates(self) -> Estimates:
@@ -328,8 +327,7 @@ class PrimaryResults(CoefficientResults):
         lines = [method + f", adjusted for {terms}" * bool(terms)]
         if fit.schedule:
             shape = "linear within each stage" if replicated.is_linear else "free at each visit"
-            is_rejected = fit.trajectory == "auto" and not replicated.is_linear
-            lines.append(f"Trajectories: {shape}" + ", as the data reject lines" * is_rejected)
+            lines.append(f"Trajectories: {shape}")
         if replicated.regression.is_separated:
             lines.append("The data are separated, so this is Firth's fit")
         return [*lines, *fit.evaluation.notes[1:], *self._notes]

@@ -9,13 +9,13 @@ a mean for as long as they have given the same treatments.
 import functools
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from iqlearn.common import SUGGESTIVE, Array, NotEstimableError, NotFollowedError
+from iqlearn.common import Array, NotEstimableError, NotFollowedError
+from iqlearn.core.score_tests import Test
 from iqlearn.evaluation.embedded import NONE_FOLLOWED, list_regimes
 from iqlearn.evaluation.influence import ValueEstimate
 from iqlearn.evaluation.primary.marginal import Cell, MarginalRegression
@@ -34,23 +34,14 @@ class ReplicatedRegression:
         self.followed = [key for key, arms in self.regimes.items() if self._is_followed(arms)]
         if not self.followed:
             raise NotEstimableError(NONE_FOLLOWED)
-        self.is_linear = fit.schedule is not None and fit.trajectory != "free"
+        self.is_linear = fit.trajectory == "linear"
         terms = self._terms(is_linear=self.is_linear)
         self.regression = self._regress(terms)
-        if self.is_linear and fit.trajectory == "auto":
-            free = self._terms(is_linear=False)
-            if self.regression.evidence_for(free.to_numpy()) < SUGGESTIVE:
-                terms, self.regression, self.is_linear = free, self._regress(free), False
         self.names = [*terms.columns, *fit.covariate_names]
 
-    @classmethod
-    def of_each(
-        cls, fits: Sequence[PrimaryFit], by: Mapping[str, str]
-    ) -> list["ReplicatedRegression"]:
-        """For each imputation, with the trajectory that the first one chose."""
-        first = cls(fits[0], by)
-        shape = "linear" if first.is_linear else "free"
-        return [first, *(cls(replace(each, trajectory=shape), by) for each in fits[1:])]
+    def curvature_test(self) -> Test:
+        """The score test of linear trajectories, against a free mean at each visit."""
+        return self.regression.score_test(self._terms(is_linear=False).to_numpy())
 
     def means(self, by_visit: Array) -> dict[Any, ValueEstimate | None]:
         """Each regime's sum of its means at the visits, times these."""

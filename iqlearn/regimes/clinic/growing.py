@@ -103,13 +103,7 @@ class Grower:
         is_factor = stages[0].is_factor(name) or name in stages[0].trial.options.treatments
         is_number = columns[0].kind == "number" and not is_factor and not _is_indicator(columns[0])
         levels = None if is_number else columns[0].labels.categories
-        # A patient whose gap was filled from a match's values keeps those.
-        values = np.concatenate(
-            [
-                _numbers(column, levels)[design.sources.get(name, slice(None))]
-                for column, design in zip(columns, designs, strict=True)
-            ]
-        )
+        values = np.concatenate([_numbers(column, levels) for column in columns])
         known = values[self._covered & ~np.isnan(values)]
         allows_gaps, asked = len(known) < self._covered.sum(), []
         if levels is not None and len(np.unique(known)) > 1:

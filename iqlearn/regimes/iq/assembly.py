@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from iqlearn.common import CLEAR, check_choice
+from iqlearn.common import check_choice
 from iqlearn.core.families import GAUSSIAN
 from iqlearn.core.steps import Fits
 from iqlearn.evaluation.q_functions import RegressionQFunction
@@ -14,11 +14,9 @@ from iqlearn.evaluation.targets import Quantile, Target, Threshold
 from iqlearn.formula.terms import terms_alone
 from iqlearn.regimes.best import Best
 from iqlearn.regimes.component import Component
-from iqlearn.regimes.confounding import check_feasible_sets
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.iq import regressions
 from iqlearn.regimes.iq.decomposition import IQ_CUTOFF
-from iqlearn.regimes.iq.density_checks import gain_calibration
 from iqlearn.regimes.iq.interactive import DENSITIES, InteractiveQFunction, ResidualPool
 from iqlearn.regimes.iq.iq_model import InteractiveModel, check_has_distribution
 from iqlearn.regimes.iq.mixture import Mixture
@@ -75,7 +73,8 @@ class Regressions:
         return replace(self, ineligible=ineligible, eligibility=eligibility)
 
 
-def check_density_and_target(density: Any, target: Target) -> None:
+def check_distribution_options(density: Any, target: Target, noise: str) -> None:
+    check_choice("noise", noise, ("modelled", "pooled"))
     if not hasattr(getattr(density, "dist", density), "pdf"):
         check_choice("density", density, DENSITIES)
     if not isinstance(target, Threshold | Quantile | None):
@@ -83,7 +82,7 @@ def check_density_and_target(density: Any, target: Target) -> None:
 
 
 def assemble(
-    learner: Learner[Any], parts: Regressions, density: Any, target: Target
+    learner: Learner[Any], parts: Regressions, density: Any, target: Target, noise: str
 ) -> FittedRegime:
     main, stage2, trial = parts.main, parts.stage2, parts.main.design.trial
     if target is not None:
@@ -96,7 +95,6 @@ def assemble(
         )
     fits = stage2.fits.branch(*(component.fits for component in parts.components))
     q_function = _q_function(parts, density, fits)
-    _check_gains(q_function, stage2, fits)
     kinks = parts.variances[0].nonregularity
     if len(parts.variances) > 1:
         kinks = replace(kinks, pretests=[NearTie(Best(stage2.step, trial.direction), IQ_CUTOFF)])
@@ -104,14 +102,15 @@ def assemble(
     second = Stage(trial, 2, trial.outcome, fits, [stage2], RegressionQFunction(stage2.step))
     first = replace(first, bounds=q_bounds([first.reward, trial.outcome]))
     second = replace(second, bounds=q_bounds([trial.outcome]))
-    model = InteractiveModel(stage2, main, q_function, fits, target, parts.main_variance)
+    model = InteractiveModel(
+        stage2, main, q_function, fits, target, parts.main_variance, noise == "pooled"
+    )
     if is_linked:
         first = replace(first, components=[*parts.components, model.main_variance], mean=model.mean)
-    fit = FittedRegime(METHOD, learner, trial, (first, second), model, target)
-    check_feasible_sets(fit)
+    fit = FittedRegime(METHOD, learner, trial, (first, second), model, target, main.omitted)
     fit = replace(fit, notes=[_describe_density(density, q_function.density, fits)])
     if target is None:
-        return replace(fit, omissions=[main.omission] if main.omission else [])
+        return fit
     model.check_distribution_is_modelled()
     assert model.aim is not None
     before, after = model.probabilities(model.aim, trial.direction)
@@ -168,20 +167,6 @@ def _q_function(parts: Regressions, density: Any, fits: Fits) -> InteractiveQFun
     return InteractiveQFunction(main.step, contrasts, pools, density, trial.direction, mixture)
 
 
-def _check_gains(q_function: InteractiveQFunction, stage2: Component, fits: Fits) -> None:
-    """Refuse feasible sets that vary within a first arm, where the data reject their model."""
-    if not stage2.design.treatment.feasible:
-        return
-    test = gain_calibration(replace(q_function, mixture=None), stage2.step, fits)
-    if test is not None and test.pvalue < CLEAR:
-        raise ValueError(
-            "The feasible sets vary among patients with the same first treatment, and one "
-            "distribution of the contrast does not fit them all: the expected gain from the second "
-            f"treatment is off by about {test.statistic:.2g} (p = {test.pvalue:.1g}). Use "
-            "QLearning, or declare patients without a choice with eligible=."
-        )
-
-
 def _describe_target(model: InteractiveModel) -> str:
     side, threshold = "above" if model.q_function.direction > 0 else "below", threshold_of(model)
     text = f"the chance of an outcome {side} {threshold:.4g}"
@@ -198,4 +183,4 @@ def _describe_noise(model: InteractiveModel) -> str:
     groups = [name for name in differs if differs[name]]
     text = f"taken within each {' and '.join(groups)}" if groups else "pooled over treatments"
     spread = ", with a spread that depends on its terms" if form.richness else ""
-    return f"Stage-2 noise, as the data suggest: {text}{spread}"
+    return f"Stage-2 noise: {text}{spread}"

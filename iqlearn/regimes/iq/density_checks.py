@@ -1,17 +1,17 @@
 """Tests of IQ-learning's variance and density models."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
 
 from iqlearn.common import Array
-from iqlearn.core.association import association_pvalue
-from iqlearn.core.groups import indicators, is_constant_within, patterns
-from iqlearn.core.least_squares import LeastSquares, basis_beyond
+from iqlearn.core.association import association_test
+from iqlearn.core.groups import indicators
+from iqlearn.core.least_squares import basis_beyond
 from iqlearn.core.regression_steps import RegressionStep, of_arms
-from iqlearn.core.score_tests import Test, centred_squares, resampled_moment_tests
+from iqlearn.core.score_tests import centred_squares, resampled_moment_tests
 from iqlearn.core.steps import Fits
 from iqlearn.core.weighted import row_dot, weighted_sd
 from iqlearn.evaluation.q_functions import take
@@ -89,20 +89,23 @@ def _evened(step: VarianceStep, fits: Fits) -> Array:
     return np.asarray(evened / np.maximum(sd, 1e-300)[:, None])
 
 
-def gain_calibration(
-    q_function: InteractiveQFunction, stage2: RegressionStep, fits: Fits
-) -> Test | None:
+def noise_check(stage2: RegressionStep, fits: Fits) -> Check:
+    """Whether the size of the stage-2 residuals varies with that regression's terms."""
+    sample, used = stage2.sample, stage2.sample.used
+    size, weights = np.abs(stage2.residuals(fits))[used, None], sample.weights(fits)[0, used]
+    test = association_test(size, sample.solver.basis[used], size[:, :0], weights)
+    return Check("non-constant variance", test, 'Leave out noise="pooled".')
+
+
+def gain_check(q_function: InteractiveQFunction, stage2: RegressionStep, fits: Fits) -> Check:
     """Whether the expected gain from the best second treatment matches patients' fitted gains.
 
-    It is for feasible sets that vary within a first arm, whose contrasts are a mixture. The
-    statistic is the root mean square of the misfit; one within the sampling error is not tested.
+    It is for feasible sets that vary within a first arm, whose contrasts are a mixture.
     """
+    q_function = replace(q_function, mixture=None)
     main, terms = q_function.main.sample, q_function.training_terms
     rows = np.logical_and.reduce([main.used, *(features.covered for features in terms.values())])
-    arms, weights = main.arms[rows], main.weights(fits)[0, rows]
-    if is_constant_within(patterns(stage2.sample.features.options[rows]), arms):
-        return None
-    direction = q_function.direction
+    arms, weights, direction = main.arms[rows], main.weights(fits)[0, rows], q_function.direction
     best = stage2.link.link(Best(stage2, direction).value(fits))
     gains = (best - main_effect(stage2).value(fits))[0, rows]
     by_arm = np.zeros((len(main.features.coding), 1, len(arms)))
@@ -110,11 +113,5 @@ def gain_calibration(
         by_arm[first] = direction * gain
     expected = of_arms(by_arm, arms)[0]
     predictors = np.column_stack([main.solver.basis[rows], expected])
-    solver = LeastSquares(predictors, weights > 0, weights)
-    size = float(np.sqrt(np.average(solver.project(gains - expected) ** 2, weights=weights)))
-    working, resid = stage2.working_regression(fits)
-    noise = np.sqrt(np.average(resid**2, weights=working.weights * working.used))
-    if size <= noise * np.sqrt(solver.rank / len(arms)):
-        return None
-    errors = (gains - expected)[:, None]
-    return Test(size, association_pvalue(errors, predictors, indicators(arms), weights))
+    test = association_test((gains - expected)[:, None], predictors, indicators(arms), weights)
+    return Check("expected gain", test, "Use QLearning.", is_of_means=True)

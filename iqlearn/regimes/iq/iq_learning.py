@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from iqlearn.common import fixed_seed, quote, warn
+from iqlearn.common import fixed_seed, quote
 from iqlearn.evaluation.targets import Target
 from iqlearn.formula.table import Table
 from iqlearn.formula.terms import check_formula, terms_alone, update_formula
@@ -15,7 +15,7 @@ from iqlearn.regimes.component import Component, FitOptions
 from iqlearn.regimes.drifting import learn_with_drift
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.iq import regressions, roles
-from iqlearn.regimes.iq.assembly import METHOD, Regressions, assemble, check_density_and_target
+from iqlearn.regimes.iq.assembly import METHOD, Regressions, assemble, check_distribution_options
 from iqlearn.regimes.iq.iq_results import IQLearningResults
 from iqlearn.regimes.iq.model_options import Model, split_model, update_model
 from iqlearn.regimes.iq.stepwise import MeanResults, PerTreatment, Stage2Results, VarianceResults
@@ -50,15 +50,20 @@ class IQLearning(Learner[str]):
         The stage-1 model for the fitted main effect. A stage-1 reward may stand on its left.
     contrast_mean : str, optional
         The stage-1 model for the fitted contrast. By default, the terms of ``main``.
-    contrast_variance : str
-        The model for the log variance of the contrast. By default, a constant.
+    contrast_variance : str, optional
+        The model for the log variance of the contrast. By default, the terms of ``contrast_mean``.
+        R's default is ``"~ 1"``.
     density : {"empirical", "normal", "kernel"} or scipy.stats family
         The distribution of the standardised contrast. The empirical and kernel ones are taken
         within each arm. A family such as ``scipy.stats.t`` is fitted to all arms.
     target : Threshold or Quantile, optional
         What to optimise in place of the mean.
-    main_variance : str
-        With a target or a link, the model for the log variance of the main effect.
+    main_variance : str, optional
+        With a target or a link, the model for the log variance of the main effect. By default, the
+        terms of ``main``.
+    noise : {"modelled", "pooled"}
+        With a target: whether the stage-2 noise may differ by treatment and with the stage-2 terms,
+        or is the same for all, as in the published method.
     family : {"gaussian", "binomial", "poisson"}, optional
         By default binomial for an outcome of 0 and 1 without rewards, and otherwise Gaussian. A
         Poisson ``offset(log(exposure))`` makes Q-values and values rates.
@@ -81,18 +86,20 @@ class IQLearning(Learner[str]):
     pseudo_outcome : {"auto", "fitted", "regret"}
         What stage 1 regresses. ``"fitted"``, the published estimator, takes the stage-2 model's
         predictions. ``"regret"`` adds its residuals, which in a randomised trial survives a wrong
-        stage-2 main effect. The default is ``"regret"``, with a warning, when the stage-2 model
-        omits stage-1 terms that the data call for (p < 0.001), and otherwise ``"fitted"``.
+        stage-2 main effect. The default is ``"regret"`` if the stage-2 model omits any stage-1
+        term. All but ``"fitted"`` adjust that model for feasible sets that share a treatment.
     maximize : bool
         ``False`` when smaller outcomes are better.
-    missing : {"drop", "raise", "impute"}
-        Whether each regression uses every row that can inform it, any gap is an error, or gaps in
-        the covariates are multiply imputed and the results pooled.
+    missing : {"auto", "impute", "drop", "raise"}
+        What to do about missing covariates. ``"impute"`` pools over multiple imputations, and
+        ``"drop"`` leaves those patients out. The default imputes if a covariate of a later stage is
+        missing, and otherwise drops. With ``"raise"``, a missing outcome is an error too.
     imputations : int
-        How many, with ``missing="impute"``.
+        The number of imputations.
     dropout_model : str, list or mapping, optional
         A formula for who stays observed after a treatment, or one for each stage. It may name
-        columns that no other model has. The regressions and values are weighted by it.
+        columns that no other model has. The regressions and values are weighted by it. With
+        ``Surv`` it gives the terms of Cox's model, and ``"~ 1"`` gives Kaplan–Meier weights.
     propensity : number or mapping, optional
         Known propensities, as in :meth:`RegimeResults.value`, which inherits them. If a column of
         them differs between patients, the regressions are weighted by it too.
@@ -150,12 +157,13 @@ class IQLearning(Learner[str]):
     _: KW_ONLY
     main: Model
     contrast_mean: Model = None
-    contrast_variance: Model = "~ 1"
+    contrast_variance: Model = None
     density: Any = "empirical"
     eligibility_model: str | None = None
     ineligible_model: str | None = None
     target: Target = None
-    main_variance: Model = "~ 1"
+    main_variance: Model = None
+    noise: str = "modelled"
     n_jobs: int | None = None
 
     def __post_init__(self) -> None:
@@ -169,7 +177,7 @@ class IQLearning(Learner[str]):
         terms, _ = split_model(self.main, None)
         for name in _FLEXIBLE_MODELS:
             split_model(getattr(self, name), terms)
-        check_density_and_target(self.density, self.target)
+        check_distribution_options(self.density, self.target, self.noise)
         if self.order is not None and self.target is not None:
             raise ValueError("With order=, nothing is derived for a threshold or a quantile.")
         if has_propensity_formula(self):
@@ -205,6 +213,8 @@ class IQLearning(Learner[str]):
             old = getattr(self, name)
             # Unlike the others, the model for the ineligible shares the main model's reward.
             old = terms if old is None and name == "ineligible_model" else old
+            if old is None and name == "contrast_variance":
+                old = terms_alone(split_model(self.contrast_mean, terms)[0])
             filled[name] = update_model(old, changes[name], terms)
         return filled
 
@@ -219,19 +229,19 @@ def _learn(learner: IQLearning) -> FittedRegime:
             raise ValueError(
                 f"{option}= has no use without eligible=, as all are randomised again."
             )
-    if learner.missing == "impute":
+    if trial.needs_imputation:
         models = filter(None, (getattr(learner, name) for name in _STAGE1_MODELS))
         first = [update_formula(terms, split_model(each, terms)[0]) for each in models]
         return impute_and_pool(learner, trial, [first, [learner.formula]], _learn)
     if not trial.histories[1].eligible.any() and learner.target is None and regressor is None:
         fit = learn_backwards(learner, trial, formulas)
         return replace(fit, method=METHOD)
-    trial = with_allocation_weights(trial)
+    trial = with_allocation_weights(trial, formulas)
     if learner.dropout_model is not None:
         trial = with_dropout_model(trial, learner.dropout_model, read_rewards(trial, formulas))
     parts = _fit_regressions(learner, trial).completed()
     learner = without_data(learner, trial)
-    return assemble(learner, parts, learner.density, learner.target)
+    return assemble(learner, parts, learner.density, learner.target, learner.noise)
 
 
 def _fit_options(learner: IQLearning) -> FitOptions:
@@ -243,10 +253,7 @@ def _fit_regressions(learner: IQLearning, trial: Trial) -> Regressions:
     terms, _ = split_model(learner.main, None)
     stage2 = regressions.fit_outcome(trial, learner.formula, _fit_options(learner))
     contrast_mean = split_model(learner.contrast_mean, terms)
-    stage2 = regressions.with_gaps_filled(stage2, terms, contrast_mean[0])
     main = regressions.fit_main(stage2, learner.main)
-    if main.omission and learner.target is None:
-        warn(main.omission.note)
     means = regressions.fit_contrast_means(stage2, contrast_mean)
     variances = [regressions.fit_variance(mean, learner.contrast_variance) for mean in means]
     parts = Regressions(main, variances)
@@ -256,7 +263,7 @@ def _fit_regressions(learner: IQLearning, trial: Trial) -> Regressions:
     if learner.ineligible_model and trial.histories[1].skipped.any():
         formula = update_formula(terms, learner.ineligible_model)
         parts = replace(parts, ineligible=regressions.fit_ineligible(stage2, formula))
-    if learner.main_variance != "~ 1":
+    if learner.main_variance is not None:
         parts = replace(parts, main_variance=regressions.fit_variance(main, learner.main_variance))
     return parts
 
@@ -269,7 +276,8 @@ def fit_stage2(
     Parameters
     ----------
     formula, data, treatments, **options
-        As in :class:`IQLearning`, without the stage-1 models, ``density`` and ``target``.
+        As in :class:`IQLearning`, without the stage-1 models, ``density``, ``target`` and
+        ``noise``.
 
     Returns
     -------
@@ -287,7 +295,12 @@ def fit_stage2(
     >>> iq.combine(main, variance).predict().columns.tolist()
     ['CD', 'MR']
     """
-    accepted = {field.name for field in fields(IQLearning)} - {*_STAGE1_MODELS, "density", "target"}
+    accepted = {field.name for field in fields(IQLearning)} - {
+        *_STAGE1_MODELS,
+        "density",
+        "target",
+        "noise",
+    }
     if unknown := [name for name in options if name not in accepted]:
         raise TypeError(
             f"fit_stage2 takes no {quote(unknown)}. Stage-1 models go to its result's methods, and "
@@ -296,12 +309,12 @@ def fit_stage2(
     learner = IQLearning(formula, data, treatments=treatments, main="~ 1", **options)
     # The next step may name any column, so a pickle of this one must keep them all.
     trial = read_trial(Table(data, keep_unused=True), ["~ 1", formula], learner)
-    if trial.censoring or trial.enrolment or learner.dropout_model or learner.missing == "impute":
+    if trial.censoring or trial.enrolment or learner.dropout_model:
         raise ValueError(
-            "Surv(), order=, dropout_model= and imputation need both stages' terms, so they are "
-            "fitted in one call. Use IQLearning, and update() to change a model."
+            "Surv(), order= and dropout_model= need both stages' terms, so they are fitted in one "
+            "call. Use IQLearning, and update() to change a model."
         )
-    trial = with_allocation_weights(trial)
+    trial = with_allocation_weights(trial, ["~ 1", formula])
     return Stage2Results(regressions.fit_outcome(trial, formula, _fit_options(learner)))
 
 
@@ -313,8 +326,12 @@ def combine(
     eligibility: RegressionResults | None = None,
     ineligible: RegressionResults | None = None,
     target: Target = None,
+    noise: str = "modelled",
 ) -> IQLearningResults:
     """Join regressions from one :func:`fit_stage2` into a regime.
+
+    Each step uses the complete rows. If covariates are to be imputed, the regime is that of the
+    same models in one call of :class:`IQLearning`.
 
     Parameters
     ----------
@@ -322,7 +339,7 @@ def combine(
         Or, for a target, the result of its own ``fit_variance``.
     variance : result of ``fit_variance``
         A result of ``fit_contrast_mean`` stands for its constant variance.
-    density, target
+    density, target, noise
         As in :class:`IQLearning`.
     eligibility, ineligible : results of ``fit_eligibility`` and ``fit_ineligible``, optional
         If only some patients were eligible, they are by default fitted on the terms of ``main``.
@@ -339,19 +356,27 @@ def combine(
     >>> iq.combine(stage2.fit_main("~ A1"), stage2.fit_contrast_mean("~ A1")).density
     'empirical'
     """
-    check_density_and_target(density, target)
+    check_distribution_options(density, target, noise)
     first = _in_role(main, roles.MAIN.role, roles.MAIN_VARIANCE.role)
     given = variance.values() if isinstance(variance, PerTreatment) else [variance]
     contrasts = [_in_role(each, roles.CONTRAST_MEAN, roles.CONTRAST_VARIANCE) for each in given]
     has_variance = first.key == roles.MAIN_VARIANCE
     parts = Regressions(
         first.source if has_variance and first.source else first,
-        [regressions.fit_variance(each) if each.scale == "outcome" else each for each in contrasts],
+        [
+            regressions.fit_variance(each, "~ 1") if each.scale == "outcome" else each
+            for each in contrasts
+        ],
         main_variance=first if has_variance else None,
         ineligible=_in_role(ineligible, roles.INELIGIBLE.role) if ineligible else None,
         eligibility=_in_role(eligibility, roles.ELIGIBILITY.role) if eligibility else None,
     ).completed()
-    return IQLearningResults(assemble(_as_learner(parts, density, target), parts, density, target))
+    learner, trial = _as_learner(parts, density, target, noise), parts.main.design.trial
+    # Only now is it known which covariates belong to stage 1.
+    later = [name for name in trial.incomplete if name not in parts.main.design.formula.columns]
+    if replace(trial, incomplete=later).needs_imputation:
+        return replace(learner, data=trial.table.frame).fit()
+    return IQLearningResults(assemble(learner, parts, density, target, noise))
 
 
 def _in_role(results: object, *accepted: str) -> Component:
@@ -363,7 +388,7 @@ def _in_role(results: object, *accepted: str) -> Component:
     return component_of(results)
 
 
-def _as_learner(parts: Regressions, density: Any, target: Target) -> IQLearning:
+def _as_learner(parts: Regressions, density: Any, target: Target, noise: str) -> IQLearning:
     """The one call that the steps amount to, for ``update`` to repeat."""
 
     def as_model(component: Component | None) -> Any:
@@ -388,7 +413,8 @@ def _as_learner(parts: Regressions, density: Any, target: Target) -> IQLearning:
         eligibility_model=as_model(parts.eligibility),
         ineligible_model=None if ineligible == parts.main.design.formula.text else ineligible,
         target=target,
-        main_variance=as_model(parts.main_variance) or "~ 1",
+        main_variance=as_model(parts.main_variance),
+        noise=noise,
         n_jobs=options.n_jobs,
         rng=options.seed,
     )

@@ -11,20 +11,24 @@ from iqlearn.common import Array
 from iqlearn.core.families import GAUSSIAN
 from iqlearn.core.features import Sample
 from iqlearn.core.glm import GLMStep
-from iqlearn.core.responses import Response
 from iqlearn.core.steps import Fits, is_batched
 from iqlearn.evaluation.q_functions import Q, QFunction, RegressionQFunction
 from iqlearn.evaluation.targets import Quantile, Target
-from iqlearn.regimes.backward import own_residual
+from iqlearn.regimes.backward import expected_residual
 from iqlearn.regimes.component import Component
 from iqlearn.regimes.fitted import Check, LearnedModel
 from iqlearn.regimes.iq import outcome_distribution as outcomes
-from iqlearn.regimes.iq.density_checks import variance_checks
+from iqlearn.regimes.iq.density_checks import gain_check, noise_check, variance_checks
 from iqlearn.regimes.iq.interactive import InteractiveQFunction
 from iqlearn.regimes.iq.linked import LinkedQFunction
-from iqlearn.regimes.iq.noise import NoiseModel
+from iqlearn.regimes.iq.noise import NoiseForm, NoiseModel
 from iqlearn.regimes.iq.outcome_distribution import Distribution, ProbabilityQFunction, QuantileStep
-from iqlearn.regimes.iq.regressions import addition, fit_variance
+from iqlearn.regimes.iq.regressions import (
+    addition,
+    carried_noise,
+    fit_variance,
+    sets_vary_within_arms,
+)
 from iqlearn.regimes.iq.roles import INELIGIBLE
 from iqlearn.regimes.iq.variance import VarianceStep
 from iqlearn.trial.outcome import Outcome
@@ -40,11 +44,8 @@ class InteractiveModel(LearnedModel):
     fits: Fits
     target: Target
     given_variance: Component | None
+    pools_noise: bool
     has_own_checks = True
-
-    @property
-    def carries_residuals(self) -> bool:
-        return self.main.omission is not None or self.main.options.pseudo_outcome == "regret"
 
     @cached_property
     def main_variance(self) -> Component:
@@ -52,7 +53,25 @@ class InteractiveModel(LearnedModel):
 
     @cached_property
     def noise(self) -> NoiseModel:
-        return NoiseModel.of(self.stage2.step, self.stage2.fits)
+        """That of the stage-2 rule, which reads the first treatment only if its formula does."""
+        step, design = self.stage2.step, self.stage2.design
+        if self.pools_noise:
+            return NoiseModel(step, NoiseForm(by_arm=False))
+        by_first = self.main.design.treatment.name in design.formula.columns
+        return NoiseModel.of(step, self.stage2.fits, by_first=by_first)
+
+    @cached_property
+    def _noise_given_history(self) -> NoiseModel:
+        """That which stage 1 sees. The part of the residuals that its terms explain is in m."""
+        if not self.main.carries_residuals:
+            return self.noise
+        stage2 = cast(GLMStep, self.stage2.step)
+        unexplained = stage2.residual() - expected_residual(stage2, [self.main.design.sample])
+        sample = replace(stage2.sample, features=replace(stage2.sample.features, offset=None))
+        step = GLMStep(sample, unexplained)
+        if self.pools_noise:
+            return NoiseModel(step, NoiseForm(by_arm=False))
+        return NoiseModel.of(step, self.stage2.fits.branch(), by_first=True)
 
     @cached_property
     def aim(self) -> float | QuantileStep | None:
@@ -70,7 +89,7 @@ class InteractiveModel(LearnedModel):
         """That of stage 1. With a link, ``q_function`` is only its part on that scale."""
         if (family := self.stage2.step.link) == GAUSSIAN:
             return self.q_function
-        added = addition(self.stage2, self.main.design, is_regret=self.carries_residuals)
+        added = addition(self.stage2, self.main.design, is_regret=self.main.carries_residuals)
         step = None
         if added.parts or self.main.design.reward:
             sample = self.main.step.sample
@@ -91,20 +110,20 @@ class InteractiveModel(LearnedModel):
         is_variance = component.scale == "log variance" and component.has_coefficients
         if is_variance and is_batched([component.step]):
             yield from variance_checks(component, self.q_function.density, seed)
+        if component is self.stage2 and self.target is not None and self.pools_noise:
+            yield noise_check(self.stage2.step, self.fits)
+        if component is self.main and sets_vary_within_arms(self.stage2):
+            yield gain_check(self.q_function, self.stage2.step, self.fits)
 
     def log_score(self, fits: Fits, rows: Array) -> Array | None:
         is_pair = len(self.q_function.contrasts) == 1
         return self.q_function.log_score(fits, rows) if is_pair else None
 
     def check_distribution_is_modelled(self) -> None:
-        if self.main.omission:
-            raise self.main.omission.refusal(
-                "The outcome's distribution has no way to carry their effects back"
-            )
-        if self.main.design.reward or self.carries_residuals:
+        if self.main.design.reward:
             raise ValueError(
-                "The outcome's distribution is modelled without rewards or regret. Add any reward "
-                "to the outcome and to the stage-2 terms."
+                "The outcome's distribution is modelled without rewards. Add any reward to the "
+                "outcome and to the stage-2 terms."
             )
 
     def distributions(
@@ -116,10 +135,12 @@ class InteractiveModel(LearnedModel):
             raise ValueError("With a target, density is 'empirical' or 'normal'.")
         fits = self.fits.branch(self.main_variance.fits)
         first: Distribution = outcomes.PairedDistribution.of(
-            self.noise, spread, q_function, fits, arms
+            self._noise_given_history, spread, q_function, fits, arms
         )
         if mixture := q_function.mixture:
-            noise = NoiseModel.of(mixture.ineligible, fits, by_arm=True)
+            noise = NoiseModel(mixture.ineligible, NoiseForm(by_arm=True))
+            if not self.pools_noise:
+                noise = NoiseModel.of(mixture.ineligible, fits, by_first=False)
             ineligible = outcomes.RegressionDistribution(INELIGIBLE, noise)
             first = outcomes.MixedDistribution(first, ineligible, mixture)
         return [first, outcomes.RegressionDistribution(Q, self.noise)]
@@ -163,16 +184,11 @@ class _Following:
     def _contrast_variance(self) -> VarianceStep:
         return next(iter(self.model.q_function.contrasts.values())).variance
 
-    @property
-    def _own_residual(self) -> Response:
-        stage2 = self.model.stage2
-        return own_residual(cast(GLMStep, stage2.step), stage2.design.trial.outcome.present)
-
     @cached_property
     def _q_function(self) -> InteractiveQFunction:
         stage2, main = cast(GLMStep, self.model.stage2.step), self.model.main.design
         response = stage2.prediction(self.arms)
-        response += addition(self.model.stage2, main, is_regret=self.model.carries_residuals)
+        response += addition(self.model.stage2, main, is_regret=self.model.main.carries_residuals)
         sample = _joined(main.sample, self._contrast_variance.mean.sample)
         step = GLMStep(sample, response, stage2.family)
         return replace(self.model.q_function, main=step, contrasts={}, pools={})
@@ -182,7 +198,7 @@ class _Following:
         mean, of_main = self._q_function.main, self.model.main_variance.step
         terms = _joined(of_main.sample, self._contrast_variance.sample).features
         sample = mean.sample.on(terms, mean.sample.used & terms.covered)
-        spread = VarianceStep(sample, mean, left_out=self._own_residual)
+        spread = VarianceStep(sample, mean, left_out=carried_noise(self.model.main))
         return self.model.distributions(self._q_function, spread, self.arms)
 
 

@@ -1,7 +1,7 @@
 """The noise of a regression, as thresholds and quantiles need it: Y − Q(h, a) = σ(h, a)·e.
 
-The residuals are pooled only as far as the data allow. The distribution of e may differ by this
-stage's treatment and by the first, and log σ² may depend on the regression's terms.
+The distribution of e is that of the residuals on each path of treatments, and log σ² is linear in
+the regression's terms. A large trial adds their slopes in each arm, and then their squares.
 """
 
 import itertools
@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from iqlearn.common import SUGGESTIVE, Array
-from iqlearn.core.association import association_pvalue
+from iqlearn.common import Array
 from iqlearn.core.features import Features
-from iqlearn.core.groups import indicators
+from iqlearn.core.groups import patterns
+from iqlearn.core.least_squares import is_exact_fit
 from iqlearn.core.regression_steps import RegressionStep
 from iqlearn.core.steps import Fits
 from iqlearn.regimes.iq.variance import Scale, VarianceStep
@@ -21,6 +21,8 @@ from iqlearn.regimes.iq.variance import Scale, VarianceStep
 # Fewer residuals than this cannot stand for a distribution, so they join a larger group.
 _LEAST_RESIDUALS = 10
 _BINS = 4_096
+# The rows that each richness of log σ² needs for a coefficient, richest first.
+_ROWS_PER_COEFFICIENT = {3: 50, 2: 20, 1: 10}
 
 
 @dataclass(frozen=True)
@@ -115,35 +117,21 @@ class NoiseModel:
     log_variance: VarianceStep | None = None
 
     @classmethod
-    def of(cls, step: RegressionStep, fits: Fits, *, by_arm: bool = False) -> "NoiseModel":
-        """Test each way in which the noise may differ, and allow for those that the data show."""
+    def of(cls, step: RegressionStep, fits: Fits, *, by_first: bool) -> "NoiseModel":
+        """The richest form for which the regression has enough rows."""
         sample, used = step.sample, step.sample.used
-        resid, weights = step.residuals(fits)[used], sample.weights(fits)[0, used]
-        if resid.std() <= 1e-9 * fits[step].response[0, used].std():
-            return cls(step, NoiseForm(by_arm))
-        arms, earlier = sample.arms[used], sample.features.first_arms
-        first = np.zeros_like(arms) if earlier is None else earlier[used]
-        # The size of a residual shows spread. Its sine shows skewness, and no outlier can sway it.
-        size = np.abs(resid)[:, None]
-        shape = np.column_stack([size, np.sin(1.5 * resid / resid.std())])
-        paths = indicators(first * len(sample.features.coding) + arms)
-
-        def differs(what: Array, by: Array, given: Array) -> bool:
-            return association_pvalue(what, by, given, weights) < SUGGESTIVE
-
-        form = NoiseForm(by_arm or differs(shape, paths, indicators(first)))
-        if earlier is not None and differs(shape, paths, indicators(arms)):
-            form = replace(form, first_arms=tuple(np.unique(earlier).tolist()))
-        given = paths
-        for richness, terms in enumerate(_spread_terms(sample.features[used]), start=1):
-            design = terms.matrix(arms)
-            if differs(size, design, given):
-                form = replace(form, richness=richness)
-            given = np.hstack([paths, design])
-        if not form.richness:
+        first_arms = np.asarray(sample.features.first_arms if by_first else np.zeros(len(used)))
+        form = NoiseForm(True, tuple(np.unique(first_arms).tolist()) if by_first else ())
+        if is_exact_fit(fits[step].response[0, used], step.residuals(fits)):
             return cls(step, form)
-        terms = form.variance_terms(sample.features)
-        return cls(step, form, VarianceStep(sample.on(terms, used), step))
+        paths = patterns(sample.arms, first_arms)[used]
+        for richness, rows_per_coefficient in _ROWS_PER_COEFFICIENT.items():
+            modelled = replace(form, richness=richness)
+            spread = sample.on(modelled.variance_terms(sample.features), used)
+            # Each path has its own distribution already, so terms that only mark paths add nothing.
+            if len(np.unique(paths)) < spread.solver.rank <= used.sum() / rows_per_coefficient:
+                return cls(step, modelled, VarianceStep(spread, step))
+        return cls(step, form)
 
     def fitted(self, fits: Fits) -> FittedNoise:
         if self.log_variance is None:

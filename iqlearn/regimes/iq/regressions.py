@@ -1,29 +1,30 @@
 """Each of IQ-learning's regressions, fitted from the one that supplies its response."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
 
-from iqlearn.common import OVERWHELMING, Array, naming
+from iqlearn.common import Array
 from iqlearn.core.families import BINOMIAL, GAUSSIAN
 from iqlearn.core.glm import GLMStep
-from iqlearn.core.groups import patterns
+from iqlearn.core.groups import crossed, is_constant_within, patterns
 from iqlearn.core.regression_steps import RegressionStep
 from iqlearn.core.responses import Response
 from iqlearn.core.sklearn_steps import Regressor, RegressorStep, seeded_clone, takes_weights
 from iqlearn.core.steps import Fits
 from iqlearn.evaluation.q_functions import Key, Q
-from iqlearn.regimes.backward import carried_residual, filling_error, own_residual
+from iqlearn.regimes.backward import carried_residual, expected_residual
 from iqlearn.regimes.component import Component, FitOptions
 from iqlearn.regimes.iq import roles
 from iqlearn.regimes.iq.decomposition import NoSpread, contrast, main_effect
 from iqlearn.regimes.iq.model_options import Model, split_model
 from iqlearn.regimes.iq.variance import RegressorVarianceStep, VarianceStep, exact_arms
 from iqlearn.regimes.nonregular import Nonregularity
-from iqlearn.regimes.omission import find_omission
-from iqlearn.trial.interim_gaps import fill_gaps
+from iqlearn.regimes.omission import find_omitted_terms
+from iqlearn.trial.dropout import inverse_staying
+from iqlearn.trial.feasible_terms import adjusted_for_sets
 from iqlearn.trial.outcome import reward_values, sole_support
 from iqlearn.trial.patient_order import resampling_units
 from iqlearn.trial.stage_design import StageDesign, design_regression
@@ -36,51 +37,42 @@ _FOLDS = 5
 def fit_outcome(trial: Trial, formula: str, options: FitOptions) -> Component:
     if not trial.histories[1].eligible.any():
         raise ValueError("Nobody was eligible at stage 2. IQLearning then fits stage 1 alone.")
-    design = design_regression(
-        "Stage-2 model", trial, 2, formula, weight=trial.regression_weight(2)
-    )
+    build = partial(design_regression, "Stage-2 model", trial, 2, weight=trial.regression_weight(2))
+    is_published = options.pseudo_outcome == "fitted"
+    design = build(formula) if is_published else adjusted_for_sets(build, formula)
     outcome = trial.outcome
     response = Response(outcome.values)
     step = GLMStep(design.sample, response, outcome.family, outcome.support, outcome.exposure)
     return Component(Q, design, step, Fits(trial.base_weights[None]), options)
 
 
-def with_gaps_filled(stage2: Component, *formulas: str) -> Component:
-    """The same fit, able to predict for patients who lack a covariate. Stage-1 terms help that."""
-    features = stage2.design.sample.features
-    if not (stage2.design.history.can_choose & ~features.observed().covered).any():
-        return stage2
-    with naming("Stage-1 model"):
-        columns = [name for text in formulas for name in stage2.design.trial.parse(text).columns]
-    design = fill_gaps(stage2.design, columns)
-    if design is stage2.design:
-        return stage2
-    step = replace(stage2.step, sample=design.sample)
-    return replace(stage2, design=design, step=step, fits=Fits(stage2.fits.weights))
-
-
 def fit_main(stage2: Component, model: Model) -> Component:
     formula, regressor = split_model(model, None)
-    _check_losses(stage2.design)
     history, pseudo_outcome = stage2.design.history, stage2.options.pseudo_outcome
     group = history.needs if history.skipped.any() else None
     design = _design("Main-effect model", stage2, formula, group, _predicted(stage2), is_q=True)
-    response, omission = main_effect(stage2.step), None
-    if pseudo_outcome == "auto":
-        omission = find_omission(stage2.design, stage2.step, stage2.fits, design)
+    omitted = [] if pseudo_outcome == "fitted" else find_omitted_terms(stage2.design, design)
+    response = main_effect(stage2.step)
     if stage2.step.link == GAUSSIAN:
-        response += addition(stage2, design, is_regret=bool(omission) or pseudo_outcome == "regret")
+        response += addition(stage2, design, is_regret=bool(omitted) or pseudo_outcome == "regret")
     step = _mean_step(design, response, regressor, stage2.options)
     return _after(
-        stage2, roles.MAIN, design, step, regressor=regressor, group=group, omission=omission
+        stage2, roles.MAIN, design, step, regressor=regressor, group=group, omitted=omitted
     )
 
 
 def addition(stage2: Component, main: StageDesign, *, is_regret: bool) -> Response:
     """What stage 1 regresses besides the stage-2 Q-value: a reward, and residuals."""
-    step, have_outcome = cast(GLMStep, stage2.step), main.trial.outcome.present
-    response = Response(reward_values(main.reward)) + own_residual(step, have_outcome)
-    return response + carried_residual(step, [main.sample], have_outcome) if is_regret else response
+    reward, step = Response(reward_values(main.reward)), cast(GLMStep, stage2.step)
+    return reward + carried_residual(step, [main.sample]) if is_regret else reward
+
+
+def carried_noise(main: Component) -> Response:
+    """The stage-2 noise in a linear main model's response: the residuals minus their regression."""
+    step, earlier = cast(GLMStep, cast(Component, main.source).step), [main.design.sample]
+    if not main.carries_residuals or step.family != GAUSSIAN:
+        return Response()
+    return carried_residual(step, earlier) - expected_residual(step, earlier)
 
 
 def fit_contrast_means(stage2: Component, model: Model) -> list[Component]:
@@ -90,6 +82,13 @@ def fit_contrast_means(stage2: Component, model: Model) -> list[Component]:
     offered, first = second_options(stage2), stage2.design.trial.treatment(1).arms
     if not offered.any():
         raise ValueError("No patient has a choice of second treatments. Use QLearning.")
+    if stage2.options.pseudo_outcome != "fitted" and sets_vary_within_arms(stage2):
+        raise ValueError(
+            "The feasible sets vary among patients with the same first treatment. The contrast is "
+            "then a mixture, which IQ-learning's one distribution does not fit. Use QLearning, or "
+            "declare patients without a choice with eligible=. For the published estimator, pass "
+            'pseudo_outcome="fitted".'
+        )
     components = []
     for arm in modelled_arms(offered):
         title = f"Contrast-mean model{_which(stage2.design.trial, arm)}"
@@ -98,15 +97,16 @@ def fit_contrast_means(stage2: Component, model: Model) -> list[Component]:
             group = {**history.needs, "no such choice in their arm": offered[first, arm]}
         design = _design(title, stage2, formula, group, _predicted(stage2))
         response = contrast(stage2.step, arm)
-        response += filling_error(response, stage2.step, design.sample, design.trial.base_weights)
         step = _mean_step(design, response, regressor, stage2.options)
         key = Key(roles.CONTRAST_MEAN, arm)
         components.append(_after(stage2, key, design, step, regressor=regressor, group=group))
     return components
 
 
-def fit_variance(mean: Component, model: Model = "~ 1") -> Component:
-    formula, regressor = split_model(model, mean.design.formula.text)
+def fit_variance(mean: Component, model: Model = None) -> Component:
+    """The model for the log variance of a mean model's residuals; by default, on its terms."""
+    of_mean = mean.design.formula
+    formula, regressor = split_model(model, of_mean.text + " + 1" * (() not in of_mean.terms))
     trial, arm = mean.design.trial, mean.key.arm
     key = roles.MAIN_VARIANCE if arm is None else Key(roles.CONTRAST_VARIANCE, arm)
     title = "Main-variance model" if arm is None else f"Contrast-variance model{_which(trial, arm)}"
@@ -116,10 +116,8 @@ def fit_variance(mean: Component, model: Model = "~ 1") -> Component:
     design = _design(title, mean, formula, group, {"no residual": mean.step.sample.used})
     if () not in design.formula.terms:
         raise ValueError(f"{title}: {formula!r} needs an intercept, which sets the scale.")
-    # The main effect's spread leaves out the noise that own residuals bring.
-    noise = Response()
-    if arm is None and mean.source and trial.outcome.family == GAUSSIAN:
-        noise = own_residual(cast(GLMStep, mean.source.step), trial.outcome.present)
+    # The outcome's distribution adds the stage-2 noise itself, so the main effect's leaves it out.
+    noise = carried_noise(mean) if arm is None else Response()
     step = VarianceStep(design.sample, mean.step, exact_arms=exact, left_out=noise)
     if regressor is not None:
         prepared = _prepare_regressor(regressor, design, mean.options)
@@ -148,10 +146,18 @@ def fit_variance(mean: Component, model: Model = "~ 1") -> Component:
 
 def fit_ineligible(stage2: Component, formula: str) -> Component:
     _check_eligibility_declared(stage2, "a model for the ineligible")
-    outcome = stage2.design.trial.outcome
+    trial, outcome = stage2.design.trial, stage2.design.trial.outcome
     group = {"eligible or unknown": stage2.design.history.skipped}
     needs = {f"{outcome.label} missing": outcome.present}
     design = _design("Model for the ineligible", stage2, formula, group, needs, is_q=True)
+    if (recorded := trial.recorded.get(2)) and trial.staying_weight(1) is None:
+        # Their dropout may depend on stage-2 covariates, which this regression cannot hold.
+        sample = design.sample
+        terms = [sample.as_treated(), crossed(recorded.covariates, sample.arms)]
+        members = recorded.rows & sample.features.covered & (sample.arms >= 0)
+        design = design.reweighted(
+            inverse_staying(terms, members, outcome.present, trial.base_weights)
+        )
     response = Response(outcome.values + reward_values(design.reward))
     support = sole_support([design.reward, outcome])
     step = GLMStep(design.sample, response, outcome.family, support, outcome.exposure)
@@ -179,6 +185,14 @@ def second_options(stage2: Component) -> Array:
     arms = range(len(first.labels))
     offered = np.array([(options.T & (first.arms == arm)).any(axis=1) for arm in arms])
     return np.asarray(offered & (offered.sum(axis=1, keepdims=True) > 1))
+
+
+def sets_vary_within_arms(stage2: Component) -> bool:
+    features, first = stage2.step.sample.features, stage2.design.trial.treatment(1).arms
+    rows = features.covered & (first >= 0)
+    if features.feasible is None:
+        return False
+    return not is_constant_within(patterns(features.feasible[rows]), first[rows])
 
 
 def modelled_arms(offered: Array) -> list[int]:
@@ -265,22 +279,3 @@ def _prepare_regressor(model: Any, design: StageDesign, options: FitOptions) -> 
 def _check_eligibility_declared(stage2: Component, model: str) -> None:
     if stage2.design.treatment.eligible is None and not stage2.design.trial.censoring:
         raise ValueError(f"Without eligible=, everyone is randomised again: {model} has no use.")
-
-
-def _check_losses(stage2: StageDesign) -> None:
-    """Stage 1 pools the feasible sets, so unequal losses among them would tilt their mix."""
-    history, first = stage2.history, stage2.trial.treatment(1).arms
-    if not stage2.treatment.feasible or history.feasible is None:
-        return
-    from scipy.stats import fisher_exact
-
-    pattern, covered = patterns(history.feasible), stage2.sample.features.covered
-    arms = [history.can_choose & (first == arm) for arm in np.unique(first[first >= 0])]
-    groups = [(rows, pattern == each) for rows in arms for each in np.unique(pattern[rows])]
-    for rows, members in groups:
-        table = np.bincount(2 * members[rows] + covered[rows], minlength=4).reshape(2, 2)
-        if fisher_exact(table).pvalue < OVERWHELMING / len(groups):
-            raise ValueError(
-                "The share of patients who lack a stage-2 covariate differs between feasible "
-                "sets, which would bias IQ-learning's stage 1. QLearning allows for it."
-            )

@@ -5,11 +5,10 @@ from typing import Generic, TypeVar, cast
 
 import pandas as pd
 
-from iqlearn.common import warn
 from iqlearn.regimes.component import Component
 from iqlearn.regimes.intervals import IntervalOptions
 from iqlearn.regimes.iq import regressions
-from iqlearn.regimes.iq.model_options import Model, split_model
+from iqlearn.regimes.iq.model_options import Model
 from iqlearn.regimes.iq.variance import VarianceFit
 from iqlearn.regimes.last_stage import LastStageResults
 from iqlearn.regimes.regression_results import RegressionResults, component_of
@@ -139,10 +138,7 @@ class Stage2Results(LastStageResults):
         -------
         MeanResults
         """
-        main = regressions.fit_main(self._filled_for(model), model)
-        if main.omission:
-            warn(main.omission.note)
-        return MeanResults(main)
+        return MeanResults(regressions.fit_main(self._component, model))
 
     def fit_contrast_mean(self, model: Model) -> MeanResults | PerTreatment[MeanResults]:
         """Regress the fitted contrast on the stage-1 terms.
@@ -157,7 +153,7 @@ class Stage2Results(LastStageResults):
         MeanResults or PerTreatment
             The latter with more than two second treatments.
         """
-        means = regressions.fit_contrast_means(self._filled_for(model), model)
+        means = regressions.fit_contrast_means(self._component, model)
         return view_of_contrasts(MeanResults, means)
 
     def fit_ineligible(self, formula: str) -> RegressionResults:
@@ -190,9 +186,6 @@ class Stage2Results(LastStageResults):
             Its ``params`` are log odds.
         """
         return RegressionResults(regressions.fit_eligibility(self._component, formula))
-
-    def _filled_for(self, model: Model) -> Component:
-        return regressions.with_gaps_filled(self._component, split_model(model, None)[0])
 
 
 def view_of_contrasts(

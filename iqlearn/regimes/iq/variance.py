@@ -66,7 +66,7 @@ class VarianceStep(RegressionStep):
 
     @property
     def inputs(self) -> Sequence[Step]:
-        return (self.mean,)
+        return (self.mean, *self.left_out.inputs)
 
     @cached_property
     def has_residual(self) -> Array:
