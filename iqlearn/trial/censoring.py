@@ -89,11 +89,15 @@ def has_terms(weight: Refitted) -> bool:
 
 
 def _shortfall(spells: Spells, weight: Refitted, base_weights: Array) -> float:
-    """Under Cox's model, the share of a stage's patients for whom the weights leave nobody."""
-    rows = spells.strata >= 0
-    if not has_terms(weight):
+    """Under Cox's model, the share of a stage's patients whom the weights do not represent.
+
+    Overfitting alone can cost a patient for each coefficient, so those are not counted.
+    """
+    rows, terms = spells.strata >= 0, cast(CensoringWeight, weight.weight).step.terms
+    if terms is None:
         return 0.0
-    return float(1 - np.average(weight.fitted[rows], weights=base_weights[rows]))
+    mean_weight = np.average(weight.fitted[rows], weights=base_weights[rows])
+    return float(1 - mean_weight - terms.shape[1] / rows.sum())
 
 
 def _model(
