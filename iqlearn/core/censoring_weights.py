@@ -91,7 +91,7 @@ class Spells:
 class CensoringStep(Step):
     """Its coefficients are the (B, n) weights, zero for the censored, and its response is ρ.
 
-    ``terms`` have mean 0 and SD 1.
+    ``terms`` are uncorrelated, with mean 0. Each has the SD that its effect has a priori.
     """
 
     spells: Spells

@@ -1,7 +1,7 @@
 """Each stage's weights for censoring (Goldberg and Kosorok, Annals of Statistics 40, 2012).
 
 A patient's spell in a stage runs from its treatment to the next decision, the event or the horizon.
-By default, each path of treatments has its own Cox model on the history so far.
+By default, each path of treatments has its own baseline hazard and slopes on the history so far.
 """
 
 from collections.abc import Sequence
@@ -26,6 +26,9 @@ _FEWEST, _LARGEST_SHARE = 5, 0.1
 # It is too if the weights fall short of a group's size by this share. A horizon that is offered in
 # its place must do better.
 _SHORTFALL, _SAFE_SHORTFALL = 0.05, 0.01
+# The prior SD of all that the paths' own slopes add to the log hazard. They are many, and would
+# overfit a small trial under the prior of the shared slopes.
+_PATH_SD = 0.5
 
 
 @dataclass(frozen=True)
@@ -111,20 +114,26 @@ def _model(
     by_path = _spells(follow_up, starts, arms, horizon)
     paths, by_stage = [each.strata for each in by_path], list(map(_pooled_if_needed, by_path))
     fitted = [
-        _fitted(spells, own_paths, crossed(history, own_paths), weights)
+        _fitted(spells, own_paths, history, weights, slopes_by_path=True)
         for spells, own_paths, history in zip(by_stage, paths, covariates, strict=True)
     ]
     return Censoring(starts, paths, by_stage, fitted, [True] * len(paths))
 
 
-def _fitted(spells: Spells, paths: Array, columns: Array, weights: Array) -> Refitted:
-    """Cox's model on what the paths and columns add to the strata, made uncorrelated."""
+def _fitted(
+    spells: Spells, paths: Array, columns: Array, weights: Array, *, slopes_by_path: bool = False
+) -> Refitted:
+    """The weights from Cox's model on what the paths and columns add to the strata."""
     rows = spells.strata >= 0
-    terms = np.zeros((len(rows), 0))
-    if spells.is_censored.any():
-        candidates = np.hstack([indicators(paths), columns])
-        terms = basis_beyond(candidates, indicators(spells.strata), rows) * np.sqrt(rows.sum())
-    step = CensoringStep(spells, terms if terms.size else None)
+    if not spells.is_censored.any():
+        return Refitted.of(CensoringWeight(CensoringStep(spells)), weights)
+    strata, shared = indicators(spells.strata), np.hstack([indicators(paths), columns])
+    terms = basis_beyond(shared, strata, rows)
+    if slopes_by_path and terms.size:
+        deviations = basis_beyond(crossed(columns, paths), np.hstack([strata, shared]), rows)
+        prior_sd = _PATH_SD / np.sqrt(max(deviations.shape[1], 1))
+        terms = np.hstack([terms, prior_sd * deviations])
+    step = CensoringStep(spells, terms * np.sqrt(rows.sum()) if terms.size else None)
     return Refitted.of(CensoringWeight(step), weights)
 
 
