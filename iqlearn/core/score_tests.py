@@ -71,6 +71,8 @@ def pooled_test(tests: Sequence[Test]) -> Test:
     Each p-value becomes a normal deviate z, whose variance is 1. Rubin's rules then refer the mean
     z to the variance 1 + (1 + 1/M)·B.
     """
+    if len(tests) == 1:
+        return tests[0]
     deviates = -special.ndtri(np.clip([test.pvalue for test in tests], 1e-300, 1 - 1e-12))
     pooled = deviates.mean() / np.sqrt(1 + np.sum(spread_of(deviates) ** 2))
     return Test(float(np.mean([test.statistic for test in tests])), float(special.ndtr(-pooled)))

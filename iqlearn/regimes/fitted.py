@@ -46,6 +46,10 @@ class LearnedModel(ABC):
     def following(self, arms: Sequence[Array]) -> OutcomeModel:
         """The outcome model when each stage's treatments are ``arms``, and not the best."""
 
+    @abstractmethod
+    def describe(self, fit: "FittedRegime") -> Iterator[str]:
+        """The sentences on its models in a methods section."""
+
     def probabilities(self, y: float, direction: int) -> Sequence[QFunction | None]:
         raise ValueError("Only IQ-learning models the outcome's distribution.")
 

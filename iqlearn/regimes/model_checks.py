@@ -63,7 +63,7 @@ class ModelChecks:
 def _pooled(checks: Sequence[Check]) -> Check:
     """One check from those of each imputation, with the advice of the median p-value."""
     tested = sorted(((each.test, each) for each in checks if each.test), key=lambda e: e[0].pvalue)
-    if len(tested) < 2:
+    if not tested:
         return checks[0]
     return tested[len(tested) // 2][1]._replace(test=pooled_test([test for test, _ in tested]))
 

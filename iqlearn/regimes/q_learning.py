@@ -1,7 +1,7 @@
 """Q-learning, and its results."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from iqlearn.regimes.extrapolation import Overlap
 from iqlearn.regimes.fitted import FittedRegime, LearnedModel
 from iqlearn.regimes.last_stage import view_of_stage
 from iqlearn.regimes.learner import Learner, without_data
+from iqlearn.regimes.model_prose import describe_pseudo_outcome, name_model
 from iqlearn.regimes.nonregular import Nonregularity
 from iqlearn.regimes.omission import find_omitted_terms
 from iqlearn.regimes.pooling import impute_and_pool
@@ -142,6 +143,21 @@ class _BackwardModel(LearnedModel):
 
     def following(self, arms: Sequence[Array]) -> "_BackwardModel":
         return replace(self, steps=backward_steps(self.plans, self.direction, self.regret, arms))
+
+    def describe(self, fit: FittedRegime) -> Iterator[str]:
+        if has_propensity_formula(fit.learner):
+            yield (
+                "The regime was learned by dynamic weighted least squares (Wallace and Moodie, "
+                "2015), a form of Q-learning with overlap weights that carries back residuals. "
+                "Each stage's treatment effects are consistent if either its propensity model or "
+                "its main effect is right. Every term of an effect was in the main effect too."
+            )
+        else:
+            yield "The regime was learned by Q-learning (Murphy, 2005)."
+        for component in fit.components:
+            response = ", for the outcome under the best later treatments" * bool(component.source)
+            yield f"Stage {component.design.stage} had {name_model(component)}{response}."
+        yield from describe_pseudo_outcome(fit)
 
 
 def learn_backwards(learner: Learner[Any], trial: Trial, formulas: Sequence[str]) -> FittedRegime:

@@ -19,12 +19,14 @@ from iqlearn.regimes.intervals import DEFAULT_METHODS, XI
 from iqlearn.regimes.learner import refit
 from iqlearn.regimes.model_checks import ModelChecks
 from iqlearn.regimes.pooling import pool_records
+from iqlearn.regimes.regime_methods import regime_methods
 from iqlearn.regimes.regression_results import RegressionResults
 from iqlearn.regimes.regression_tables import regression_section, summary_options
 from iqlearn.regimes.report import build_report
 from iqlearn.regimes.rule_plot import plot_rule
 from iqlearn.regimes.value_results import ValueResults
 from iqlearn.reporting.canvas import Axes, Figure
+from iqlearn.reporting.methods_text import Methods
 from iqlearn.reporting.summary import Summary
 
 Regime = TypeVar("Regime", bound="RegimeResults")
@@ -312,6 +314,20 @@ class RegimeResults(ValueResults):
         sections = [regression_section(component, options) for component in self._fit.components]
         checks = ModelChecks.of(self._fit, fixed_seed(rng) if resamples else None).table(alpha)
         return summaries.regime_summary(self._fit, sections, checks, resampled=resamples)
+
+    def methods(self) -> Methods:
+        """A methods section for a paper or an analysis plan.
+
+        It names the estimand, each model as fitted, the assumptions about missing data, the
+        standard errors, the references and the version. Intervals and values are described with
+        their default options.
+
+        Returns
+        -------
+        Methods
+            Text that follows from the arguments and the design, and holds no result.
+        """
+        return regime_methods(self._fit)
 
     def plot_diagnostics(self) -> Figure:
         """The four residual panels of every regression, one row each.

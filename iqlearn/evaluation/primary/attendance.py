@@ -62,4 +62,5 @@ def _staying(
             return np.hstack([by_history, covariates])
 
         is_latest = (arms[own - 1] >= 0) & (arms[own:] < 0).all(axis=0)
-        yield from weights_by_group(trial, own, terms, among & is_latest, stays)
+        members, is_written = among & is_latest, bool(formulas[own - 1])
+        yield from weights_by_group(trial, own, terms, members, stays, is_written=is_written)

@@ -107,7 +107,7 @@ class PrimaryAnalysis(TrialOptions):
         PrimaryResults
         """
         trial, formula = self._read(self.data, self.formula)
-        fits, notes = [self._fit(trial, formula)], []
+        fits, notes, drift = [self._fit(trial, formula)], [], None
         if trial.enrolment:
             drift = trial.enrolment.drift_in(fits[0].regressions_by_path(), self.drift)
             frame, update = trial.enrolment.with_trend(trial.table.frame, drift)
@@ -123,7 +123,7 @@ class PrimaryAnalysis(TrialOptions):
                 rounds = steps_of(range(self.imputations), "Imputing")
                 fits = [self._fit(*self._read(next(frames), self.formula)) for _ in rounds]
                 notes.append(f"Pooled over {len(fits)} imputations")
-        return PrimaryResults(fits, trial, self.formula, notes, fixed_seed(self.rng))
+        return PrimaryResults(fits, trial, self.formula, notes, fixed_seed(self.rng), drift)
 
     def _read(self, data: pd.DataFrame, text: str) -> tuple[Trial, Formula]:
         """With repeated outcomes, the trial's own outcome is the last."""

@@ -42,6 +42,11 @@ class PrimaryFit:
     def covariate_names(self) -> list[str]:
         return self.design.encoder.names[0][1:]
 
+    @property
+    def uses_curves(self) -> bool:
+        """Whether regimes are compared by their survival curves, and not by a regression."""
+        return self.trial.censoring is not None and not self.covariate_names
+
     @cached_property
     def visits(self) -> list[Visit]:
         return self.visits_under(self.evaluation)

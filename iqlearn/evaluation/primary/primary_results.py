@@ -8,9 +8,11 @@ import numpy as np
 import pandas as pd
 
 from iqlearn.common import Array, check_alpha, confidence, one_or_many
+from iqlearn.core.drift import Drift
 from iqlearn.core.estimates import CoefficientResults, Estimates
 from iqlearn.core.families import GAUSSIAN
 from iqlearn.core.rubin import RubinError, spread_of
+from iqlearn.core.score_tests import pooled_test
 from iqlearn.core.steps import Fits
 from iqlearn.evaluation.embedded import (
     EmbeddedRegimes,
@@ -23,6 +25,7 @@ from iqlearn.evaluation.policy import Policy, fixed_policy
 from iqlearn.evaluation.primary.baseline_table import describe_baseline
 from iqlearn.evaluation.primary.main_effects import main_effects_table
 from iqlearn.evaluation.primary.primary_fit import PrimaryFit
+from iqlearn.evaluation.primary.primary_methods import primary_methods
 from iqlearn.evaluation.primary.replicated import ReplicatedRegression
 from iqlearn.evaluation.primary.schedule import Schedule
 from iqlearn.evaluation.user_rule import name_of
@@ -30,6 +33,7 @@ from iqlearn.evaluation.valuation import as_value
 from iqlearn.formula.terms import term_label
 from iqlearn.reporting import trial_plots
 from iqlearn.reporting.canvas import Axes, Figure
+from iqlearn.reporting.methods_text import Methods
 from iqlearn.reporting.summary import PVALUE, Section, Summary
 from iqlearn.trial.enrolment import TREND
 from iqlearn.trial.flow import flow_table
@@ -62,6 +66,7 @@ class PrimaryResults(CoefficientResults):
     _formula: str
     _notes: Sequence[str]
     _seed: int
+    _drift: Drift | None
 
     def baseline_table(
         self,
@@ -173,7 +178,7 @@ class PrimaryResults(CoefficientResults):
             return fixed_policy(arms, Fits(self._trial.base_weights[None]))
 
         curves = [survival_curves(each.evaluation, as_policy, by or {}) for each in self._fits]
-        if fit.trial.censoring and not fit.covariate_names:
+        if fit.uses_curves:
             found = [value_each(each.evaluation, as_policy, by or {}) for each in self._fits]
             return compare_embedded(evaluation, found, curves, alpha, self._seed)
         regressions = self._regressions_by(by)
@@ -293,6 +298,39 @@ class PrimaryResults(CoefficientResults):
         first = Section("Main effects", names.table(effects), about, effects.attrs["notes"], PVALUE)
         regimes = self.embedded_regimes(alpha=alpha).summary()
         return Summary("Primary analysis", [first, *regimes.sections])
+
+    def methods(self) -> Methods:
+        """A methods section for a paper or an analysis plan.
+
+        Returns
+        -------
+        Methods
+            As in :meth:`RegimeResults.methods`.
+        """
+        return primary_methods(self._fits[0], self._formula)
+
+    def checks(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Tests of what was assumed about the shape of the trajectories, and about drift.
+
+        Parameters
+        ----------
+        alpha : float
+            The level at which a check is flagged.
+
+        Returns
+        -------
+        DataFrame
+            As in :meth:`DebiasedResults.checks`. It has no rows if nothing was assumed.
+        """
+        check_alpha(alpha)
+        rows = {} if self._drift is None else self._drift.as_checks(alpha).T.to_dict("list")
+        if self._fits[0].trajectory == "linear":
+            test = pooled_test([each.curvature_test() for each in self._regressions])
+            is_flagged = test.pvalue < alpha
+            advice = 'Pass trajectory="free".' * is_flagged
+            rows["linear trajectories"] = [test.statistic, test.pvalue, is_flagged, advice]
+        index = pd.Index(list(rows), name="check")
+        return pd.DataFrame(list(rows.values()), index, ["statistic", "pvalue", "flagged", "try"])
 
     def __repr__(self) -> str:
         return f"<Primary analysis: {self._formula}>"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,10 +16,11 @@ from iqlearn.evaluation.q_functions import Q, QFunction, RegressionQFunction
 from iqlearn.evaluation.targets import Quantile, Target
 from iqlearn.regimes.backward import expected_residual
 from iqlearn.regimes.component import Component
-from iqlearn.regimes.fitted import Check, LearnedModel
+from iqlearn.regimes.fitted import Check, FittedRegime, LearnedModel
 from iqlearn.regimes.iq import outcome_distribution as outcomes
 from iqlearn.regimes.iq.density_checks import gain_check, noise_check, variance_checks
 from iqlearn.regimes.iq.interactive import InteractiveQFunction
+from iqlearn.regimes.iq.iq_prose import describe_iq_models
 from iqlearn.regimes.iq.linked import LinkedQFunction
 from iqlearn.regimes.iq.noise import NoiseForm, NoiseModel
 from iqlearn.regimes.iq.outcome_distribution import Distribution, ProbabilityQFunction, QuantileStep
@@ -105,6 +106,9 @@ class InteractiveModel(LearnedModel):
 
     def following(self, arms: Sequence[Array]) -> "_Following":
         return _Following(self, arms[1])
+
+    def describe(self, fit: FittedRegime) -> Iterator[str]:
+        return describe_iq_models(fit, cast(Any, fit.learner).density, self.pools_noise)
 
     def own_checks(self, component: Component, seed: int) -> Iterator[Check]:
         is_variance = component.scale == "log variance" and component.has_coefficients

@@ -22,7 +22,7 @@ from iqlearn.regimes.iq.variance import Scale, VarianceStep
 _LEAST_RESIDUALS = 10
 _BINS = 4_096
 # The rows that each richness of log σ² needs for a coefficient, richest first.
-_ROWS_PER_COEFFICIENT = {3: 50, 2: 20, 1: 10}
+ROWS_PER_COEFFICIENT = {3: 50, 2: 20, 1: 10}
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class NoiseModel:
         if is_exact_fit(fits[step].response[0, used], step.residuals(fits)):
             return cls(step, form)
         paths = patterns(sample.arms, first_arms)[used]
-        for richness, rows_per_coefficient in _ROWS_PER_COEFFICIENT.items():
+        for richness, rows_per_coefficient in ROWS_PER_COEFFICIENT.items():
             modelled = replace(form, richness=richness)
             spread = sample.on(modelled.variance_terms(sample.features), used)
             # Each path has its own distribution already, so terms that only mark paths add nothing.
