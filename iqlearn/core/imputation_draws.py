@@ -13,6 +13,8 @@ from iqlearn.core.weighted import nearest
 CANDIDATES = 24
 # Log odds are seldom above ten. A stronger prior would flatten the label's effect on the outcome.
 _LABEL_PRIOR = 0.05
+# The prior SD of a slope of the log standard deviation, per SD of its predictor.
+_SPREAD_PRIOR_SD = 0.25
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,36 @@ def _remaining(share: Array) -> Array:
     return np.asarray(np.sqrt(np.maximum(1 - share, 0.5)))
 
 
+def _relative_sd(
+    known: Array, wanted: Array, values: Array, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """The noise's SD in the ``known`` and the ``wanted`` rows, up to a factor, in one draw.
+
+    log E|residual| = x'γ is a gamma regression (Davidian and Carroll, JASA 82, 1987). With one SD
+    for all, the gain from tailoring on the column would be wrong wherever its spread varies.
+    """
+    transposed, is_slope = known.swapaxes(1, 2), np.diag(np.arange(known.shape[2]) > 0)
+    gram = transposed @ known
+    resid = values - known @ np.linalg.solve(gram + PRIOR * is_slope, transposed @ values)
+    size = np.abs(resid) + 1e-9
+    size /= size.mean(axis=1, keepdims=True)
+    dispersion = np.maximum(size.var(axis=1, keepdims=True), np.pi / 2 - 1)  # At least a normal's.
+    prior = is_slope / _SPREAD_PRIOR_SD**2
+    precision = gram / dispersion + prior
+    covariance, coef = np.linalg.inv(precision), np.zeros((len(known), known.shape[2], 1))
+    for _ in range(4):
+        scores = transposed @ (size / np.exp(known @ coef) - 1) / dispersion - prior @ coef
+        step = covariance @ scores
+        coef += step / np.maximum(np.abs(known @ step).max(axis=1, keepdims=True), 1)
+    coef += np.linalg.cholesky(covariance) @ rng.normal(size=coef.shape)
+    log_sd = known @ coef
+    seen = log_sd.min(axis=1, keepdims=True), log_sd.max(axis=1, keepdims=True)
+    return np.exp(log_sd), np.exp(np.clip(wanted @ coef, *seen))
+
+
 class NumberDraws:
-    """Bayesian least squares. A giver's residual is the noise, and the nearest value is taken.
+    """Bayesian weighted least squares. A giver's residual, rescaled, is the noise, and the nearest
+    value is taken.
 
     ``givers`` (chains, rows) are the rows that hold the values of the ``known`` ones.
     """
@@ -70,17 +100,20 @@ class NumberDraws:
         rng: np.random.Generator,
     ) -> None:
         (chains, size, terms), values = known.shape, column.numbers[:, 0]
+        response = values[givers][..., None]
+        known_sd, wanted_sd = _relative_sd(known, wanted, response, rng)
+        known, response, wanted = known / known_sd, response / known_sd, wanted / wanted_sd
         precision = known.swapaxes(1, 2) @ known + PRIOR * np.diag(np.arange(terms) > 0)
         covariance = np.linalg.inv(precision)
-        coef = covariance @ known.swapaxes(1, 2) @ values[givers][..., None]
-        resid = values[givers] - (known @ coef)[..., 0]
+        coef = covariance @ (known.swapaxes(1, 2) @ response)
+        resid = (response - known @ coef)[..., 0]
         # The prior leaves each coefficient only part of a degree of freedom.
         df = size - terms + PRIOR * np.einsum("mjj->m", covariance[:, 1:, 1:])
         self._resid = resid * np.sqrt(size / rng.chisquare(np.maximum(df, 3)))[:, None]
         self._sd = np.maximum(np.sqrt(np.mean(self._resid**2, axis=1, keepdims=True)), 1e-9)
         error = np.linalg.cholesky(covariance) @ rng.normal(size=(chains, terms, 1))
-        self._mean = (wanted @ (coef + self._sd[..., None] * error))[..., 0]
-        self._scale = _remaining(np.sum((wanted @ covariance) * wanted, axis=2))
+        self._mean = (wanted_sd * (wanted @ (coef + self._sd[..., None] * error)))[..., 0]
+        self._scale = wanted_sd[..., 0] * _remaining(np.sum((wanted @ covariance) * wanted, axis=2))
         further = np.arange(len(column.gaps), len(values))
         self._values = values
         self._observed = np.append(np.flatnonzero(column.is_observed), further)

@@ -88,15 +88,13 @@ class ValueEstimate:
 
 
 def pool_values(estimates: Sequence[ValueEstimate]) -> ValueEstimate:
-    """Over imputations. Their mean error and the deviations from it make up the mean variance."""
+    """Over imputations. Their mean error and the deviations from it make up the mean variance.
+
+    A plug-in value's variance takes hundreds of refits, so the first imputation's serves for all.
+    """
     first, size = estimates[0], len(estimates)
     if size == 1:
         return first
-    if first.refits:
-        raise ValueError(
-            "Plug-in values are not pooled over imputations. Use the default method, or fit with "
-            'missing="drop".'
-        )
     values, errors = (
         np.array([getattr(each, name) for each in estimates]) for name in ("value", "errors")
     )

@@ -10,6 +10,8 @@ import iqlearn as iq
 
 NEW = pd.DataFrame({"x": [-1.0, 1.0]})
 STAGE2 = "y ~ A1 * x + s + A2 * lab"
+# In a large trial, a few imputations show a bias as well as twenty do.
+FEW = {"imputations": 2}
 
 
 def trial(size, kind="number", is_confounded=False):
@@ -30,7 +32,7 @@ def trial(size, kind="number", is_confounded=False):
     ("kind", "is_confounded"), [("number", False), ("label", False), ("number", True)]
 )
 def test_stage_1_and_values_are_those_of_the_whole_trial(learn, kind, is_confounded):
-    whole, gaps = (learn(data, second=STAGE2) for data in trial(30_000, kind, is_confounded))
+    whole, gaps = (learn(d, second=STAGE2, **FEW) for d in trial(30_000, kind, is_confounded))
     assert_close(gaps.predict(NEW), whole.predict(NEW), 0.06)
 
     def rule(d):
@@ -43,69 +45,70 @@ def test_stage_1_and_values_are_those_of_the_whole_trial(learn, kind, is_confoun
     assert_close(gaps.value().estimate, whole.value().estimate, 0.08)
 
 
-def test_leaving_those_patients_out_would_be_wrong():
-    whole, gaps = trial(30_000)
-    errors = learn_q(gaps.dropna(), second=STAGE2).predict(NEW) - learn_q(
-        whole, second=STAGE2
-    ).predict(NEW)
+@pytest.mark.parametrize("learn", [learn_q, learn_iq])
+def test_drop_is_the_complete_case_analysis_which_is_biased_here(learn):
+    whole, gaps = trial(5000)
+    dropped, by_hand = learn(gaps, second=STAGE2, missing="drop"), learn(gaps.dropna(), second=STAGE2)
+    assert_close(dropped.predict(NEW), by_hand.predict(NEW))
+    assert_close(dropped.stage(2).bse, by_hand.stage(2).bse)
+    for method in ("aipw", "ipw"):
+        ours, theirs = (each.value(("a", "b"), method=method) for each in (dropped, by_hand))
+        assert_close([ours.estimate, ours.se], [theirs.estimate, theirs.se])
+    errors = dropped.predict(NEW) - learn(whole, second=STAGE2).predict(NEW)
     assert (errors.abs() > 0.3).all(axis=None)
 
 
-def test_a_threshold_is_not_blurred_by_the_residuals_that_they_carry_back():
-    whole, gaps = (learn_iq(d, second=STAGE2, target=iq.Threshold(3)) for d in trial(10_000))
+def test_a_covariate_may_be_missing_according_to_the_outcome():
+    """Then even the stage-2 regression of the complete cases is biased."""
+    data = lettered_trial(20_000)
+    gaps = data.assign(s=data.s.mask(np.random.default_rng(1).random(20_000) < expit(data.y - 1)))
+    whole, imputed, dropped = learn_q(data), learn_q(gaps, **FEW), learn_q(gaps, missing="drop")
+    assert_close(imputed.stage(2).params, whole.stage(2).params, 0.04)
+    assert_close(imputed.predict(NEW), whole.predict(NEW), 0.04)
+    assert (dropped.stage(2).params - whole.stage(2).params).abs().max() > 0.2
+
+
+def test_a_threshold_is_not_blurred():
+    options = {"second": STAGE2, "target": iq.Threshold(3), **FEW}
+    whole, gaps = (learn_iq(data, **options) for data in trial(10_000))
     assert_close(gaps.main_variance.params, whole.main_variance.params, 0.05)
     assert_close(gaps.predict(NEW), whole.predict(NEW), 0.015)
 
 
 @pytest.mark.parametrize("learn", [learn_q, learn_iq])
-def test_they_count_at_stage_1_and_get_no_advice_at_stage_2(learn):
+def test_the_default_is_multiple_imputation_and_says_so(learn):
     data = trial(300)[1]
-    fit, lacking = learn(data, second=STAGE2), data.lab.isna()
-    assert fit.recommend(stage=2).isna().equals(lacking)
-    assert fit.stage(2).contrast.isna().equals(lacking)
-    assert fit.stage(2).nobs == 300 - lacking.sum()
-    assert (fit.main if learn is learn_iq else fit.stage(1)).nobs == 300
-    follows = (data.A1 == "a") & (data.A2 == "b")
-    assert (fit.value(("a", "b")).weights > 0).equals(follows)
-    assert f"{lacking.sum()} patients who lack 'lab'" in fit.summary(method="wald").as_text()
-
-
-def test_a_covariate_that_does_not_tailor_needs_no_match():
-    """Their pseudo-outcome is then the outcome plus the regret."""
-    data = trial(300)[1].assign(A2=lambda d: np.where(d.A2 == "b", 1, -1))
-    fit = learn_q(data, second="y ~ A1 * x + lab + A2 * s")
-    params, results = fit.stage(2).params, fit.stage(1)
-    contrast = params["A2"] + params["A2:s"] * data.s
-    expected = data.y + contrast.abs() - data.A2 * contrast
-    lacking = data.lab.isna()
-    assert_close((results.fittedvalues + results.resid)[lacking], expected[lacking])
+    fit, asked = (learn(data, second=STAGE2, **FEW, **own) for own in ({}, {"missing": "impute"}))
+    assert_close(fit.predict(NEW), asked.predict(NEW))
+    assert fit.stage(2).nobs == 300
+    assert f"imputed: lab ({data.lab.isna().sum()})" in fit.summary(method="wald").as_text()
 
 
 @pytest.mark.parametrize("kind", ["number", "label"])
-def test_matches_ignore_row_order_and_labels_and_the_way_of_fitting(kind):
-    data = trial(400, kind)[1].assign(s=lambda d: d.s.round(), x=lambda d: d.x.round())
-    expected = learn_iq(data, second=STAGE2).predict(NEW)
-    other = data.sample(frac=1, random_state=0).assign(A2=lambda d: d.A2.map({"a": "z", "b": "y"}))
-    assert_close(learn_iq(other, second=STAGE2).predict(NEW), expected)
-    stage2 = iq.fit_stage2(STAGE2, data, treatments=TREATMENTS)
-    stepwise = iq.combine(stage2.fit_main("~ A1 * x"), stage2.fit_contrast_mean("~ A1 * x"))
+def test_imputations_ignore_row_order_and_the_way_of_fitting(kind):
+    data = trial(400, kind)[1]
+    expected = learn_iq(data, second=STAGE2, **FEW).predict(NEW)
+    shuffled = data.sample(frac=1, random_state=0)
+    assert_close(learn_iq(shuffled, second=STAGE2, **FEW).predict(NEW), expected)
+    stage2 = iq.fit_stage2(STAGE2, data, treatments=TREATMENTS, **FEW)
+    main, mean = stage2.fit_main("~ A1 * x"), stage2.fit_contrast_mean("~ A1 * x")
+    stepwise = iq.combine(main, mean.fit_variance("~ A1 * x"))
     assert_close(stepwise.predict(NEW), expected)
 
 
 def test_the_trend_is_followed_where_no_patient_is_complete():
-    """One donor at the edge would otherwise stand for a sixth of the trial."""
     data = lettered_trial(20_000).assign(s=lambda d: d.s + d.x / 2)
     data["y"] = data.x + data.s * (data.A2 == "b") + data.e
-    contrast = learn_iq(data.assign(s=data.s.mask(data.x > 1))).contrast_mean
+    contrast = learn_iq(data.assign(s=data.s.mask(data.x > 1)), imputations=5).contrast_mean
     errors = contrast.params - pd.Series({"x": 0.25}).reindex(contrast.params.index, fill_value=0)
     assert (errors.abs() < 3 * contrast.bse).all()
 
 
-def harder(kind, size=30_000):
+def harder(kind, size=20_000):
     """The whole data, and those in which 30% lack s."""
     rng, data = np.random.default_rng(2), lettered_trial(size).assign(w=1.0)
     if kind == "the spread depends on x":
-        data["s"] *= np.where(data.x > 0, 3, 0.5)
+        data["s"] *= np.exp(0.5 * data.x)
     data["y"] = data.x + 2 * data.s * (data.A2 == "b") + data.e
     is_lost = rng.random(size) < expit(data.x - 1)
     if kind == "dropout depends on s":
@@ -129,7 +132,7 @@ def harder(kind, size=30_000):
     ],
 )
 def test_gaps_beside_other_troubles(learn, kind):
-    whole, gaps = (learn(data, weights="w") for data in harder(kind))
+    whole, gaps = (learn(data, weights="w", **FEW) for data in harder(kind))
     assert_close(gaps.predict(NEW), whole.predict(NEW), 0.08)
     for regime in (("a", "b"), ("a", lambda d: np.where(d.s > 0, "b", "a"))):
         for method in ("aipw", "ipw"):
@@ -137,14 +140,14 @@ def test_gaps_beside_other_troubles(learn, kind):
             assert abs(value.estimate - whole.value(regime, method=method).estimate) < 3 * value.se
 
 
-def test_a_gap_that_two_stages_need_is_weighted_for_once():
+def test_covariates_may_be_missing_at_two_later_stages():
     rng = np.random.default_rng(0)
     data = lettered_trial(30_000).assign(v=rng.normal(size=30_000), A3=rng.integers(2, size=30_000))
     data["y"] = 2 * data.x + data.s * (data.A2 == "b") + data.v * data.A3 + data.e
     data["s"] = data.s.mask(rng.random(30_000) < expit(data.x - 1))
     data["v"] = data.v.mask(rng.random(30_000) < 0.2)
     formulas = ["~ x + A1", "~ x + A1 + A2 * s", "y ~ x + A1 + A2 * s + A3 * v"]
-    fit = iq.QLearning(formulas, data, treatments=("A1", "A2", "A3")).fit()
+    fit = iq.QLearning(formulas, data, treatments=("A1", "A2", "A3"), **FEW).fit()
     regime = "a", lambda d: np.where(d.s > 0, "b", "a"), lambda d: 1 * (d.v > 0)
     for method in ("aipw", "ipw"):
         value = fit.value(regime, method=method)
@@ -155,13 +158,14 @@ def test_a_gap_that_two_stages_need_is_weighted_for_once():
     "term", ["bs(lab, df=4)", "np.log(lab + 20)", "cut(lab, c(-99, 0, 1, 99))"]
 )
 def test_gaps_may_be_inside_a_transformation(term):
-    whole, gaps = (learn_q(data, second=f"y ~ A1 * x + s + A2 * {term}") for data in trial(20_000))
-    assert gaps.stage(1).nobs == 20_000
+    second = f"y ~ A1 * x + s + A2 * {term}"
+    whole, gaps = (learn_q(data, second=second, **FEW) for data in trial(8000))
+    assert gaps.stage(1).nobs == 8000
     assert_close(gaps.predict(NEW), whole.predict(NEW), 0.1)
 
 
-def test_a_donor_has_the_value_even_if_others_are_complete_without_it():
+def test_a_value_may_be_needed_by_only_some_patients():
     whole, gaps = (d.assign(lab=d.lab.where(d.x > 0)) for d in trial(30_000))
     second = "y ~ A1 * x + s + A2 * ifelse(x > 0, lab, 0)"
     expected = learn_q(whole, second=second).predict(NEW)
-    assert_close(learn_q(gaps, second=second).predict(NEW), expected, 0.06)
+    assert_close(learn_q(gaps, second=second, **FEW).predict(NEW), expected, 0.06)
