@@ -4,7 +4,6 @@ A patient has a binary baseline x, and at each later stage k a normal measuremen
 model is right, but for the stage-1 terms that a combination may omit from the later models.
 """
 
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,9 +14,8 @@ import iqlearn as iq
 
 # The only reasons for which a combination may be refused.
 REFUSALS = (
-    "without rewards or regret",
-    "no way to carry their effects back",
-    "whose effect they would confound",
+    "modelled without rewards",
+    "That would confound its effect",
     "The feasible sets vary among patients",
 )
 
@@ -134,13 +132,11 @@ class Combination:
             "weights": "w" if self.weights else None,
             "maximize": self.maximize,
         }
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*residuals are carried back", iq.IQLearnWarning)
-            if self.learner == "Q":
-                return iq.QLearning(formulas, data, **options).fit()
-            return iq.IQLearning(
-                formulas[1], data, main=formulas[0], target=self.target, **options
-            ).fit()
+        if self.learner == "Q":
+            return iq.QLearning(formulas, data, **options).fit()
+        return iq.IQLearning(
+            formulas[1], data, main=formulas[0], target=self.target, **options
+        ).fit()
 
     def tailored(self, stage, d):
         """A fixed rule: the last label for a high measurement, where it is open."""

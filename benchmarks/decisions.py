@@ -1,4 +1,4 @@
-"""How often each decision that is left to the data goes right, and what it does to coverage."""
+"""How often a judgement of the design goes wrong, and two models at the edge of their data."""
 
 import warnings
 
@@ -26,25 +26,6 @@ def is_refused(call):
     except ValueError:
         return True
     return False
-
-
-def omitted_effect(effect, rng):
-    """The stage-2 model omits A1. A fifth of the outcomes are missing."""
-    d = trial(300, rng)
-    y = d.x + effect * (d.A1 == "b") + d.s * (d.A2 == "b") + d.e
-    d["y"] = y.mask(rng.random(300) < expit(d.s - 1.6))
-    measures = {}
-    for option in ("auto", "fitted"):
-        model = iq.QLearning(
-            ["~ A1 + x", "y ~ x + A2 * s"], d, treatments=AB, pseudo_outcome=option
-        )
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            limits = model.fit().effect_conf_int(PATIENT, reps=300, rng=rng)
-        measures[f"{option}: coverage"] = covers(limits, effect)
-        if option == "auto":
-            measures["carried back"] = bool(caught)
-    return measures
 
 
 def noise(risky_sd, rng):
@@ -80,15 +61,6 @@ def propensity_column(n, rng):
     }
 
 
-def random_gaps(n, rng):
-    """Two feasible sets, and a stage-2 covariate that a fifth lack completely at random."""
-    d = trial(n, rng).assign(R=rng.integers(2, size=n), y=lambda d: d.e)
-    d = d.assign(A2=d.A2 + d.R.astype(str), s=d.s.mask(rng.random(n) < 0.2))
-    feasible = {"A2": {label: f"R == {label[1]}" for label in d.A2.unique()}}
-    model = iq.IQLearning("y ~ A1 + s + A2", d, treatments=AB, main="~ A1", feasible=feasible)
-    return {"refused": is_refused(model.fit)}
-
-
 def small_arm(rows, rng):
     """50 covariates with mean 5, each with an interaction, and an arm of few of the 300 rows."""
     d = pd.DataFrame(5 + rng.normal(size=(300, 50))).add_prefix("x")
@@ -107,11 +79,9 @@ def run(scenario, rng):
 
 if __name__ == "__main__":
     settings = {
-        omitted_effect: (0, 0.25, 0.5, 2),
         noise: (1, 3),
         empty_cells: (40, 100),
         propensity_column: (100, 300),
-        random_gaps: (300,),
         small_arm: (40,),
     }
     scenarios = {f"{f.__name__} {each}": (f, each) for f in settings for each in settings[f]}
@@ -119,9 +89,8 @@ if __name__ == "__main__":
     print(table.drop(columns=["method", "trials"]).round(3).to_string(index=False))
     cells = table.set_index(["scenario", "metric"]).estimate
     metrics = cells.index.get_level_values("metric")
-    # "fitted" is the published estimator, shown for comparison.
-    by_default = cells[metrics.str.contains("coverage") & ~metrics.str.startswith("fitted")]
-    mistakes = cells[metrics.isin(["taken as infeasible", "right one refused", "refused"])]
+    by_default = cells[metrics.str.contains("coverage")]
+    mistakes = cells[metrics.isin(["taken as infeasible", "right one refused"])]
     report(
         {
             "94–96% by default": outside(by_default, *COVERAGE),

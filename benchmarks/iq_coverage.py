@@ -1,5 +1,9 @@
-"""IQ-learning's intervals for Q1 and for the stage-1 effect, in the effect-size study."""
+"""IQ-learning's intervals for Q1 and for the stage-1 effect, in the effect-size study.
 
+python benchmarks/iq_coverage.py [TRIALS]
+"""
+
+import sys
 from itertools import product
 
 import numpy as np
@@ -8,7 +12,7 @@ from measure import COVERAGE, covers, outside, report, width
 
 import iqlearn as iq
 
-TRIALS, REPS, PATIENTS = 1_000, 500, 10
+TRIALS, REPS, PATIENTS = int([*sys.argv, 1000][1]), 500, 10
 EFFECTS = (0, 0.1, 0.25, 0.5, 1, 2, 4)
 
 

@@ -17,18 +17,24 @@ STAGE2 = "y ~ age + female + score + A1 + mid + A2 * (female + mid)"
 STAGE1 = "~ age + female + A1 * score"
 # The published estimator, which is the same however many stage-1 terms a test leaves out.
 PUBLISHED = {"treatments": TREATMENTS, "pseudo_outcome": "fitted"}
+# Enough to show that imputations are pooled, and in a large trial to show a bias.
+FEW = {"imputations": 2}
 # The empirical density's delta method bins the residuals. One on the wrong side of a patient's cut
 # moves a slope by 2/n, so with arms of about a hundred the match is to about a per cent.
 TABULATION = 0.01
 
 
+def _quick(options):
+    return PUBLISHED if "missing" in options else PUBLISHED | FEW
+
+
 def fit_iq(data, formula=STAGE2, main=STAGE1, **options):
-    options = {**PUBLISHED, "contrast_variance": "~ score + A1", **options}
+    options = {**_quick(options), "contrast_variance": "~ score + A1", **options}
     return iq.IQLearning(formula, data, main=main, **options).fit()
 
 
 def fit_q(data, formula=STAGE2, main=STAGE1, **options):
-    return iq.QLearning([main, formula], data, **PUBLISHED | options).fit()
+    return iq.QLearning([main, formula], data, **_quick(options) | options).fit()
 
 
 def random_trial(seed, size=160, gaps=False):

@@ -10,7 +10,8 @@ import iqlearn as iq
 
 
 def fit(fault, seed=0, n=250, **options):
-    return iq.IQLearning(data=with_fault(fault, n, seed), **BUILDING | PUBLISHED | options).fit()
+    options = {**BUILDING, **PUBLISHED, "contrast_variance": "~ 1", **options}
+    return iq.IQLearning(data=with_fault(fault, n, seed), **options).fit()
 
 
 @pytest.mark.parametrize("check", FAULTS)

@@ -96,6 +96,9 @@ def test_the_propensity_alone_suffices_in_real_designs(awkward):
         data["y"] = data.y.mask(is_marked)
     elif awkward == "gaps":
         data["x2"] = data.x2.mask((data.index % 5 == 0) & (data.x1 > 0))
+        with pytest.raises(ValueError, match=r"lack 'x2'.*would not be doubly robust"):
+            designs.confounded_fit(data, "propensity")
+        options = {"missing": "drop"}
     elif awkward == "weights":
         data, options = (
             data.assign(w=1 + is_marked)[~is_marked | (data.index % 2 == 0)],

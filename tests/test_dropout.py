@@ -195,7 +195,7 @@ def test_a_dropout_model_that_cannot_work_is_refused(model, message):
 def test_the_vignette_finds_the_faults_that_were_planted(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     found = runpy.run_path(str(Path(__file__).parents[1] / "vignettes/heavy_dropout.py"))
-    assert found["weighted"].checks().flagged["Stage-2 model", "gaps depend on the outcome"]
+    assert found["dropped"].checks().flagged["Stage-2 model", "missingness depends on the outcome"]
     assert found["values"]["dropout model"] < found["values"]["default"]
     assert -20 < found["sensitivity"].tipping_point < 0
     plt.close("all")

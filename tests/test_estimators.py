@@ -115,20 +115,23 @@ def test_residuals_of_exactly_zero_do_not_become_outliers():
     assert_close(modelled.predict(), fit_iq(trial, contrast_variance="~ 1", **options).predict())
 
 
-def test_three_stages_of_three_treatments_equal_backward_induction():
+@pytest.mark.parametrize("pseudo_outcome", ["fitted", "auto"])
+def test_three_stages_of_three_treatments_equal_backward_induction(pseudo_outcome):
     rng = np.random.default_rng(0)
     trial = pd.DataFrame(rng.normal(size=(300, 4)), columns=["x1", "x2", "x3", "y"])
     trial[["A1", "A2", "A3"]] = rng.choice([10, 20, 40], (300, 3))
     terms = ["A1 * x1", "A1 + A2:x2", "A1 + A2 + A3 * x3"]
     formulas = [f"~ {terms[0]}", f"~ {terms[1]}", f"y ~ {terms[2]}"]
-    fit = iq.QLearning(formulas, trial, treatments=("A1", "A2", "A3")).fit()
+    options = {"treatments": ("A1", "A2", "A3"), "pseudo_outcome": pseudo_outcome}
+    fit = iq.QLearning(formulas, trial, **options).fit()
     carried = trial.astype(dict.fromkeys(["A1", "A2", "A3"], str))
     for stage in (3, 2, 1):
         model = smf.ols(f"y ~ {terms[stage - 1]}", carried).fit()
         arms = [carried.assign(**{f"A{stage}": arm}) for arm in ("10", "20", "40")]
         expected = np.column_stack([model.predict(arm) for arm in arms])
         assert_close(fit.predict(stage=stage), expected)
-        carried["y"] = expected.max(axis=1)
+        # By default residuals are carried back, as the later models omit x1 and x2.
+        carried["y"] = expected.max(axis=1) + (pseudo_outcome == "auto") * model.resid
 
 
 def test_three_first_treatments_each_use_their_own_residuals():

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import learn_iq, learn_q, lettered_trial
+from helpers import assert_close, learn_iq, learn_q, lettered_trial
 
 import iqlearn as iq
 
@@ -65,16 +65,6 @@ def two_menus(size, seed=0):
     return data, {"A2": menus}
 
 
-def test_covariates_missing_completely_at_random_are_not_refused():
-    for seed in range(150):
-        data, feasible = two_menus(120, seed)
-        data["s"] = data.s.mask(np.random.default_rng([1, seed]).random(120) < 0.2)
-        stage2 = iq.fit_stage2(
-            "y ~ A1 + x + A2", data.assign(x=data.s), treatments=("A1", "A2"), feasible=feasible
-        )
-        assert stage2.fit_main("~ A1").nobs == 120
-
-
 def test_iq_learning_refuses_feasible_sets_whose_contrasts_it_cannot_pool():
     data, feasible = two_menus(5_000)
     data["s"] += 1.5 * data.x
@@ -83,34 +73,39 @@ def test_iq_learning_refuses_feasible_sets_whose_contrasts_it_cannot_pool():
         learn_iq(data, feasible=feasible)
 
 
-def fit_to_shared_sets(learner, gap, term="", **options):
-    """Only the well may switch, and their outcomes are higher by ``gap``. No treatment matters."""
+def fit_to_shared_sets(learner, difference, first="", second="", **options):
+    """Only the well may switch, and their outcomes are higher by ``difference``."""
     rng = np.random.default_rng(0)
     data = pd.DataFrame(rng.normal(size=(800, 2)), columns=["x", "y"])
     data["A1"], data["well"] = rng.integers(2, size=(2, 800))
     data["A2"] = np.array(["new", "old", "switch"])[rng.integers(0, 2 + data.well)]
-    data["y"] += gap * data.well
+    data["y"] += difference * data.well
     options |= {"treatments": ("A1", "A2"), "feasible": {"A2": {"switch": "well == 1"}}}
-    first, second = f"~ x + A1 {term}", f"y ~ x + A1 + A2 {term}"
+    first, second = f"~ x + A1 {first}", f"y ~ x + A1 + A2 {second}"
     if learner == "IQ":
         return iq.IQLearning(second, data, main=first, **options).fit()
     return iq.QLearning([first, second], data, **options).fit()
 
 
-@pytest.mark.parametrize(
-    ("learner", "options"),
-    [
-        ("Q", {}),
-        ("Q", {"pseudo_outcome": "regret"}),
-        ("IQ", {}),
-    ],
-)
-def test_sets_that_confound_a_treatment_are_refused(learner, options):
-    with pytest.raises(ValueError, match="different options for 'A2'"):
-        fit_to_shared_sets(learner, 3, **options)
-    for gap, term in [(0, ""), (3, "+ well")]:
-        effects = fit_to_shared_sets(learner, gap, term, **options).stage(2).params
-        assert effects.filter(like="A2").abs().max() < 0.4
+@pytest.mark.parametrize("pseudo_outcome", ["auto", "regret"])
+@pytest.mark.parametrize("difference", [0, 0.3, 3])
+def test_each_set_gets_its_own_level(difference, pseudo_outcome, tmp_path):
+    fit, by_hand = (
+        fit_to_shared_sets("Q", difference, "", second, pseudo_outcome=pseudo_outcome)
+        for second in ("", "+ well")
+    )
+    for stage in (1, 2):
+        assert_close(fit.predict(stage=stage), by_hand.predict(stage=stage))
+    assert fit.stage(2).params.filter(like="A2").abs().max() < 0.4
+    assert "well == 1" in fit.methods()
+    new = pd.DataFrame({"x": 0.0, "A1": 1, "well": [0, 1]})
+    saved = iq.load_rule(fit.rule().save(tmp_path / "rule.json") or tmp_path / "rule.json")
+    assert_close(saved.predict(new, stage=2), fit.predict(new, stage=2), 1e-6)
+
+
+def test_iq_learning_refuses_such_sets_whatever_the_outcomes():
+    with pytest.raises(ValueError, match=r"feasible sets vary.*Use QLearning"):
+        fit_to_shared_sets("IQ", 0, "+ well", "+ well")
 
 
 def test_the_published_estimator_takes_sets_as_they_come():

@@ -73,20 +73,20 @@ def test_resampled_errors_hold_the_variance_between_imputations():
 @LEARNERS
 def test_gaps_that_depend_on_the_outcome_leave_no_bias(learn):
     whole, gaps = designs.gaps(20_000, 0)
-    ideal, default = (learn(each, *designs.GAPS) for each in (whole, gaps))
+    ideal, dropped = (learn(each, *designs.GAPS, missing="drop") for each in (whole, gaps))
     fit = learn(gaps, *designs.GAPS, **FEW)
     for stage in (1, 2):
         expected = ideal.predict(NEW, stage=stage)
         assert_close(fit.predict(NEW, stage=stage), expected, 0.04)
-        assert (default.predict(NEW, stage=stage) - expected).abs().max(axis=None) > 0.04
+        assert (dropped.predict(NEW, stage=stage) - expected).abs().max(axis=None) > 0.04
     assert_close(fit.value().estimate, ideal.value().estimate, 0.04)
 
 
-def test_a_check_says_when_the_default_is_not_enough():
-    name = "Stage-2 model", "gaps depend on the outcome"
-    assert 'missing="impute"' in learn_q(GAPS, *designs.GAPS).checks()["try"][name]
+def test_a_check_says_when_complete_cases_are_not_enough():
+    name = "Stage-2 model", "missingness depends on the outcome"
+    assert 'missing="impute"' in learn_q(GAPS, *designs.GAPS, missing="drop").checks()["try"][name]
     harmless = WHOLE.assign(x2=WHOLE.x2.mask((WHOLE.x1 > 0) & (WHOLE.index % 2 == 0)))
-    assert not learn_q(harmless, *designs.GAPS).checks().flagged[name]
+    assert not learn_q(harmless, *designs.GAPS, missing="drop").checks().flagged[name]
 
 
 @pytest.mark.parametrize(
@@ -215,7 +215,7 @@ def test_what_cannot_be_pooled_is_refused():
         "its patients": fit.update(data=WHOLE[1:]),
         "its terms": fit.update(formula=["~ A1", ".~."]),
         "its method or aim": fit.update(maximize=False),
-        "the rows that it uses": fit.update(data=GAPS),
+        "the rows that it uses": fit.update(data=GAPS, missing="drop"),
     }
     for fault, other in others.items():
         with pytest.raises(ValueError, match=fault):
@@ -224,5 +224,5 @@ def test_what_cannot_be_pooled_is_refused():
         fit.update(data=GAPS.assign(c=GAPS.index // 10), cluster="c", **FEW)
     with pytest.raises(ValueError, match="would not be doubly robust"):
         fit.update(propensity={"A1": "~ x1"}, **FEW)
-    with pytest.raises(ValueError, match="imputations= is for"):
-        fit.update(imputations=5)
+    with pytest.raises(ValueError, match="imputations= has no use"):
+        fit.update(imputations=5, missing="drop")

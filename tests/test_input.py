@@ -75,7 +75,7 @@ def test_other_forms_give_the_clean_result(data, change):
     clean, messy = fit_iq(data, FORMULA), SAME_DATA[change](data)
     fit = fit_iq(messy, FORMULA)
     assert_close(all_q_values(fit), all_q_values(clean))
-    assert_close(all_q_values(fit, messy), all_q_values(clean))
+    assert_close(all_q_values(fit, messy), all_q_values(clean, data))
     assert fit.stage2.params.index.equals(clean.stage2.params.index)
     assert fit.recommend().index.equals(messy.index)
 
@@ -175,7 +175,7 @@ def test_bad_data_is_named(data, fit, message):
     ("options", "message"),
     [
         ({"missing": "raise"}, r"'y' is missing in \d+ rows"),
-        ({"missing": "omit"}, "missing must be one of 'drop', 'raise'"),
+        ({"missing": "omit"}, "missing must be one of 'auto', 'impute', 'drop', 'raise'"),
         ({"density": "nonpar"}, "density must be one of"),
         ({"maximize": "no"}, "maximize must be one of"),
         ({"treatments": ("A1", "A1")}, "twice"),

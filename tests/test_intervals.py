@@ -93,7 +93,7 @@ def test_the_last_stage_equals_statsmodels(trial):
 @pytest.mark.parametrize("density", ["normal", "empirical", "q-learning"])
 def test_wald_equals_the_infinitesimal_jackknife(density, maximize):
     tolerance = TABULATION if density == "empirical" else 1e-4
-    trial = random_trial(2, size=300, gaps=True)
+    trial = random_trial(2, size=300, gaps=True).dropna(subset="mid")
     options = {"cov_type": "HC0", "maximize": maximize}
     if density == "q-learning":
         fit = fit_q(trial, **options)

@@ -48,6 +48,7 @@ def test_outcome_units(fit, data):
 
 def test_a_cubic_in_large_numbers(fit, data):
     formula = "y ~ age + I(age^2) + I(age^3) + A1 + A2 * mid"
+    data = data.dropna(subset="mid")  # The imputer's prior on the powers depends on their origin.
     shifted = fit(data.assign(age=250_000 + 1_000 * data.age), formula)
     assert_close(all_q_values(shifted), all_q_values(fit(data, formula)), 1e-8)
 
@@ -63,7 +64,9 @@ def test_one_by_one_prediction(fit, data):
     data = data.assign(site=np.resize(["x", "y", "z"], len(data)))
     result = fit(data, "y ~ site + poly(age, 2) + A1 + A2 * center(mid)", "~ site + A1 * score")
     singly = [all_q_values(result, data.iloc[[row]]) for row in range(12)]
-    assert_close(np.vstack(singly), all_q_values(result)[:12])
+    assert_close(np.vstack(singly), all_q_values(result, data)[:12])
+    is_complete = data[:12].notna().all(axis=1)
+    assert_close(np.vstack(singly)[is_complete], all_q_values(result)[:12][is_complete])
 
 
 def test_pickle_round_trip_in_a_fresh_process(tmp_path):

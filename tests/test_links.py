@@ -118,7 +118,7 @@ def test_design_options_follow_the_link(learn, family, awkward):
     if awkward == "dropout":
         data["y"] = (1.0 * data.y).mask(is_lost & ~data.R)
     if awkward == "gaps":
-        data["z"] = data.z.mask(is_lost)
+        data["z"], options["imputations"] = data.z.mask(is_lost), 2
     if awkward == "omitted":
         second, options["pseudo_outcome"] = "y ~ A2 * z", "regret"
     if awkward == "reward":
@@ -220,7 +220,7 @@ def test_the_steps_give_the_one_calls_fit():
     data = COUNTS.sample(200, 0)
     stage2 = iq.fit_stage2(COUNTS.formula, data, treatments=("A1", "A2"), family="poisson")
     fit = iq.combine(stage2.fit_main(FIRST), stage2.fit_contrast_mean(FIRST))
-    assert_close(fit.predict(NEW), COUNTS.fit("IQ", data).predict(NEW))
+    assert_close(fit.predict(NEW), COUNTS.fit("IQ", data, contrast_variance="~ 1").predict(NEW))
     assert_close(fit.update().predict(NEW), fit.predict(NEW))
 
 

@@ -3,15 +3,13 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import TREATMENTS, assert_close, learn_iq, learn_q, lettered_trial
+from helpers import FEW, TREATMENTS, assert_close, learn_iq, learn_q, lettered_trial
 from scipy.special import expit
 
 import iqlearn as iq
 
 NEW = pd.DataFrame({"x": [-1.0, 1.0]})
 STAGE2 = "y ~ A1 * x + s + A2 * lab"
-# In a large trial, a few imputations show a bias as well as twenty do.
-FEW = {"imputations": 2}
 
 
 def trial(size, kind="number", is_confounded=False):
@@ -92,8 +90,13 @@ def test_imputations_ignore_row_order_and_the_way_of_fitting(kind):
     assert_close(learn_iq(shuffled, second=STAGE2, **FEW).predict(NEW), expected)
     stage2 = iq.fit_stage2(STAGE2, data, treatments=TREATMENTS, **FEW)
     main, mean = stage2.fit_main("~ A1 * x"), stage2.fit_contrast_mean("~ A1 * x")
-    stepwise = iq.combine(main, mean.fit_variance("~ A1 * x"))
+    variance = mean.fit_variance("~ A1 * x")
+    stepwise = iq.combine(main, variance)
     assert_close(stepwise.predict(NEW), expected)
+    for step, part in ((main, stepwise.main), (variance, stepwise.contrast_variance)):
+        assert_close(step.params, part.params)
+        assert_close(step.bse, part.bse)
+        assert step.nobs == 400
 
 
 def test_the_trend_is_followed_where_no_patient_is_complete():

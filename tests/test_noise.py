@@ -60,7 +60,7 @@ def test_the_best_quantile_takes_the_safe_treatment():
     fit = learn_iq(data, "~ A1", "y ~ A1 + A2", target=iq.Quantile(0.1))
     assert (fit.recommend(stage=2) == "b").all()
     assert_close(fit.threshold, 0.5 * ndtri(0.1), 0.08)
-    assert "taken within each A2" in " ".join(str(fit.summary(method="wald")).split())
+    assert "taken within each A1 and A2" in " ".join(str(fit.summary(method="wald")).split())
 
 
 def test_noise_that_depends_on_an_interaction_which_the_mean_does_not_need():
@@ -92,18 +92,25 @@ def test_the_distribution_under_a_regime_keeps_its_treatment_at_every_outcome(ta
         assert_close([estimate_cdf(evaluation, policy, y).value for y in at], truth, 0.06)
 
 
-def test_new_patients_need_the_first_treatment_only_if_the_noise_does():
-    options = {"first": "~ A1", "second": "y ~ A2 * s", "target": iq.Threshold(0)}
-    same, differs = (
-        learn_iq(trial(lambda d: d.s * (d.A2 == "a"), NOISE[kind], 1_000), **options)
-        for kind in ("second", "first")
+def test_new_patients_need_the_first_treatment_only_if_the_formula_does():
+    sd, target = NOISE["first"], iq.Threshold(-1)
+    data = trial(lambda d: (d.A2 == "a") * (0.5 + 0.5 * d.s), sd)
+    omits, holds = (
+        learn_iq(data, "~ A1", second, target=target) for second in ("y ~ A2 * s", "y ~ A1 + A2 * s")
     )
-    assert same.predict(PATHS[["s"]], stage=2).notna().all(axis=None)
-    with pytest.raises(ValueError, match="noise differs by 'A1'"):
-        differs.predict(PATHS[["s"]], stage=2)
-    gappy = differs.predict(PATHS.assign(A1=["a", None]), stage=2)
-    assert gappy.isna().all(axis=1).tolist() == [False, True]
-    assert len(differs.plot_rule("s", stage=2, reps=20).axes) == 1
+    assert omits.predict(PATHS[["s"]], stage=2).notna().all(axis=None)
+    partly = holds.predict(PATHS.assign(A1=["a", None]), stage=2)
+    assert partly.isna().all(axis=1).tolist() == [False, True]
+    assert len(holds.plot_rule("s", stage=2, reps=20).axes) == 1
+    # Stage 1 still sees that the noise differs by first treatment.
+    assert_close(omits.predict(PATHS[:1]), holds.predict(PATHS[:1]), 0.01)
+
+
+def test_pooled_noise_is_the_papers_and_is_checked():
+    data = trial(lambda d: 0.5 * (d.A2 == "a"), NOISE["second"], 1_000)
+    fit = learn_iq(data, "~ A1", "y ~ A1 + A2", target=iq.Threshold(-1), noise="pooled")
+    assert (fit.recommend(stage=2) == "a").all()
+    assert 'noise="pooled"' in fit.checks()["try"]["Stage-2 model", "non-constant variance"]
 
 
 @pytest.mark.parametrize("density", ["normal", "empirical", "kernel"])

@@ -17,10 +17,6 @@ def with_effect(size=2_000, seed=0):
     return lettered_trial(size, seed).assign(y=lambda d: d.y + 2 * (d.A1 == "b"))
 
 
-def warns():
-    return pytest.warns(iq.IQLearnWarning, match="leaves out the stage-1 terms 'A1'")
-
-
 def assert_effect_is_two(fit, widest):
     limits = fit.effect_conf_int(NEW, method="wald").iloc[0]
     assert limits.upper - limits.lower < widest
@@ -28,35 +24,33 @@ def assert_effect_is_two(fit, widest):
 
 
 @both
-def test_the_default_is_regret_and_says_so_once(learn):
+def test_the_default_is_regret_and_says_so(learn):
     data = with_effect()
-    with warns() as caught:
-        fit = learn(data, "~ A1 + x", SHORT)
-    assert len(caught) == 1
+    fit = learn(data, "~ A1 + x", SHORT)
     assert_effect_is_two(fit, 0.3)
     regret = learn(data, "~ A1 + x", SHORT, pseudo_outcome="regret")
     assert_close(fit.predict(), regret.predict())
     for method in ("aipw", "plugin"):
         assert_close(*(each.value(("b", "a"), method=method).estimate for each in (fit, regret)))
-    assert "residuals are carried back" in " ".join(str(fit.summary(method="wald")).split())
+    assert "Residuals are carried back" in " ".join(str(fit.summary(method="wald")).split())
     published = fit.update(pseudo_outcome="fitted")
     assert abs(published.effect_conf_int(NEW, method="wald").estimate.item()) < 0.2
 
 
 @both
-def test_an_omission_that_the_data_accept_gives_the_published_estimator(learn):
+def test_the_formulas_decide_and_not_the_outcomes(learn):
     data = lettered_trial()
-    published = learn(data, second=SHORT, pseudo_outcome="fitted")
-    assert_close(learn(data, second=SHORT).predict(), published.predict(), 0)
+    for second, equivalent in ((SHORT, "regret"), ("y ~ A1 * x + A2 * s", "fitted")):
+        expected = learn(data, second=second, pseudo_outcome=equivalent)
+        assert_close(learn(data, second=second).predict(), expected.predict(), 0)
 
 
 def test_step_by_step_decides_as_one_call_does_and_an_update_decides_again():
     data = with_effect()
     stage2 = iq.fit_stage2(SHORT, data, treatments=TREATMENTS)
-    with warns():
-        stepwise = iq.combine(stage2.fit_main("~ A1 + x"), stage2.fit_contrast_mean("~ A1 + x"))
-    with warns():
-        assert_close(stepwise.predict(), learn_iq(data, "~ A1 + x", SHORT).predict())
+    stepwise = iq.combine(stage2.fit_main("~ A1 + x"), stage2.fit_contrast_mean("~ A1 + x"))
+    in_one_call = learn_iq(data, "~ A1 + x", SHORT, contrast_variance="~ 1")
+    assert_close(stepwise.predict(), in_one_call.predict())
     assert "carried back" not in str(stepwise.update(formula="~ . + A1").summary(method="wald"))
 
 
@@ -66,8 +60,7 @@ def test_dropouts_do_not_dilute_the_effect(learn, lost_before_stage_2):
     data = with_effect(20_000)
     is_lost = np.random.default_rng(1).random(len(data)) < expit(data.s - (data.A1 == "a"))
     data.loc[is_lost, ["y", "A2"] if lost_before_stage_2 else ["y"]] = np.nan
-    with warns():
-        fit = learn(data, "~ A1 + x", SHORT)
+    fit = learn(data, "~ A1 + x", SHORT)
     assert_effect_is_two(fit, 0.15)
     for method in ("aipw", "ipw"):
         assert_close(fit.value(("b", "b"), method=method).estimate, 2, 0.15)
@@ -77,26 +70,24 @@ def test_dropouts_do_not_dilute_the_effect(learn, lost_before_stage_2):
 @pytest.mark.parametrize("clusters", [8, 16, 100])
 def test_few_clusters_do_not_hide_the_omission(learn, clusters):
     data = with_effect().assign(site=lambda d: d.index % clusters)
-    with warns():
-        assert_effect_is_two(learn(data, "~ A1 + x", SHORT, cluster="site"), 0.5)
+    assert_effect_is_two(learn(data, "~ A1 + x", SHORT, cluster="site"), 0.5)
 
 
-def test_sites_randomised_whole_are_neither_confounded_nor_omitted_by_chance():
+def test_sites_randomised_whole_are_not_taken_as_confounded():
     for seed in range(15):
         data = lettered_trial(480, seed).assign(site=lambda d: d.index // 20)
         data[["A1", "A2", "s"]] = data.groupby("site")[["A1", "A2", "s"]].transform("first")
         data["y"] = data.x + 0.5 * data.s + data.e
         models = {"first": "~ A1 + x", "second": "y ~ x + A2", "cluster": "site"}
         assert learn_iq(data, target=iq.Threshold(0), **models).threshold == 0
-        with warns():
-            learn_q(data.assign(y=data.y + 3 * (data.A1 == "b")), **models)
+        fit = learn_q(data.assign(y=data.y + 2 * (data.A1 == "b")), **models)
+        assert_effect_is_two(fit, 3)
 
 
 def test_a_term_that_two_later_stages_leave_out():
     data = with_effect().assign(A3=np.resize(["u", "v"], 2_000))
     formulas = ["~ A1 + x", "~ x + A2 * s", "y ~ x + A2 * s + A3"]
-    with warns():
-        fit = iq.QLearning(formulas, data, treatments=("A1", "A2", "A3")).fit()
+    fit = iq.QLearning(formulas, data, treatments=("A1", "A2", "A3")).fit()
     assert_effect_is_two(fit, 0.3)
 
 
@@ -105,24 +96,26 @@ def test_an_omitted_term_that_predicts_the_second_treatment_is_refused(learn):
     data = with_effect()
     chance = np.where(data.A1 == "b", 0.7, 0.3)
     data["A2"] = np.where(np.random.default_rng(1).random(len(data)) < chance, "b", "a")
-    with pytest.raises(ValueError, match=r"terms 'A1'.*also predict 'A2'"):
+    with pytest.raises(ValueError, match="term 'A1', on which the allocation of 'A2' depends"):
         learn(data, "~ A1 + x", SHORT)
 
 
 @pytest.mark.parametrize("target", [iq.Threshold(1), iq.Quantile(0.5)])
-def test_a_target_names_the_terms_to_add(target):
-    data = with_effect(400).assign(y=lambda d: d.y + d.x * (d.A1 == "b"))
-    with pytest.raises(ValueError, match=r"terms 'A1', 'A1:x'.*add them"):
-        learn_iq(data, second=SHORT, target=target)
+def test_a_target_keeps_the_omitted_effects(target):
+    data = with_effect(8000).assign(y=lambda d: d.y + d.x * (d.A1 == "b"))
+    short, full = (
+        learn_iq(data, second=second, target=target) for second in (SHORT, "y ~ A1 * x + A2 * s")
+    )
+    new = pd.DataFrame({"x": [-1.0, 0.0, 1.0]})
+    assert_close(short.predict(new), full.predict(new), 0.03)
+    assert_close(short.threshold, full.threshold, 0.05)
 
 
-def test_a_weighted_distribution_needs_no_model_of_the_omitted_terms():
-    with warns():
-        fit = learn_iq(with_effect(), "~ A1 + x", SHORT)
-    median = fit.outcome_distribution(("b", "a"), at=[2]).iloc[0]
+@pytest.mark.parametrize("method", ["aipw", "plugin"])
+def test_the_outcomes_distribution_keeps_them_too(method):
+    fit = learn_iq(with_effect(600), "~ A1 + x", SHORT)
+    median = fit.outcome_distribution(("b", "a"), at=[2], method=method).iloc[0]
     assert_close(median.estimate, 0.5, median.upper - median.lower)
-    with pytest.raises(ValueError, match="add them"):
-        fit.outcome_distribution(("b", "a"), at=[2], method="plugin")
 
 
 def test_the_default_mends_the_sign_in_the_vignette_of_r(outside):
@@ -130,8 +123,7 @@ def test_the_default_mends_the_sign_in_the_vignette_of_r(outside):
     bmi["y"] = -100 * (bmi.month12_BMI - bmi.baseline_BMI) / bmi.baseline_BMI
     first = "~ gender + race + parent_BMI + baseline_BMI + A1 * (gender + parent_BMI)"
     second = "y ~ gender + A2 * (parent_BMI + month4_BMI)"
-    with pytest.warns(iq.IQLearnWarning, match="'baseline_BMI'"):
-        fit = learn_iq(bmi, first, second)
+    fit = learn_iq(bmi, first, second)
     assert_close(fit.main.params["baseline_BMI"], 0.66, 0.005)
     assert_close(fit.update(pseudo_outcome="fitted").main.params["baseline_BMI"], -0.55, 0.005)
 
@@ -140,8 +132,10 @@ def test_the_default_mends_the_sign_in_the_vignette_of_r(outside):
 def test_options_that_depend_on_the_omitted_treatment(learn):
     data = with_effect(4_000)
     overlapping = data.assign(A2=data.A2.where(data.A1 == "a", "a"))
-    with pytest.raises(ValueError, match="also predict 'A2'"):
-        learn(overlapping, "~ A1 + x", SHORT, feasible={"A2": {"b": "A1 == 'a'"}})
+    fit, by_hand = (
+        learn(overlapping, "~ A1 + x", second, feasible={"A2": {"b": "A1 == 'a'"}})
+        for second in (SHORT, SHORT + " + A1")
+    )
+    assert_close(fit.predict(), by_hand.predict())
     separate = data.assign(A2=data.A1 + data.A2, y=data.y + data.x * (data.A1 == "b"))
-    with pytest.warns(iq.IQLearnWarning, match="terms 'A1:x'"):
-        assert_effect_is_two(learn(separate, "~ A1 * x", SHORT), 0.5)
+    assert_effect_is_two(learn(separate, "~ A1 * x", SHORT), 0.5)

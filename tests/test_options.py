@@ -111,5 +111,5 @@ def test_a_default_model_for_the_ineligible_follows_an_update_after_combine():
     data = Responders().sample(300, 0).assign(reward=lambda d: d.index % 3)
     stage2 = iq.fit_stage2(STAGE2, data, **OPTIONS)
     fit = iq.combine(stage2.fit_main(f"reward {STAGE1}"), stage2.fit_contrast_mean(STAGE1))
-    expected = iq.IQLearning(STAGE2, data, main=STAGE1, **OPTIONS).fit()
+    expected = iq.IQLearning(STAGE2, data, main=STAGE1, contrast_variance="~ 1", **OPTIONS).fit()
     assert_close(fit.update(main="NULL ~ .").predict(), expected.predict())

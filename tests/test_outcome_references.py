@@ -14,7 +14,8 @@ LINKS = {
     "count": (f"count ~ offset(log(exposure)) + {TERMS}", {"family": "poisson"}),
 }
 SURVIVAL = "Surv(time, event) ~ time2 + A1 + x2 + A2 + A2:x2"
-TIMED = {"stage_times": {"A2": "time2"}, "horizon": 3}
+# R's weights are Kaplan–Meier's.
+TIMED = {"stage_times": {"A2": "time2"}, "horizon": 3, "dropout_model": "~ 1"}
 GRID = pd.DataFrame({"x1": [-1.0, 0, 1]})
 # R's fits have no ridge.
 WITH_RIDGE = 1e-6
@@ -105,7 +106,7 @@ def test_q_learning_for_survival(timed, key, family, tolerance):
 
 def test_iq_learning_for_survival(timed):
     data, values = timed
-    fit, expected = learn_iq(data, FIRST, SURVIVAL, **TIMED), values["iq_rmst"]
+    fit, expected = learn_iq(data, FIRST, SURVIVAL, contrast_variance="~ 1", **TIMED), values["iq_rmst"]
     assert_named(fit.eligibility.params, expected["eligibility"], WITH_RIDGE)
     assert_named(fit.ineligible.params, expected["ineligible"], 1e-9)
     assert_named(fit.main.params, expected["main"], 1e-9)

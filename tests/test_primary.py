@@ -15,6 +15,7 @@ import iqlearn as iq
 DATA, PEERS = load("primary")
 DESIGN = {"treatments": TREATMENTS, "eligible": {"A2": "R == 0"}}
 REPEATED = {"times": [0, 1, 2, 3], "stage_times": {"A2": 1}}
+LINES = REPEATED | {"trajectory": "linear"}
 VISITS = "cbind(y0, y1, y2, y3) ~ x"
 
 
@@ -31,7 +32,7 @@ def as_in_r(values):
     [
         ("continuous", "y3 ~ x + y0", {}, {"HC0": "se", "HC2": "se_cr2", None: "se_cr3"}),
         ("binary", "success ~ x", {}, {"HC0": "se"}),
-        ("repeated", VISITS, REPEATED, {"HC0": "se", "HC2": "se_cr2", None: "se_cr3"}),
+        ("repeated", VISITS, LINES, {"HC0": "se", "HC2": "se_cr2", None: "se_cr3"}),
     ],
 )
 def test_the_replicated_regression_matches_r(key, formula, options, errors):
@@ -44,12 +45,21 @@ def test_the_replicated_regression_matches_r(key, formula, options, errors):
         assert_close(fit.embedded_regimes().table.estimate, PEERS[key]["regime_means"], tolerance)
 
 
-def test_regime_errors_match_r():
-    table = analyse(propensity=0.5).embedded_regimes().table
-    assert_close(table.se, PEERS["continuous"]["regime_se_default"])
+def test_the_error_of_a_difference_matches_r():
     covariance, contrast = np.array(PEERS["continuous"]["regime_cov"]), np.array([1, 0, 0, -1])
     regimes = analyse(propensity=0.5, cov_type="HC0").embedded_regimes()
     assert_close((regimes[-1, -1] - regimes[1, 1]).se ** 2, contrast @ covariance @ contrast)
+
+
+def test_a_regimes_error_is_a_jackknife_that_moves_the_covariates_mean_too():
+    data = DATA[:90]
+
+    def regimes(frame):
+        return analyse(data=frame, propensity=0.5).embedded_regimes().table
+
+    whole = regimes(data)
+    moves = [regimes(data.drop(row)).estimate - whole.estimate for row in data.index]
+    np.testing.assert_allclose(whole.se, np.linalg.norm(moves, axis=0), rtol=0.02)
 
 
 @pytest.mark.parametrize("propensity", [None, 0.5])
@@ -61,7 +71,7 @@ def test_main_effects_match_r(propensity):
 
 
 def test_trajectories_and_areas_are_contrasts_of_the_coefficients():
-    fit = analyse(VISITS, propensity=0.5, **REPEATED)
+    fit = analyse(VISITS, propensity=0.5, **LINES)
     b = fit.params
     early, late = b.s1 + b["s1:A1"], b.s2 + b["s2:A1"] - b["s2:A2"] - b["s2:A1:A2"]
     expected = b.Intercept + np.array([0, early, early + late, early + 2 * late])
@@ -102,9 +112,15 @@ def test_estimates_reach_the_truth_in_a_large_trial(design):
     tables = {"means": fit.embedded_regimes().table, "effects": fit.main_effects()}
     if design.outcome == "repeated":
         tables["areas"] = fit.areas().table
-        assert "as the data reject lines" in str(fit.summary())
     for name, table in tables.items():
         assert (np.abs(table.estimate - truth[name]) < 3.5 * table.se).all()
+
+
+@pytest.mark.parametrize("curve", [0, 1])
+def test_a_check_says_whether_the_trajectories_are_lines(curve):
+    data = Design("repeated", curve=curve).sample(300, np.random.default_rng(0))
+    assert analyse(VISITS, data, **LINES).checks().flagged.item() == curve
+    assert analyse(VISITS, data, **REPEATED).checks().empty
 
 
 def test_a_means_error_allows_for_slopes_that_differ_by_regime():
@@ -112,8 +128,10 @@ def test_a_means_error_allows_for_slopes_that_differ_by_regime():
     rng = np.random.default_rng(0)
     x, arm = rng.normal(size=20_000), rng.integers(2, size=20_000)
     data = pd.DataFrame({"x": x, "A1": arm, "y": 2 * x * arm + rng.normal(size=len(x))})
-    table = iq.PrimaryAnalysis("y ~ x", data, treatments="A1").fit().embedded_regimes().table
-    np.testing.assert_allclose(len(x) * table.se**2, [3, 7], rtol=0.06)
+    # A propensity that is fitted on x attains the efficiency bound, E(w²)·Var(e) + Var(E(y | x)).
+    for propensity, expected in ((0.5, [3, 7]), (None, [2, 6])):
+        fit = iq.PrimaryAnalysis("y ~ x", data, treatments="A1", propensity=propensity).fit()
+        np.testing.assert_allclose(len(x) * fit.embedded_regimes().table.se**2, expected, rtol=0.06)
 
 
 @pytest.mark.parametrize("name", ["adhd", "remission"])
@@ -125,6 +143,7 @@ def test_without_covariates_the_means_are_a_learners_weighted_ones(name):
             "treatments": TREATMENTS,
             "stage_times": {"A2": "remission_month"},
             "horizon": 24,
+            "propensity": 0.5,  # A learner's default would model the time of remission.
         }
         outcome, method = "Surv(months, died)", None
     primary = iq.PrimaryAnalysis(f"{outcome} ~ 1", data, **options).fit()
@@ -156,8 +175,8 @@ def test_a_regime_that_no_non_responder_followed_has_no_mean():
 def test_imputation_keeps_every_patient():
     data = DATA.assign(x=DATA.x.mask(DATA.index % 5 == 0))
     assert "besides 40 left out" in str(analyse(data=data).summary())
-    fit = analyse(data=data, missing="impute", imputations=5)
-    regimes, whole = fit.embedded_regimes(), analyse().embedded_regimes()
+    fit = analyse(data=data, missing="impute", imputations=5, propensity=0.5)
+    regimes, whole = fit.embedded_regimes(), analyse(propensity=0.5).embedded_regimes()
     assert regimes[1, 1].fmi > 0
     assert_close(regimes.table.estimate, whole.table.estimate, 0.04)
     effects = fit.main_effects()

@@ -21,7 +21,7 @@ def test_stage_2_equals_statsmodels(trial, cov_type):
 
 @pytest.mark.parametrize("name", ["main", "contrast_mean"])
 def test_stage_1_equals_the_infinitesimal_jackknife(name):
-    trial = random_trial(0, gaps=True)
+    trial = random_trial(0, gaps=True).dropna(subset="mid")
     regression = getattr(fit_iq(trial, cov_type="HC0"), name)
     nudge = 1e-4 * np.eye(len(trial))
     up, down = (Fits(1 + sign * nudge)[component_of(regression).step].coef for sign in (1, -1))

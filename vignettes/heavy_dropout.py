@@ -2,7 +2,7 @@
 A trial with heavy dropout
 ==========================
 
-What a reviewer will ask: who was lost, how they were allowed for, and what they could have done to
+What a reviewer will ask: who dropped out, how they were allowed for, and what they could have done to
 the result.
 
 In this simulated trial a third of the patients have no outcome, and many lack a covariate.
@@ -23,27 +23,27 @@ default = iq.QLearning(
     treatments=("A1", "A2"),
     eligible={"A2": "R == 0"},
 ).fit()
-print("\nTable 1: who was lost", default.patient_flow(reasons="reason").to_string(), sep="\n")
+print("\nTable 1: who dropped out", default.patient_flow(reasons="reason").to_string(), sep="\n")
 
 # Many left because of the travel, and `distance` is in no outcome model.
 weighted = default.update(dropout_model="~ A1 + severity + distance")
 
-# A check shows that `craving` is missing more often when the outcome is poor, so it is imputed.
-print("\n" + weighted.checks()["try"]["Stage-2 model", "gaps depend on the outcome"])
-imputed = weighted.update(missing="impute")
+# `craving` is missing more often when the outcome is poor. By default it is weighted.
+dropped = default.update(missing="drop")
+print("\n" + dropped.checks()["try"]["Stage-2 model", "missingness depends on the outcome"])
 
-fits = {"default": default, "dropout model": weighted, "and imputation": imputed}
+fits = {"complete covariates": dropped, "default": default, "dropout model": weighted}
 regime, rival = ("counselling", "step up"), ("app", "step up")
 values = pd.Series({name: fit.value(regime).estimate for name, fit in fits.items()})
 print("\nTable 2: one regime's value, under each analysis", values.round(1), sep="\n")
-print("\nTable 3", imputed.stage(2).summary(), imputed.embedded_regimes().summary(), sep="\n")
+print("\nTable 3", weighted.stage(2).summary(), weighted.embedded_regimes().summary(), sep="\n")
 
-# All that assumes that the lost were like those who stayed. What if counselling's did worse?
-sensitivity = imputed.sensitivity({"counselling": range(0, -21, -4)}, compare=(regime, rival))
+# All that assumes that the dropouts were like those who stayed. What if counselling's did worse?
+sensitivity = weighted.sensitivity({"counselling": range(0, -21, -4)}, compare=(regime, rival))
 print("\nTable 4", sensitivity.summary(), sep="\n")
 
 # Had the treatments not been randomised, propensity formulas would guard against confounding.
-robust = weighted.update(propensity={"A1": "~ severity + distance", "A2": "~ A1 + severity"})
+robust = dropped.update(propensity={"A1": "~ severity + distance", "A2": "~ A1 + severity"})
 print("\nTable 5", robust.balance().summary(), sep="\n")
 
 folder = Path("figures")

@@ -7,7 +7,7 @@ is the first imputation's.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -28,6 +28,8 @@ from iqlearn.regimes.rule import Patients, Reader, Rule
 from iqlearn.regimes.stage import Stage
 from iqlearn.trial.imputation import imputer_for
 from iqlearn.trial.trial import Trial, TrialOptions, has_propensity_formula
+
+Options = TypeVar("Options", bound=TrialOptions)
 
 
 @dataclass(frozen=True)
@@ -230,6 +232,11 @@ def _difference(one: FittedRegime, other: FittedRegime) -> str | None:
     return None
 
 
+def with_complete_data(options: Options) -> Options:
+    """Those for each imputed dataset."""
+    return replace(options, missing="drop", imputations=TrialOptions.imputations)
+
+
 def impute_and_pool(
     learner: Learner[Any],
     trial: Trial,
@@ -238,7 +245,7 @@ def impute_and_pool(
 ) -> FittedRegime:
     """``formulas`` are each stage's, and ``learn`` fits a learner to complete data."""
     imputer = imputer_for(trial, formulas, is_doubly_robust=has_propensity_formula(learner))
-    plain = replace(learner, missing="drop", imputations=TrialOptions.imputations)
+    plain = with_complete_data(learner)
     if not imputer.gaps:
         fit = learn(plain)
     else:

@@ -127,6 +127,7 @@ def _read_formulas(
     rewards = []
     for stage, texts in enumerate(formulas, start=1):
         for formula in _parse(trial, stage, texts):
+            _check_columns(trial, stage, formula)
             terms += [*formula.terms, *((offset,) for offset in formula.offsets)]
             stages = dict.fromkeys(formula.columns, stage) | stages
             if formula.outcome and stage < len(formulas):
@@ -136,6 +137,17 @@ def _read_formulas(
         for name in formula.columns:
             stages[name] = min(stages.get(name, len(formulas)), _first_recorded(trial, name))
     return terms, stages, rewards
+
+
+def _check_columns(trial: Trial, stage: int, formula: Formula) -> None:
+    """Refuse what the regression would, such as stray text among numbers, before imputing it."""
+    table, exists = trial.histories[stage - 1].table, trial.needs_covariates(stage)
+    with naming(f"Stage-{stage} model"):
+        for variable in variables_of(formula.terms):
+            if set(variable.columns).isdisjoint(trial.options.treatments):
+                rows = np.flatnonzero(exists & complete([variable], table, trial.functions))
+                if len(rows):
+                    LearnedVariable(variable, table, rows, trial.functions)
 
 
 def _equations(
@@ -160,14 +172,22 @@ def _equations(
     # Their outcome is not used, as the analysis counts it as missing.
     stages = range(1, len(arms) + 1)
     declined = np.array([trial.needs_covariates(stage) for stage in stages]) & (arms < 0)
-    arms = np.where(declined, 0, arms)[:, order]
+    # Arms are numbered as they first appear, so that their labels cannot change the draws.
+    arms = np.array([_renumbered(each[order]) for each in arms])
+    arms = np.where(declined[:, order], 0, arms)
     paths = indicators(patterns(*arms))
     by_arm = np.hstack([indicators(each)[:, 1:] - 0.5 for each in arms])
     family, response, exposure = _working_model(trial)
     exposure = exposure * ~declined.any(axis=0)
     likelihood = OutcomeLikelihood(family, response[order], exposure[order], terms, paths, by_arm)
-    outcome = _outcome_terms(trial.outcome, exposure > 0)[order]
+    outcome = trial.direction * _outcome_terms(trial.outcome, exposure > 0)[order]
     return ChainedEquations(columns, outcome, arms, likelihood)
+
+
+def _renumbered(arms: Array) -> Array:
+    renumbered = arms.copy()
+    renumbered[arms >= 0] = pd.factorize(arms[arms >= 0])[0]
+    return renumbered
 
 
 def _parse(trial: Trial, stage: int, texts: Sequence[str]) -> Iterator[Formula]:
@@ -278,7 +298,7 @@ def _working_model(trial: Trial) -> tuple[Family, Array, Array]:
         return POISSON, follow_up.ends_early / time, time * follow_up.is_recorded
     values = outcome.values
     if outcome.family == GAUSSIAN:
-        values = _standardised(values[:, None], outcome.present)[:, 0]
+        values = trial.direction * _standardised(values[:, None], outcome.present)[:, 0]
     return outcome.family, values, 1.0 * outcome.exposure * outcome.present
 
 
@@ -295,7 +315,7 @@ def _other_terms(trial: Trial, rewards: Sequence[Variable]) -> Array:
     columns = [trial.base_weights]
     for reward in dict.fromkeys(rewards):
         values, present = read_left_side(trial.table, reward, trial.functions)
-        columns += [values, 1.0 * present]
+        columns += [trial.direction * values, 1.0 * present]
     terms = _standardised(np.column_stack(columns), trial.treatment(1).arms >= 0)
     return np.asarray(terms[:, terms.any(axis=0)])
 

@@ -16,6 +16,7 @@ from iqlearn.regimes.drifting import learn_with_drift
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.iq import regressions, roles
 from iqlearn.regimes.iq.assembly import METHOD, Regressions, assemble, check_distribution_options
+from iqlearn.regimes.iq.imputed_steps import needs_imputation, on_complete_rows
 from iqlearn.regimes.iq.iq_results import IQLearningResults
 from iqlearn.regimes.iq.model_options import Model, split_model, update_model
 from iqlearn.regimes.iq.stepwise import MeanResults, PerTreatment, Stage2Results, VarianceResults
@@ -330,8 +331,8 @@ def combine(
 ) -> IQLearningResults:
     """Join regressions from one :func:`fit_stage2` into a regime.
 
-    Each step uses the complete rows. If covariates are to be imputed, the regime is that of the
-    same models in one call of :class:`IQLearning`.
+    If covariates are to be imputed, it is that of the same models in one call of
+    :class:`IQLearning`.
 
     Parameters
     ----------
@@ -372,9 +373,7 @@ def combine(
         eligibility=_in_role(eligibility, roles.ELIGIBILITY.role) if eligibility else None,
     ).completed()
     learner, trial = _as_learner(parts, density, target, noise), parts.main.design.trial
-    # Only now is it known which covariates belong to stage 1.
-    later = [name for name in trial.incomplete if name not in parts.main.design.formula.columns]
-    if replace(trial, incomplete=later).needs_imputation:
+    if needs_imputation(parts.main.design):
         return replace(learner, data=trial.table.frame).fit()
     return IQLearningResults(assemble(learner, parts, density, target, noise))
 
@@ -385,7 +384,7 @@ def _in_role(results: object, *accepted: str) -> Component:
             "combine takes the result of fit_main, then that of fit_variance; and by name, those "
             "of fit_eligibility and fit_ineligible."
         )
-    return component_of(results)
+    return on_complete_rows(component_of(results))
 
 
 def _as_learner(parts: Regressions, density: Any, target: Target, noise: str) -> IQLearning:

@@ -8,6 +8,12 @@ import pandas as pd
 from iqlearn.regimes.component import Component
 from iqlearn.regimes.intervals import IntervalOptions
 from iqlearn.regimes.iq import regressions
+from iqlearn.regimes.iq.imputed_steps import (
+    PooledStep,
+    imputed_stage2,
+    on_complete_rows,
+    pooled_step,
+)
 from iqlearn.regimes.iq.model_options import Model
 from iqlearn.regimes.iq.variance import VarianceFit
 from iqlearn.regimes.last_stage import LastStageResults
@@ -50,7 +56,10 @@ class MeanResults(RegressionResults):
         -------
         VarianceResults
         """
-        return VarianceResults(regressions.fit_variance(self._component, model))
+        variance = regressions.fit_variance(on_complete_rows(self._component), model)
+        imputed = self._component.imputed if isinstance(self._component, PooledStep) else []
+        members = [regressions.fit_variance(each, model) for each in imputed]
+        return VarianceResults(pooled_step(variance, members))
 
 
 class PerTreatment(Mapping[Hashable, Results], Generic[Results]):
@@ -138,7 +147,9 @@ class Stage2Results(LastStageResults):
         -------
         MeanResults
         """
-        return MeanResults(regressions.fit_main(self._component, model))
+        main = regressions.fit_main(self._component, model)
+        members = [regressions.fit_main(each, model) for each in imputed_stage2(main)]
+        return MeanResults(pooled_step(main, members))
 
     def fit_contrast_mean(self, model: Model) -> MeanResults | PerTreatment[MeanResults]:
         """Regress the fitted contrast on the stage-1 terms.
@@ -154,7 +165,9 @@ class Stage2Results(LastStageResults):
             The latter with more than two second treatments.
         """
         means = regressions.fit_contrast_means(self._component, model)
-        return view_of_contrasts(MeanResults, means)
+        members = [regressions.fit_contrast_means(each, model) for each in imputed_stage2(means[0])]
+        pooled = [pooled_step(mean, own) for mean, *own in zip(means, *members, strict=True)]
+        return view_of_contrasts(MeanResults, pooled)
 
     def fit_ineligible(self, formula: str) -> RegressionResults:
         """Regress the outcome of the patients who were not randomised again.
