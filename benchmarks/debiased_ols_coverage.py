@@ -39,11 +39,14 @@ def two_batches(n: int, p: int, top: float = 0.15):
 def run_trial(scenario: tuple, rng: np.random.Generator) -> dict:
     sample, formula, targets = scenario
     log, results = sample(rng=rng), {}
+    # The comparator is plain least squares, without the default's trend.
+    plain = iq.DebiasedOLS(formula, log, drift=False).fit()
     for form, batch in {"row": None, "batch": "batch"}.items():
         if batch is None or batch in log:
             fit = iq.DebiasedOLS(formula, log, batch=batch).fit()
             for name, (target, truth) in targets.items():
-                naive, debiased = simulate.measure_debiasing(fit, target, truth).values()
+                naive, _ = simulate.measure_debiasing(plain, target, truth).values()
+                _, debiased = simulate.measure_debiasing(fit, target, truth).values()
                 results[f"{name}|OLS"] = naive
                 results[f"{name}|{form}"] = debiased | {"ratio": debiased["width"] / naive["width"]}
     return results

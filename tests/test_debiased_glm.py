@@ -66,7 +66,7 @@ def test_root_weights_are_weighted_least_squares():
     assert_close(fit.params.arm, expected["estimate"])
     # The prototype has one more degree of freedom.
     assert_close(np.diff(fit.conf_int().loc["arm"]) / 2, expected["half_width_95"], 2e-5)
-    with_line = iq.DebiasedOLS("y ~ arm", log, propensity="p", cov_type="HC2").fit()
+    with_line = iq.DebiasedOLS("y ~ arm", log, propensity="p", cov_type="HC2", drift=1).fit()
     log["time"] = log.index - log.index.to_numpy().mean()
     plain = smf.wls("y ~ arm + time", log, weights=log.p**-0.5).fit(cov_type="HC2")
     assert_close(with_line.params, plain.params[:2])
@@ -82,18 +82,23 @@ def test_a_smooth_trend_does_not_pass_for_an_effect(options):
     log["y"] += 6 * time**2
     fit = iq.DebiasedOLS("y ~ arm", log, **options).fit()
     assert (np.abs(fit.params - [2, 0]) < 3 * fit.bse).all()
-    assert fit.checks().flagged.item()
+    assert fit.checks().flagged["drift"]
     assert "average over the study" in " ".join(str(fit.summary()).split())
     assert iq.DebiasedOLS("y ~ arm", log, drift=False, **options).fit().naive.params.iloc[1] > 1
 
 
-def test_the_drift_check_is_the_t_test_of_time_and_yields_to_the_users_own_term():
-    log = iq.simulate.thompson((0, 0), n=300).assign(time=np.arange(300))
-    plain = smf.ols("y ~ arm + time", log).fit()
-    statistic = iq.DebiasedOLS("y ~ arm", log, drift=1).fit().checks().statistic.item()
-    assert_close(statistic, plain.tvalues.time**2)
-    own = iq.DebiasedOLS("y ~ arm + time", log.assign(p=0.5), propensity="p").fit()
-    assert_close(own.params, plain.params)
+def test_the_drift_checks_are_nested_sums_of_squares_and_the_trend_yields_to_the_users_own_term():
+    log = iq.simulate.thompson((0, 0), n=300).assign(time=np.linspace(-1, 1, 300), p=0.5)
+    powers = [f"I(time ** {degree})" for degree in range(1, 6)]
+    none, line, cubic, quintic = (
+        smf.ols(" + ".join(["y ~ arm", *powers[:degree]]), log).fit() for degree in (0, 1, 3, 5)
+    )
+    for drift, fitted in ((1, line), ("auto", cubic)):
+        statistics = iq.DebiasedOLS("y ~ arm", log, drift=drift).fit().checks().statistic
+        explained = np.array([none.ssr - fitted.ssr, fitted.ssr - quintic.ssr])
+        assert_close(statistics, explained / quintic.scale)
+    own = iq.DebiasedOLS("y ~ arm + time", log, propensity="p").fit()
+    assert_close(own.params["arm[T.B]"], cubic.params["arm[T.B]"])
 
 
 def test_a_long_logs_stretches_are_close_to_the_exact_recursion(monkeypatch):

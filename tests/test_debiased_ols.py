@@ -4,6 +4,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from helpers import assert_close
 from scipy import stats
@@ -87,18 +88,22 @@ def test_the_identity_of_the_published_weights():
 
 
 @pytest.mark.parametrize("nu", [None, 3.0])
-def test_estimates_and_covariances_equal_their_formulas(log, nu):
-    ols = smf.ols(FORMULA, log).fit()
-    design, resid = ols.model.exog, ols.resid.to_numpy()
-    weights, leftover = plain_loop(design, nu)
-    total = weights + design @ ols.normalized_cov_params.to_numpy() @ leftover.T
+@pytest.mark.parametrize(("drift", "degree"), [(False, 0), ("auto", 3)])
+def test_estimates_and_covariances_equal_their_formulas(log, nu, drift, degree):
+    own = smf.ols(FORMULA, log).exog
+    powers = np.linspace(-1, 1, len(log))[:, None] ** np.arange(1, degree + 1)
+    design = np.hstack([own, powers - powers.mean(axis=0)])
+    ols = sm.OLS(log.y.to_numpy(), design).fit()
+    weights = np.pad(plain_loop(own, nu)[0], ((0, 0), (0, degree)))
+    leftover = np.eye(5 + degree) - weights.T @ design
+    total = (weights + design @ ols.normalized_cov_params @ leftover.T)[:, :5]
     classical = ols.scale * total.T @ total
-    robust = (total.T * resid**2 / (1 - ols.get_influence().hat_matrix_diag)) @ total
-    results = fit(log, nu=nu)
-    assert_close(results.params, ols.params + resid @ weights)
-    assert_close(results.naive.bse, ols.bse)
-    assert_close(fit(log, nu=nu, cov_type="nonrobust").cov_params(), classical)
-    assert_close(fit(log, nu=nu, cov_type="HC2").cov_params(), robust)
+    robust = (total.T * ols.resid**2 / (1 - ols.get_influence().hat_matrix_diag)) @ total
+    results = fit(log, nu=nu, drift=drift)
+    assert_close(results.params, (ols.params + ols.resid @ weights)[:5])
+    assert_close(results.naive.bse, ols.bse[:5])
+    assert_close(fit(log, nu=nu, drift=drift, cov_type="nonrobust").cov_params(), classical)
+    assert_close(fit(log, nu=nu, drift=drift, cov_type="HC2").cov_params(), robust)
     assert_close(results.bse**2, np.maximum(np.diag(classical), np.diag(robust)))
     contrast = np.array([0, 1, -1, 0, 0])
     test = results.t_test("arm[T.B] - arm[T.C] = 1")
@@ -186,21 +191,21 @@ def test_another_base_is_corrected_by_the_same_weights(log):
     assert_same(fit(log, base=LinearRegression()), fit(log))
     design = smf.ols(FORMULA, log).exog
     for base in (Ridge(50), make_pipeline(StandardScaler(), Ridge(50))):
-        results = fit(log, base=base)
+        results = fit(log, base=base, drift=False)
         assert not hasattr(base, "n_features_in_")
         fitted = base.fit(design[:, 1:], log.y).predict(design[:, 1:])
         assert_close(results.naive.fittedvalues, fitted)
         assert_close(
             results.params, results.naive.params + (log.y - fitted) @ plain_loop(design)[0]
         )
-        assert (results.bse >= fit(log).bse).all()
+        assert (results.bse >= fit(log, drift=False).bse).all()
 
 
 def test_the_summary_flags_an_abandoned_arm_and_a_late_column(log):
     abandoned = log.assign(arm=["A", "B"] * 5 + ["A"] * 230)
     assert "'arm[T.B]': cannot be repaired" in text(fit(abandoned, "y ~ arm"))
     late = log.assign(late=1 * (log.day >= 120))
-    assert "pass their labels as batch=" in text(fit(late, "y ~ late"))
+    assert "pass their labels as batch=" in text(fit(late, "y ~ late", drift=False))
     repaired = text(fit(late, "y ~ late", batch="late"))
     assert "as wide" not in repaired
     assert "cannot be repaired" not in repaired

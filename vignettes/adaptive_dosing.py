@@ -12,6 +12,7 @@ To run it::
 
 Outcomes are the table's own fit plus resampled residuals, so that only the design is at fault.
 With ``--observed`` they are the table's; any misfit of the model then adds a bias that stays.
+Both batches come from one table, so nothing can drift, and ``drift=False`` leaves out the trend.
 """
 
 import argparse
@@ -30,7 +31,7 @@ FORMULA = (
 
 def run_trial(scenario: tuple[str, iq.simulate.TopSampling], rng: np.random.Generator) -> dict:
     formula, design = scenario
-    fit = iq.DebiasedOLS(formula, design.sample(rng), batch="batch").fit()
+    fit = iq.DebiasedOLS(formula, design.sample(rng), batch="batch", drift=False).fit()
     return iq.simulate.measure_debiasing(
         fit, design.top_profile, design.top_profile @ design.params
     )
@@ -50,7 +51,7 @@ if __name__ == "__main__":
         for name, top in (("adaptive", 0.15), ("random", 1))
     }
 
-    fit = iq.DebiasedOLS(formula, designs["adaptive"].sample(), batch="batch").fit()
+    fit = iq.DebiasedOLS(formula, designs["adaptive"].sample(), batch="batch", drift=False).fit()
     print(fit.summary())
 
     scenarios = {name: (formula, design) for name, design in designs.items()}

@@ -7,10 +7,10 @@ import numpy as np
 
 from iqlearn.adaptive.covariance import LargestVariance, linear_error
 from iqlearn.adaptive.log import Log
-from iqlearn.adaptive.ols import DEFAULT_C, debias_least_squares
+from iqlearn.adaptive.ols import DEFAULT_C
 from iqlearn.adaptive.working_model import WorkingModel
 from iqlearn.common import Array, NotEstimableError
-from iqlearn.core.drift import DEBIASED_ARMS, WEIGHTED, Drift
+from iqlearn.core.drift import Drift
 from iqlearn.core.error_models import StandardErrors
 from iqlearn.core.families import GAUSSIAN
 
@@ -36,8 +36,7 @@ class ArmRegression:
             )
             naive = None
         else:
-            arguments = model.design, model.solver, model.response, log.data.ends
-            found = debias_least_squares(*arguments, DEFAULT_C, None)
+            found = model.debiased(log.data.ends, DEFAULT_C, None)
             estimate, naive = model.described(found.debiased), model.described(found.naive)
         error = linear_error(estimate, "max", naive, least_noise(log)[log.arms])
         return cls(log, estimate.coef, error, model.drift)
@@ -64,16 +63,7 @@ def working_model(log: Log, drift: Any) -> WorkingModel:
         raise NotEstimableError(
             f"{len(design):,} rows are too few for {len(names):,} coefficients."
         )
-    return WorkingModel.of(
-        GAUSSIAN,
-        design,
-        names,
-        log.y,
-        None,
-        log.data.timeline,
-        drift,
-        rule=WEIGHTED if log.probabilities else DEBIASED_ARMS,
-    )
+    return WorkingModel.of(GAUSSIAN, design, names, log.y, None, log.data.timeline, drift)
 
 
 def arm_design(log: Log) -> Array:

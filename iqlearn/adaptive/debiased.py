@@ -17,7 +17,7 @@ from iqlearn.adaptive.logged_probabilities import read_probability
 from iqlearn.adaptive.ols import LinearEstimate
 from iqlearn.adaptive.working_model import WorkingModel
 from iqlearn.common import Array, check_choice, count, naming, warn
-from iqlearn.core.drift import DEBIASED, WEIGHTED, check_drift
+from iqlearn.core.drift import check_drift
 from iqlearn.core.families import FAMILIES, GAUSSIAN, Family
 from iqlearn.core.sandwich import COV_TYPES
 from iqlearn.formula.rows import check_enough_rows
@@ -112,19 +112,15 @@ class _DebiasedRegression(DebiasedModel):
         names, used = data.names, np.ones(len(data.rows), dtype=bool)
         remedy = "DebiasedLasso or fewer terms" if family == GAUSSIAN else "fewer terms"
         check_enough_rows(names, used, data.left_out, data.encoder, remedy)
+        design, drift = data.matrix(), self.drift
+        # Without arms the rows may be a time series, whose own wandering a trend would absorb.
+        if drift == "auto" and self.propensity is None and not _may_have_arms(data, design):
+            drift = False
         model = WorkingModel.of(
-            family,
-            data.matrix(),
-            names,
-            data.outcome,
-            data.offset,
-            data.timeline,
-            self.drift,
-            rule=DEBIASED if self.propensity is None else WEIGHTED,
+            family, design, names, data.outcome, data.offset, data.timeline, drift
         )
         if self.propensity is None:
-            arguments = model.design, model.solver, model.response, data.ends
-            found = ols.debias_least_squares(*arguments, self.c, nu)
+            found = model.debiased(data.ends, self.c, nu)
             naive, estimate, bias_matrix = found.naive, found.debiased, found.bias_matrix
             unrepaired = found.unrepaired_share[: len(names)]
             tuning = f"weights with c = {self.c:g}"
@@ -181,6 +177,13 @@ class _DebiasedRegression(DebiasedModel):
         return {biased: names[is_biased].tolist(), wide: names[is_wide].tolist()}
 
 
+def _may_have_arms(data: Collection, design: Array) -> bool:
+    """Whether any regressor is a factor, or a number with only two values."""
+    lowest, highest = design.min(axis=0), design.max(axis=0)
+    is_binary = ((design == lowest) | (design == highest)).all(axis=0) & (lowest < highest)
+    return bool(data.encoder.most_levels or is_binary.any())
+
+
 @dataclass(frozen=True, eq=False)
 class DebiasedOLS(_DebiasedRegression):
     """Least squares with intervals that stay valid when data are collected adaptively.
@@ -201,8 +204,8 @@ class DebiasedOLS(_DebiasedRegression):
         A column with the probability of the arm that each row received. Rows are then weighted by
         one over its square root, in place of debiasing, which gives narrower intervals.
     drift : "auto", False or int
-        The degree of a polynomial in time to adjust for, up to 5. By default the data choose it,
-        and with ``propensity`` it is at least a line.
+        The degree of a polynomial in time to adjust for, up to 5. The default is a cubic if there
+        are arms: with ``propensity``, a factor or a binary regressor. Otherwise it is no trend.
     c : float
         How early the default spends its weights. 1 is narrower but can under-cover.
     nu : float, optional

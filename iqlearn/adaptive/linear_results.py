@@ -234,7 +234,10 @@ class DebiasedResults(LinearResults):
         return Summary(fit.title, [section], [note])
 
     def checks(self, alpha: float = 0.05) -> pd.DataFrame:
-        """The test for drift: of the trend that was fitted, or else of a straight line.
+        """The tests for drift, which change no estimate.
+
+        The first is of the fitted trend, or of a line if there is none. The second is of the higher
+        degrees, up to 5.
 
         Parameters
         ----------
@@ -244,8 +247,8 @@ class DebiasedResults(LinearResults):
         Returns
         -------
         DataFrame
-            Its ``statistic`` and ``pvalue``, whether it is ``flagged``, and then what to ``try``.
-            They are missing for the LASSO, for one batch, and for under 20 spare rows.
+            Each ``statistic`` and ``pvalue``, whether it is ``flagged``, and then what to ``try``.
+            They are missing for the LASSO, and with too few batches or rows for those degrees.
         """
         check_alpha(alpha)
         return self._fit.drift.as_checks(alpha)

@@ -48,17 +48,29 @@ class Decorrelated:
 
 
 def debias_least_squares(
-    design: Array, solver: LeastSquares, y: Array, ends: Array | None, c: float, nu: float | None
+    design: Array,
+    solver: LeastSquares,
+    y: Array,
+    ends: Array | None,
+    c: float,
+    nu: float | None,
+    trend_terms: int,
 ) -> Decorrelated:
-    """θᵈ = θ̂ + Wᵀ(y − Xθ̂) = Gᵀy. In an orthonormal basis X, G = W + X·Bᵀ."""
+    """θᵈ = θ̂ + Wᵀ(y − Xθ̂) = Gᵀy. In an orthonormal basis X, G = W + X·Bᵀ.
+
+    W is zero for the last ``trend_terms`` columns. Time was not chosen adaptively, and predictable
+    weights would have to extrapolate it, which doubles the width of a mean's interval.
+    """
     basis, (n, p) = solver.basis, design.shape
     coef = solver.coefficients(y)
     resid, leverage = y - solver.fitted(coef), solver.leverage
-    rows = basis if nu is None else design
+    rows = (basis if nu is None else design)[:, : p - trend_terms]
     if ends is None or len(ends) == n:
         weights = row_weights(rows, c, nu)
     else:
         weights = batch_weights(rows, ends, c, nu)
+    if trend_terms:
+        weights = np.pad(weights, ((0, 0), (0, trend_terms)))
     if nu is not None:
         weights = weights @ solver.to_basis.T
     bias_matrix = np.eye(p) - weights.T @ basis

@@ -12,9 +12,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from iqlearn.adaptive.ols import LinearEstimate
+from iqlearn.adaptive.ols import Decorrelated, LinearEstimate, debias_least_squares
 from iqlearn.common import Array
-from iqlearn.core.drift import Drift, DriftRule, Timeline, find_drift
+from iqlearn.core.drift import Drift, Timeline, find_drift
 from iqlearn.core.families import GAUSSIAN, Curved, Family
 from iqlearn.core.least_squares import LeastSquares, identified_solver
 
@@ -45,26 +45,22 @@ class WorkingModel:
         offset: Array | None,
         timeline: Timeline,
         drift: Any,
-        *,
-        rule: DriftRule,
     ) -> "WorkingModel":
-        model = cls._fitted(family, design, names, y, offset)
-        adjusted = model.resid
-        if family != GAUSSIAN:
-            adjusted = model.response - model.solver.project(model.response)
-        found = find_drift(timeline, model.solver, adjusted, drift, model.scale, rule=rule)
+        solver = identified_solver(design, np.ones(len(y), dtype=bool), names)
+        model = cls._fitted(family, design, solver, y, offset)
+        found = find_drift(timeline, solver, model.resid, drift)
         if found.degrees:
             design = np.hstack([design, timeline.columns(found.degrees)])
             names = [*names, *(f"the trend of degree {each}" for each in found.degrees)]
-            model = cls._fitted(family, design, names, y, offset)
+            solver = identified_solver(design, solver.used, names)
+            model = cls._fitted(family, design, solver, y, offset)
         return replace(model, drift=found)
 
     @classmethod
     def _fitted(
-        cls, family: Family, design: Array, names: Sequence[str], y: Array, offset: Array | None
+        cls, family: Family, design: Array, solver: LeastSquares, y: Array, offset: Array | None
     ) -> "WorkingModel":
-        used = np.ones(len(y), dtype=bool)
-        solver, known = identified_solver(design, used, names), 0 if offset is None else offset
+        known = 0 if offset is None else offset
         if family == GAUSSIAN:
             return cls(family, design, solver, y - known, y - known - solver.project(y - known))
         curved = cast(Curved, family)
@@ -73,10 +69,16 @@ class WorkingModel:
         mean = family.mean(linear + known)
         scale = np.sqrt(np.maximum(family.slope(mean), 1e-200))
         scaled = design * scale[:, None]
-        working = LeastSquares(scaled, used)
+        working = LeastSquares(scaled, solver.used)
         adjusted = y - mean + working.leverage / 2 - curved.pseudo_trials(working.leverage) * mean
         response, resid = scale * linear + adjusted / scale, (y - mean) / scale
         return cls(family, scaled, working, response, resid, scale, is_separated=is_separated)
+
+    def debiased(self, ends: Array | None, c: float, nu: float | None) -> Decorrelated:
+        trend_terms = len(self.drift.degrees)
+        return debias_least_squares(
+            self.design, self.solver, self.response, ends, c, nu, trend_terms
+        )
 
     def root_weighted(self, propensities: Array) -> LinearEstimate:
         """With the weights W = 1/√p (Zhang, Janson and Murphy, NeurIPS 34, 2021).

@@ -1,39 +1,26 @@
-"""A smooth trend over the order of collection: its terms, and how many of them the data call for.
+"""A smooth trend over the order of collection: its terms, its degree, and the tests for it.
 
 When allocation adapts, an arm is given mostly early or mostly late, so a trend passes for its
 effect. The terms are polynomials with a mean of zero, so that a model's other terms describe the
-average over the study, on the scale of any link.
+average over the study, on the scale of any link. The outcomes play no part in choosing the degree.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
-from iqlearn.common import OVERWHELMING, SUGGESTIVE, Array, describe_pvalue
+from iqlearn.common import Array
 from iqlearn.core.least_squares import LeastSquares
 
 MOST_DEGREES = 5
-_ROWS_A_TERM = 20
+# A cubic is the lowest degree that follows one full season, and costs little more than a line.
+_DEFAULT_DEGREE = 3
+_ROWS_PER_TERM = 20
 # Time moves in at most this many steps, which no smooth trend can tell from more.
 _MOST_STEPS = 1_000
-
-
-class DriftRule(NamedTuple):
-    """Each degree, beyond any line that is always fitted, must add the χ² of this ``pvalue``."""
-
-    has_line: bool
-    pvalue: float
-
-
-# Weighting has no defence against a trend that is too small to detect, and a line costs it little.
-WEIGHTED = DriftRule(True, 0.1)
-# Debiasing withstands a small trend, and a line can double the width of a mean's interval.
-DEBIASED_ARMS = DriftRule(False, SUGGESTIVE)
-# A regression may be of a wandering series, which mimics a trend.
-DEBIASED = DriftRule(False, OVERWHELMING)
 
 
 @dataclass(frozen=True)
@@ -59,30 +46,57 @@ class Timeline:
         return np.asarray(self.terms[:, np.array(degrees, dtype=int) - 1][self.step])
 
 
-@dataclass(frozen=True)
-class Drift:
-    """The ``degrees`` of the terms to fit, and the χ² test of those or else of a straight line."""
+class ChiSquare(NamedTuple):
+    """A test, which is missing if there was nothing to test."""
 
-    degrees: tuple[int, ...] = ()
     statistic: float = np.nan
     pvalue: float = np.nan
 
+    @classmethod
+    def of(cls, squares: Array) -> "ChiSquare":
+        """From the squares of independent standard normal scores."""
+        if not len(squares):
+            return cls()
+        return cls(float(squares.sum()), float(special.chdtrc(len(squares), squares.sum())))
+
+    def as_check(self, name: str, alpha: float, advice: str) -> pd.DataFrame:
+        is_flagged = self.pvalue < alpha
+        row = *self, is_flagged, advice if is_flagged else ""
+        columns = ["statistic", "pvalue", "flagged", "try"]
+        return pd.DataFrame([row], pd.Index([name], name="check"), columns)
+
+
+@dataclass(frozen=True)
+class Drift:
+    """The ``degrees`` of the terms to fit, and two tests that only advise.
+
+    ``trend`` tests those terms, or a line if there are none. ``curvature`` tests the higher ones.
+    """
+
+    degrees: tuple[int, ...] = ()
+    trend: ChiSquare = field(default_factory=ChiSquare)
+    curvature: ChiSquare = field(default_factory=ChiSquare)
+
+    @property
+    def shape(self) -> str:
+        """The fitted trend in words, if there is one."""
+        return "a line" if self.degrees == (1,) else f"a polynomial of degree {self.degrees[-1]}"
+
     def describe(self, subject: str) -> list[str]:
         """``subject`` is what depends on the time."""
-        if np.isnan(self.pvalue):
-            return []
-        test = f"Drift ({describe_pvalue(self.pvalue)})"
-        if not self.degrees:
-            return [f"{test} is not adjusted for"]
-        shape = "a line" if self.degrees == (1,) else f"a polynomial of degree {self.degrees[-1]}"
-        return [f"{test} is adjusted for, as {shape}. {subject} for the average over the study"]
+        if self.degrees:
+            average = f"{subject} for the average over the study"
+            return [f"Drift is adjusted for, as {self.shape}. {average}"]
+        return [] if np.isnan(self.trend.pvalue) else ["Drift is not adjusted for"]
 
     def as_checks(self, alpha: float) -> pd.DataFrame:
-        is_flagged = self.pvalue < alpha
-        advice = "Time is adjusted for." if self.degrees else "Pass drift=1 to adjust for it."
-        row = self.statistic, self.pvalue, is_flagged, advice if is_flagged else ""
-        index = pd.Index(["drift"], name="check")
-        return pd.DataFrame([row], index, ["statistic", "pvalue", "flagged", "try"])
+        advice = "Time is adjusted for." if self.degrees else "Pass drift=3 to adjust for it."
+        higher = f"Pass a higher degree, up to drift={MOST_DEGREES}, or model the season."
+        rows = [
+            self.trend.as_check("drift", alpha, advice),
+            self.curvature.as_check("drift of higher degree", alpha, higher),
+        ]
+        return pd.concat(rows)
 
 
 def check_drift(drift: object) -> None:
@@ -92,21 +106,13 @@ def check_drift(drift: object) -> None:
         )
 
 
-def find_drift(
-    timeline: Timeline,
-    solver: LeastSquares,
-    resid: Array,
-    drift: Any,
-    scale: Array | float = 1.0,
-    *,
-    rule: DriftRule = WEIGHTED,
-) -> Drift:
-    """For the residuals of an unweighted ``solver``, whose rows were multiplied by ``scale``.
+def find_drift(timeline: Timeline, solver: LeastSquares, response: Array, drift: Any) -> Drift:
+    """The trend that ``drift`` and an unweighted design call for. Only its tests read ``response``.
 
-    With Z its basis, T the terms and RᵀR = TᵀT − TᵀZZᵀT, the scores z = R⁻ᵀTᵀr/σ are independent
-    standard normals, one for each degree, unless there is a trend.
+    With Z the design's basis, r the residuals, T the terms and RᵀR = TᵀT − TᵀZZᵀT, the scores
+    z = R⁻ᵀTᵀr/σ are independent standard normals, one for each degree, unless there is a trend.
     """
-    factor = scale * solver.used
+    resid = (response - solver.project(response)) * solver.used
     # Summing within steps first keeps a long log quick. Its steps are runs of rows.
     runs = np.flatnonzero(np.diff(timeline.step, prepend=-1))
     terms = timeline.terms[timeline.step[runs]]
@@ -114,31 +120,22 @@ def find_drift(
     def summed(values: Array) -> Array:
         return np.asarray(np.add.reduceat(values, runs, axis=-1))
 
-    shared = summed(solver.basis.T * scale if np.ndim(scale) else solver.basis.T) @ terms
-    whole = (terms.T * summed(factor**2)) @ terms
-    information, sums = whole - shared.T @ shared, summed(resid * factor) @ terms
-    most = (
-        solver.df_resid // _ROWS_A_TERM if drift in ("auto", 0) else min(drift, solver.df_resid - 1)
-    )
-    # A degree that the model's own terms span is no candidate.
+    shared = summed(solver.basis.T) @ terms
+    whole = (terms.T * summed(1.0 * solver.used)) @ terms
+    information, sums = whole - shared.T @ shared, summed(resid) @ terms
+    supported = solver.df_resid // _ROWS_PER_TERM
+    highest = min(_DEFAULT_DEGREE, supported) if drift == "auto" else drift
+    # A degree that the model's own terms span is left out.
     kept: list[int] = []
-    for degree in range(min(most, len(sums))):
-        own = information[np.ix_([*kept, degree], [*kept, degree])]
-        if np.linalg.eigvalsh(own)[0] > 1e-4 * whole[degree, degree]:
-            kept.append(degree)
+    for column in range(min(max(highest, supported), solver.df_resid - 1, len(sums))):
+        own = information[np.ix_([*kept, column], [*kept, column])]
+        if np.linalg.eigvalsh(own)[0] > 1e-4 * whole[column, column]:
+            kept.append(column)
     if not kept:
         return Drift()
-    explained = (
-        np.linalg.solve(np.linalg.cholesky(information[np.ix_(kept, kept)]), sums[kept]) ** 2
-    )
-    total = resid @ (resid * solver.used)
+    degrees = tuple(column + 1 for column in kept if column < highest)
+    root = np.linalg.cholesky(information[np.ix_(kept, kept)])
+    explained, total = np.linalg.solve(root, sums[kept]) ** 2, resid @ resid
     variance = max(total - explained.sum(), 1e-12 * total, 1e-300) / (solver.df_resid - len(kept))
-    statistics = np.append(0, np.cumsum(explained) / variance)
-    size = len(kept) if drift else 0
-    if drift == "auto":
-        least = int(rule.has_line and kept[0] == 0)
-        penalty = special.chdtri(1, rule.pvalue)
-        size = least + int(np.argmax((statistics - penalty * np.arange(len(statistics)))[least:]))
-    statistic = float(statistics[max(size, 1)])
-    pvalue = float(special.chdtrc(max(size, 1), statistic))
-    return Drift(tuple(each + 1 for each in kept[:size]), statistic, pvalue)
+    lower, higher = np.split(explained / variance, [max(len(degrees), 1)])
+    return Drift(degrees, ChiSquare.of(lower), ChiSquare.of(higher))

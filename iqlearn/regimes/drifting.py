@@ -15,7 +15,7 @@ from iqlearn.trial.enrolment import Enrolment
 
 
 def learn_with_drift(learner: Learner[Any], learn: Callable[[Any], FittedRegime]) -> FittedRegime:
-    """If any stage's regression shows a trend, every model of a mean gets its terms."""
+    """Every model of a mean gets the trend's terms. A first fit supplies the designs."""
     if learner.order is None:
         return learn(learner)
     with warn_later() as repeat_warnings:

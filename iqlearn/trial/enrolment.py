@@ -50,13 +50,21 @@ class Enrolment:
         return np.asarray(weights / weights.mean())
 
     def drift_in(self, regressions: Sequence[tuple[Array, Array, Array]], drift: Any) -> Drift:
-        """The richest trend that any needs. Each is a design, the rows in use and a response."""
-        found = []
-        for design, used, response in regressions:
-            solver = LeastSquares(design, used)
-            resid = (response - solver.project(response)) * used
-            found.append(find_drift(self.timeline, solver, resid, drift))
-        return max(found, key=lambda each: (len(each.degrees), -np.nan_to_num(each.pvalue, nan=1)))
+        """The richest trend that any regression's design supports, with its most significant tests.
+
+        Each regression is a design, the rows in use and a response.
+        """
+        found = [
+            find_drift(self.timeline, LeastSquares(design, used), response, drift)
+            for design, used, response in regressions
+        ]
+        degrees = max((each.degrees for each in found), key=len)
+        tests = [(each.trend, each.curvature) for each in found if each.degrees == degrees]
+        trend, curvature = (
+            min(kind, key=lambda test: np.nan_to_num(test.pvalue, nan=2))
+            for kind in zip(*tests, strict=True)
+        )
+        return Drift(degrees, trend, curvature)
 
     def with_trend(self, frame: pd.DataFrame, drift: Drift) -> tuple[pd.DataFrame, str]:
         """A copy of the frame with the trend's columns, and the update that adds their terms."""
