@@ -36,8 +36,9 @@ def glm(generator, rng, **options):
     if drawn.ends:
         data["batch"] = np.searchsorted(drawn.ends, data.index, side="right")
     family = "binomial" if drawn.family == "logistic" else "poisson"
-    fit = iq.DebiasedGLM("y ~ .", data, family=family, batch=drawn.ends and "batch").fit()
-    naive, ours = (limits(each.conf_int().loc["x0"], drawn.theta[1]) for each in (fit.naive, fit))
+    model = partial(iq.DebiasedGLM, "y ~ .", data, family=family, batch=drawn.ends and "batch")
+    fits = model(drift=False).fit().naive, model().fit()
+    naive, ours = (limits(each.conf_int().loc["x0"], drawn.theta[1]) for each in fits)
     return {"slope": {"naive": naive, "debiased": ours}}
 
 
@@ -48,10 +49,12 @@ def as_log(drawn):
     return data.assign(x=drawn.x[0]) if hasattr(drawn, "x") else data
 
 
-def experiments(data, formula, every=None):
+def experiments(data, formula, every=None, *, is_contextual=False):
     model = partial(iq.AdaptiveExperiment, formula, data, treatment="arm")
     fits = {"logged": model(propensity=every or "p", batch="batch").fit()}
-    fits["logged, no batches"] = model(propensity="p").fit()
+    if not is_contextual:
+        fits["logged, no batches"] = model(propensity="p").fit()
+        fits["not contextual"] = model(propensity="p", batch="batch", contextual=False).fit()
     return fits | {"no probabilities": model(batch="batch").fit()}
 
 
@@ -108,12 +111,12 @@ def bandit(rng, means=(0.0, 0.0), **options):
 def contextual(rng, **options):
     drawn = designs.contextual_bandit(1, rng, **options)
     data = as_log(drawn)
-    fits = experiments(data, "y ~ x")
-    del fits["logged, no batches"]
+    analyse = partial(experiments, data, is_contextual=True)
+    fits = analyse("y ~ x")
     if options.get("curve"):
         # Without probabilities the model must be right.
-        fits["no probabilities"] = experiments(data, "y ~ x + I(x^2)")["no probabilities"]
-    fits["logged, x left out"] = experiments(data, "y ~ 1")["logged"]
+        fits["no probabilities"] = analyse("y ~ x + I(x^2)")["no probabilities"]
+    fits["logged, x left out"] = analyse("y ~ 1")["logged"]
     found = arms_and_sequences(data, drawn.means, fits, " + C(arm):x")
     values = {name: fit.value(lambda d: 1 * (d.x > 0)) for name, fit in fits.items()}
     return found | {"rule": {name: limits(each, drawn.rule_value) for name, each in values.items()}}

@@ -20,6 +20,7 @@ HADAD, BANDITS, PROTOTYPE = (
 LOG = iq.simulate.logged_bandit((0, 0.3, 0.3), n=300)
 EVERY = {label: f"p{label}" for label in "ABC"}
 ROUTES = [{"propensity": EVERY}, {"propensity": "p"}, {"propensity": "p", "batch": "batch"}, {}]
+NOT_CONTEXTUAL = {**ROUTES[2], "contextual": False}
 ADAPTIVE = {"treatments": TREATMENTS, "propensity": {"A1": "p1", "A2": "p2"}, "order": "enrolled"}
 FORMULAS = ["~ x1 + A1", "y ~ x1 + A1 + A2 * x2"]
 
@@ -53,13 +54,14 @@ def test_arms_match_hadads_code_and_banditsci(arm):
 
 def test_a_difference_matches_banditsci_and_a_rule_the_prototype():
     peer = BANDITS["answers"]["difference_given_common_weights"]
-    assert_close(with_peers_model("arms", [-1, 1], batch="batch"), [peer["estimate"], peer["se"]])
+    found = with_peers_model("arms", [-1, 1], batch="batch", contextual=False)
+    assert_close(found, [peer["estimate"], peer["se"]])
     own = PROTOTYPE["contextual_rule_lagged"]
     found = with_peers_model("contextual", None, batch="batch")
     assert_close(found, [own["estimate"], own["sandwich_se"]])
 
 
-@pytest.mark.parametrize("options", ROUTES)
+@pytest.mark.parametrize("options", [*ROUTES, NOT_CONTEXTUAL])
 def test_a_sequence_uses_only_the_past(options):
     whole = experiment(drift=False, **options).confidence_sequence("B", "A", planned=300)
     part = experiment(LOG[:150], drift=False, **options).confidence_sequence("B", "A", planned=300)
@@ -76,7 +78,7 @@ def test_a_sequence_is_its_boundary_times_the_fixed_interval():
     fit.plot_sequence("B", "A").savefig(io.BytesIO(), dpi=30)
 
 
-@pytest.mark.parametrize("options", ROUTES)
+@pytest.mark.parametrize("options", [*ROUTES, NOT_CONTEXTUAL])
 def test_units_order_and_pickling_change_nothing(options):
     table, before = experiment(**options).arms().table, LOG.copy()
     moved = LOG.assign(y=1000 + 50 * LOG.y, when=LOG.index).sample(frac=1, random_state=0)
@@ -102,7 +104,7 @@ def test_contextual_allocation_with_drift_reaches_the_truth(formula, options):
     assert_close(mixed.estimate, rule.estimate)
 
 
-@pytest.mark.parametrize("options", ROUTES[1:])
+@pytest.mark.parametrize("options", [*ROUTES[1:], {"propensity": "p", "contextual": True}])
 def test_an_arm_with_few_rows_and_no_event_is_not_ruled_out(options):
     rng = np.random.default_rng(0)
     arm = rng.choice(["A", "B", "C"], 4000, p=[0.005, 0.495, 0.5])
@@ -113,6 +115,33 @@ def test_an_arm_with_few_rows_and_no_event_is_not_ruled_out(options):
     assert "A" in arms.best
     assert arms.table.lower["A"] == 0
     assert arms.table.upper["A"] > 0.1
+
+
+def test_a_starved_arms_interval_is_no_narrower_than_its_rows_allow():
+    rng = np.random.default_rng(0)
+    arm = np.append(rng.choice(list("ABC"), 150), rng.choice(list("BC"), 1850))
+    log = pd.DataFrame({"arm": arm, "y": rng.normal(size=2000), "p": 0.5})
+    log.loc[:149, "p"] = 1 / 3
+    fit, least = experiment(log, propensity="p"), 1 / np.sqrt(np.sum(arm == "A"))
+    for value in (fit.value("A"), fit.value("A") - fit.value("B")):
+        assert least < value.se < 3 * least
+
+
+def test_the_order_within_a_batch_does_not_make_an_arm_look_starved():
+    log = iq.simulate.logged_bandit((0, 0, 0), n=2000, batch=200, floor=0.25)
+    tables = [
+        experiment(each, **ROUTES[2]).arms().table
+        for each in (log, log.sort_values(["batch", "arm"]))
+    ]
+    np.testing.assert_allclose(tables[1].se, tables[0].se, rtol=0.1)
+
+
+def test_a_few_missing_outcomes_are_still_modelled_by_the_covariates():
+    log = LOG.assign(x=np.resize([0, 1], 300))
+    log["y"] = (10.0 * log.x).mask(log.index.isin([101, 151, 201]))
+    table = experiment(log, "y ~ x", **NOT_CONTEXTUAL).arms().table
+    # The complete rows have the mean 4.95.
+    assert_close(table.estimate, [5, 5, 5], 0.01)
 
 
 def test_smaller_may_be_better():
@@ -139,7 +168,7 @@ def test_the_open_bandit_log(outside):
         ({}, {"propensity": {"A": "pA"}}, "a column for each of the arms"),
         ({}, {"propensity": {"A": "pC", "B": "pB", "C": "pA"}}, "does not fit the arms"),
         ({"p": 1 - LOG.p}, {"propensity": "p"}, "does not fit the arms"),
-        ({"batch": 0}, {**ROUTES[2], "contextual": False}, "varies within a batch"),
+        ({"batch": 0}, NOT_CONTEXTUAL, "varies within a batch"),
         ({"arm": "A"}, {}, "has 1 arm"),
         ({}, {"formula": "y ~ arm"}, "without 'arm'"),
     ],
@@ -174,7 +203,7 @@ def test_a_batchs_own_site_may_have_set_its_probabilities(formula):
     assert (table.estimate.abs() < 3 * table.se).all()
 
 
-@pytest.mark.parametrize("options", [ROUTES[0], ROUTES[2], {}])
+@pytest.mark.parametrize("options", [ROUTES[0], NOT_CONTEXTUAL, {}])
 def test_rows_without_an_outcome_are_stood_for(options):
     rng = np.random.default_rng(0)
     log = iq.simulate.logged_bandit((0, 0.2, 0.5), n=6000, batch=200, floor=0.15)

@@ -40,7 +40,8 @@ class AdaptiveExperiment:
         that the allocation used.
     contextual : bool, optional
         ``False`` declares that the probabilities depended on earlier rows alone, which narrows the
-        intervals. By default they may depend on a row's covariates, unless its batch shows not.
+        intervals. By default they may depend on covariates, recorded or not, unless they never
+        changed.
     maximize : bool
         ``False`` when smaller outcomes are better.
     order, batch, drift, missing, functions, labels
@@ -93,7 +94,7 @@ class AdaptiveExperiment:
             raise ValueError("contextual= describes the probabilities, so it needs propensity=.")
 
     def fit(self) -> "ExperimentResults":
-        """Read the log, and look for drift.
+        """Read the log, and fit the arms and any trend.
 
         Returns
         -------
@@ -235,7 +236,7 @@ class ExperimentResults:
         return debiasing_plots.plot_sequence(table, texts, ax)
 
     def checks(self, alpha: float = 0.05) -> pd.DataFrame:
-        """The test for drift.
+        """The tests for drift, which change no estimate.
 
         Parameters
         ----------

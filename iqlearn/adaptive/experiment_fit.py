@@ -5,12 +5,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from iqlearn.adaptive.arm_regression import ArmRegression, working_model
 from iqlearn.adaptive.log import Log
 from iqlearn.adaptive.stabilised import StabilisedAIPW, predict_from_the_past
-from iqlearn.common import SUGGESTIVE, Array, count
+from iqlearn.common import Array, count
 from iqlearn.core.drift import Drift
 from iqlearn.core.error_models import StandardErrors
 from iqlearn.formula.rows import describe_rows
@@ -31,15 +30,16 @@ class ExperimentFit:
     def of(
         cls, log: Log, contextual: bool | None, drift: Any, direction: int, names: DisplayNames
     ) -> "ExperimentFit":
-        if contextual is False and not log.has_fixed_probabilities():
+        if contextual is False and not log.has_one_probability_per_arm(log.data.starts):
             raise ValueError(
                 "contextual=False, but an arm's probability varies within a batch. Leave it out, "
                 "or else batch=."
             )
-        if log.probabilities and contextual is not False:
-            model = working_model(log, drift)
-            if contextual or _may_be_contextual(log, model.resid):
-                return cls(log, None, model.drift, direction, names)
+        if contextual is None and log.probabilities:
+            # Even probabilities that a batch shares may have been set by its site or its season.
+            contextual = not log.has_one_probability_per_arm(0)
+        if contextual:
+            return cls(log, None, working_model(log, drift).drift, direction, names)
         regression = ArmRegression.of(log, drift)
         return cls(log, regression, regression.drift, direction, names)
 
@@ -81,25 +81,3 @@ class ExperimentFit:
     def _is_regressed(self, target: Array) -> bool:
         is_fixed = target.shape[1] == 1
         return self.regression is not None and (is_fixed or not self.log.probabilities)
-
-
-def _may_be_contextual(log: Log, resid: Array) -> bool:
-    """Unless batches share their probabilities, and nothing about a whole batch can have set them.
-
-    That could be a covariate, or whatever else makes an arm's outcomes go with its probability.
-    """
-    assert log.probabilities is not None
-    received, ends, arms = log.probabilities.received, log.data.ends, log.arms
-    if np.ptp(received) == 0:
-        return False
-    if ends is None or 4 * len(ends) > len(arms) or not log.has_fixed_probabilities():
-        return True
-    terms = log.data.matrix()[:, 1:]
-    if (terms == terms[log.data.starts]).all(axis=0).any():
-        return True
-    weights = 1 / np.sqrt(received)
-    scores = resid * (weights - (np.bincount(arms, weights) / np.bincount(arms))[arms])
-    statistic = np.sum(
-        np.bincount(arms, scores) ** 2 / (np.bincount(arms, scores**2) + 1e-20 * resid.var())
-    )
-    return bool(special.chdtrc(len(log.labels), statistic) < SUGGESTIVE)

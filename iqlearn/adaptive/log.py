@@ -70,7 +70,7 @@ class Log:
             logged = np.flatnonzero((assigned >= 0) & table.complete(names))
             check_probabilities(table, logged, propensity, labels, assigned[logged])
             hidden = {treatment, *names, *outcome}
-        weights = _inverse_chance_of_outcome(data, assigned)
+        weights = _inverse_probability_of_outcome(data, assigned)
         basis = identified_solver(
             data.matrix(), np.ones(len(arms), bool), data.names, weights
         ).basis
@@ -79,11 +79,11 @@ class Log:
             data, treatment, labels, arms, covariates, probabilities, weights, frozenset(hidden)
         )
 
-    def has_fixed_probabilities(self) -> bool:
-        """Whether each arm has one value in each batch, as if no row's covariates moved it."""
+    def has_one_probability_per_arm(self, group: Array | int) -> bool:
+        """Whether each arm's logged probability is constant within every ``group`` of rows."""
         assert self.probabilities is not None
         received = self.probabilities.received
-        cell = self.data.starts * len(self.labels) + self.arms
+        cell = group * len(self.labels) + self.arms
         _, first, position = np.unique(cell, return_index=True, return_inverse=True)
         return bool(np.allclose(received, received[first][position], rtol=1e-6, atol=0))
 
@@ -144,16 +144,15 @@ class Log:
             raise
 
 
-def _inverse_chance_of_outcome(data: Collection, assigned: Array) -> Array:
-    """(rows used,): by a logistic model on the arms and, with two losses a term, the covariates."""
+def _inverse_probability_of_outcome(data: Collection, assigned: Array) -> Array:
+    """(rows used,): from a logistic regression on the arms and the covariates."""
     has_outcome = np.zeros(len(assigned), dtype=bool)
     has_outcome[data.rows] = True
     if has_outcome[assigned >= 0].all():
         return np.ones(len(data.rows))
     found = data.encode(None)
-    among, terms = found.covered & (assigned >= 0), indicators(assigned)
-    if np.sum(among & ~has_outcome) >= 2 * len(data.names):
-        terms = np.hstack([terms, *found.matrices])
+    among = found.covered & (assigned >= 0)
+    terms = np.hstack([indicators(assigned), *found.matrices])
     step = LogitStep(
         np.array([among & ~has_outcome, has_outcome]), terms, LeastSquares(terms, among)
     )

@@ -7,7 +7,8 @@ the arm A that was received, each row scores (Hadad et al., PNAS 118, 2021)
 
 The estimate is ΣhΓ/Σh, with h = 1/√V and V = Σₐ c(a)²/p(a). A row's own V may depend on its
 covariates, and would then reweight the population. So V is the mean over earlier batches, unless
-those show that it does not. Where only p is logged, k² stands for V.
+the probabilities are not contextual. Where only p is logged, V is estimated both from k² and from
+how long each arm has been absent.
 """
 
 from dataclasses import dataclass
@@ -60,20 +61,19 @@ class StabilisedAIPW:
         values = sum(target[arm] * self.predictions[arm] for arm in arms) + k * self.resid
         # Where an arm was certain, nothing stands for the others.
         is_random = received < 1
-        variances = k**2
-        if every is not None:
-            variances = sum(target[a] ** 2 / np.where(is_random, every[a], 1) for a in arms)
-        expected = variances
+        expected = sum(target[arm] ** 2 * self._inverse_probability(arm) for arm in arms)
+        variances = expected
         if self.is_contextual or every is None or target.shape[1] > 1:
             at_equal_allocation = len(target) * np.mean(np.sum(target**2, axis=0))
-            variances = self._earlier_mean(variances, is_random, at_equal_allocation)
+            variances = self._earlier_mean(expected, is_random, at_equal_allocation)
             if every is None:
-                # k² is zero until a rare arm is given, which would make those rows weigh most.
-                variances = np.maximum(variances, at_equal_allocation)
+                # k² is unbiased for V, but is zero for as long as a rare arm is not given.
+                observed = self._earlier_mean(k**2, is_random, at_equal_allocation)
+                variances = np.maximum(np.maximum(variances, observed), at_equal_allocation)
         return Scores(values, is_random * log.stands_for / np.sqrt(variances), k, expected)
 
     def estimate(self, target: Array) -> tuple[float, StandardErrors]:
-        """A difference is free of a shared trend. A mean is its scores' trend, at the average."""
+        """A difference is free of a shared trend. A mean is moved along it to the average time."""
         if not target.any():
             return 0.0, StandardErrors(np.zeros(1), np.ones(1))
         scores = self.scores(target)
@@ -81,19 +81,52 @@ class StabilisedAIPW:
             raise NotEstimableError(
                 "No row that was randomised had the arm that the rule gives it."
             )
-        is_difference = np.allclose(target.sum(axis=0), 0)
-        terms = np.column_stack(
-            [np.ones(len(scores.k)), self.trend[:, : 0 if is_difference else None]]
-        )
-        projection = np.linalg.pinv((terms.T * scores.weights) @ terms) @ (terms.T * scores.weights)
-        coef, shares = projection @ scores.values, projection[0]
-        sandwich = np.sum((shares * (scores.values - terms @ coef)) ** 2)
+        shares = scores.weights / scores.weights.sum()
+        trend_coef, trend_influence = self._shared_trend
+        terms = self.trend * np.mean(target.sum(axis=0))
+        detrended = scores.values - terms @ trend_coef
+        estimate = shares @ detrended
+        influence = shares * (detrended - estimate) - trend_influence @ (shares @ terms)
+        sandwich = influence @ influence
         squares = (shares * scores.k) ** 2
-        # The rare rows with the largest k may be absent, so the floor counts them by their chance.
+        # The rare rows with the largest k may be absent, so the floor uses their expectation.
         noise_share = max(squares.sum(), shares**2 @ scores.expected)
         floor = max(np.mean(self.resid**2) * noise_share, squares @ self._least_variance)
         df = guarded_df(squares.sum() ** 2 / (squares @ squares), len(squares) - 1)
-        return float(coef[0]), StandardErrors(np.sqrt([max(sandwich, floor)]), df)
+        return float(estimate), StandardErrors(np.sqrt([max(sandwich, floor)]), df)
+
+    @cached_property
+    def _shared_trend(self) -> tuple[Array, Array]:
+        """The trend's coefficients γ, and each row's influence on them.
+
+        They solve Σₐ Σ hₐ·(T − T̄ₐ)·(Γₐ − Γ̄ₐ − (T − T̄ₐ)ᵀγ) = 0, with hₐ-weighted means.
+        So the arms that were given supply the trend for one that was starved.
+        """
+        by_arm = [self.scores(self.log.indicator(label)) for label in self.log.labels]
+        terms, weights = self.trend, np.array([each.weights for each in by_arm])
+        totals = weights.sum(axis=1, keepdims=True)
+        values = np.array([each.values for each in by_arm])
+        centred = values - np.sum(weights * values, axis=1, keepdims=True) / totals
+        mean_terms = weights @ terms / totals
+        information = (terms.T * weights.sum(axis=0)) @ terms - (totals * mean_terms).T @ mean_terms
+        inverse = np.linalg.pinv(information)
+        coef = inverse @ (np.sum(weights * centred, axis=0) @ terms)
+        weighted_resid = weights * (centred - terms @ coef + (mean_terms @ coef)[:, None])
+        equations = terms * weighted_resid.sum(axis=0)[:, None] - weighted_resid.T @ mean_terms
+        return coef, equations @ inverse
+
+    def _inverse_probability(self, arm: int) -> Array:
+        """(n,): 1/p of an arm. If that was not logged, the wait for the arm, whose mean it is.
+
+        The wait counts randomised rows in whole batches, as the order within one may be arbitrary.
+        """
+        is_random, starts = self.probabilities.received < 1, self.log.data.starts
+        if self.probabilities.every is not None:
+            return np.asarray(1 / np.where(is_random, self.probabilities.every[arm], 1))
+        randomised_before = np.append(0, np.cumsum(is_random))
+        batch_ends = starts.searchsorted(starts, side="right")
+        last_given = np.maximum.accumulate(np.append(0, batch_ends * (self.log.arms == arm)))
+        return np.asarray(1 + randomised_before[starts] - randomised_before[last_given[starts]])
 
     @cached_property
     def _least_variance(self) -> Array:
