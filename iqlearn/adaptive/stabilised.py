@@ -61,7 +61,7 @@ class StabilisedAIPW:
         values = sum(target[arm] * self.predictions[arm] for arm in arms) + k * self.resid
         # Where an arm was certain, nothing stands for the others.
         is_random = received < 1
-        expected = sum(target[arm] ** 2 * self._inverse_probability(arm) for arm in arms)
+        expected = np.asarray(sum(target[a] ** 2 * self._inverse_probability(a) for a in arms))
         variances = expected
         if self.is_contextual or every is None or target.shape[1] > 1:
             at_equal_allocation = len(target) * np.mean(np.sum(target**2, axis=0))
@@ -102,31 +102,40 @@ class StabilisedAIPW:
         They solve Σₐ Σ hₐ·(T − T̄ₐ)·(Γₐ − Γ̄ₐ − (T − T̄ₐ)ᵀγ) = 0, with hₐ-weighted means.
         So the arms that were given supply the trend for one that was starved.
         """
-        by_arm = [self.scores(self.log.indicator(label)) for label in self.log.labels]
-        terms, weights = self.trend, np.array([each.weights for each in by_arm])
-        totals = weights.sum(axis=1, keepdims=True)
-        values = np.array([each.values for each in by_arm])
-        centred = values - np.sum(weights * values, axis=1, keepdims=True) / totals
-        mean_terms = weights @ terms / totals
-        information = (terms.T * weights.sum(axis=0)) @ terms - (totals * mean_terms).T @ mean_terms
+        terms, by_arm = self.trend, []
+        information, equations = np.zeros((terms.shape[1],) * 2), np.zeros(terms.shape)
+        for label in self.log.labels:
+            scores = self.scores(self.log.indicator(label))
+            weights, shares = scores.weights, scores.weights / scores.weights.sum()
+            centred = terms - shares @ terms
+            information += (centred.T * weights) @ centred
+            equations += centred * (weights * (scores.values - shares @ scores.values))[:, None]
+            by_arm.append((weights, shares @ terms))
         inverse = np.linalg.pinv(information)
-        coef = inverse @ (np.sum(weights * centred, axis=0) @ terms)
-        weighted_resid = weights * (centred - terms @ coef + (mean_terms @ coef)[:, None])
-        equations = terms * weighted_resid.sum(axis=0)[:, None] - weighted_resid.T @ mean_terms
+        coef = inverse @ equations.sum(axis=0)
+        for weights, mean_terms in by_arm:
+            centred = terms - mean_terms
+            equations -= centred * (weights * (centred @ coef))[:, None]
         return coef, equations @ inverse
 
-    def _inverse_probability(self, arm: int) -> Array:
-        """(n,): 1/p of an arm. If that was not logged, the wait for the arm, whose mean it is.
+    def _inverse_probability(self, arm: np.intp) -> Array:
+        """(n,): an arm's 1/p. If that was not logged, the wait for the arm, whose mean it is."""
+        received, every = self.probabilities.received, self.probabilities.every
+        if every is not None:
+            return np.asarray(1 / np.where(received < 1, every[arm], 1))
+        starts, at_start, at_end = self._batch_clock
+        last_given = np.maximum.accumulate(np.append(0, at_end * (self.log.arms == arm)))
+        return np.asarray(1 + at_start - last_given[starts])
 
-        The wait counts randomised rows in whole batches, as the order within one may be arbitrary.
+    @cached_property
+    def _batch_clock(self) -> tuple[Array, Array, Array]:
+        """Where each row's batch starts, and the number of randomised rows by its start and end.
+
+        Waits count whole batches, because the order within one may be arbitrary.
         """
-        is_random, starts = self.probabilities.received < 1, self.log.data.starts
-        if self.probabilities.every is not None:
-            return np.asarray(1 / np.where(is_random, self.probabilities.every[arm], 1))
-        randomised_before = np.append(0, np.cumsum(is_random))
-        batch_ends = starts.searchsorted(starts, side="right")
-        last_given = np.maximum.accumulate(np.append(0, batch_ends * (self.log.arms == arm)))
-        return np.asarray(1 + randomised_before[starts] - randomised_before[last_given[starts]])
+        starts = self.log.data.starts
+        randomised = np.append(0, np.cumsum(self.probabilities.received < 1))
+        return starts, randomised[starts], randomised[starts.searchsorted(starts, side="right")]
 
     @cached_property
     def _least_variance(self) -> Array:
