@@ -14,6 +14,7 @@ from iqlearn.adaptive.covariance import LargestVariance, linear_error
 from iqlearn.adaptive.linear_fit import DebiasedFit, LinearFit
 from iqlearn.adaptive.linear_results import DebiasedResults
 from iqlearn.adaptive.logged_probabilities import read_probability
+from iqlearn.adaptive.methods_section import CollectionOptions, regression_methods
 from iqlearn.adaptive.ols import LinearEstimate
 from iqlearn.adaptive.working_model import WorkingModel
 from iqlearn.common import Array, check_choice, count, naming, warn
@@ -82,6 +83,10 @@ class DebiasedModel(ABC):
     def _display(self) -> DisplayNames:
         return DisplayNames(read_labels(self.labels))
 
+    @property
+    def _options(self) -> CollectionOptions:
+        return CollectionOptions(self.order, self.batch, self.missing)
+
     def _collection_note(self, data: Collection) -> str:
         order = "the frame's order" if self.order is None else f"order of {self.order}"
         if data.ends is None:
@@ -106,7 +111,12 @@ class _DebiasedRegression(DebiasedModel):
             raise ValueError("c= tunes the debiasing, which propensity= replaces. Pass only one.")
 
     def _regress(
-        self, data: Collection, cov_type: str, family: Family, nu: float | None = None
+        self,
+        data: Collection,
+        cov_type: str,
+        family: Family,
+        nu: float | None = None,
+        base: Any = None,
     ) -> tuple[DebiasedFit, WorkingModel, Array | None]:
         """With the first fit, and the bias matrix of any debiasing."""
         names, used = data.names, np.ones(len(data.rows), dtype=bool)
@@ -148,6 +158,17 @@ class _DebiasedRegression(DebiasedModel):
             naive=as_fit("Least squares" if family == GAUSSIAN else "Firth's fit", naive, usual),
             cov_type=cov_type,
             method=method,
+            methods_section=regression_methods(
+                data,
+                self._options,
+                family=family,
+                drift=model.drift,
+                cov_type=cov_type,
+                propensity=self.propensity,
+                c=self.c,
+                nu=nu,
+                base=base,
+            ),
             notes=self._notes(np.array(names), unrepaired, width_ratio, nu),
             least_squares_margin=usual_margins,
             drift=model.drift,
@@ -253,7 +274,7 @@ class DebiasedOLS(_DebiasedRegression):
             raise ValueError("nu= and base= are for the debiasing, which propensity= replaces.")
 
     def _fit(self, data: Collection, cov_type: str) -> DebiasedFit:
-        fit, model, bias_matrix = self._regress(data, cov_type, GAUSSIAN, self.nu)
+        fit, model, bias_matrix = self._regress(data, cov_type, GAUSSIAN, self.nu, self.base)
         if self.base is None or bias_matrix is None:
             return fit
         solver, size = model.solver, len(data.names)

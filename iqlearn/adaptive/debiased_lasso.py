@@ -10,6 +10,7 @@ from iqlearn.adaptive.covariance import LargestVariance, linear_error
 from iqlearn.adaptive.debiased import DebiasedModel
 from iqlearn.adaptive.lasso import fit_debiased_lasso
 from iqlearn.adaptive.linear_fit import DebiasedFit, LinearFit
+from iqlearn.adaptive.methods_section import lasso_methods
 from iqlearn.common import Array, count, one_or_many, quote
 
 
@@ -80,6 +81,7 @@ class DebiasedLasso(DebiasedModel):
             display=self._display,
             cov_type=cov_type,
             method=[self._collection_note(data), kept],
+            methods_section=lasso_methods(data, self._options, cov_type),
             notes={note: names[flags].tolist() for note, flags in notes.items()},
         )
 

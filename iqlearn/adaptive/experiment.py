@@ -11,6 +11,7 @@ from iqlearn.adaptive.arms import Arms, PolicyValue, compare_arms
 from iqlearn.adaptive.collection import read_collection
 from iqlearn.adaptive.experiment_fit import ExperimentFit
 from iqlearn.adaptive.log import Log
+from iqlearn.adaptive.methods_section import CollectionOptions, experiment_methods
 from iqlearn.adaptive.sequences import regression_sequence, weighted_sequence
 from iqlearn.common import Seed, check_alpha, check_choice, confidence, count, naming
 from iqlearn.core.drift import check_drift
@@ -19,6 +20,7 @@ from iqlearn.formula.terms import check_formula
 from iqlearn.reporting import debiasing_plots
 from iqlearn.reporting.canvas import Axes, Figure
 from iqlearn.reporting.display_names import DisplayNames, read_labels
+from iqlearn.reporting.methods_text import Methods
 from iqlearn.reporting.summary import Summary
 
 
@@ -114,9 +116,8 @@ class AdaptiveExperiment:
             )
             log = Log.read(data, data.table.spelling(self.treatment), given)
             direction = 1 if self.maximize else -1
-            return ExperimentResults(
-                ExperimentFit.of(log, self.contextual, self.drift, direction, names)
-            )
+            fit = ExperimentFit.of(log, self.contextual, self.drift, direction, names)
+        return ExperimentResults(fit, CollectionOptions(self.order, self.batch, self.missing))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -133,6 +134,7 @@ class ExperimentResults:
     """
 
     _fit: ExperimentFit
+    _options: CollectionOptions
 
     def arms(self, alpha: float = 0.05, *, rng: Seed = 0) -> Arms:
         """Each arm's mean, their differences, and the arms that may be best.
@@ -234,6 +236,17 @@ class ExperimentResults:
         table = self.confidence_sequence(first, second, alpha, planned=planned)
         texts = f"{self._fit.scale}: {first} less {second}", f"{confidence(alpha)} at all looks"
         return debiasing_plots.plot_sequence(table, texts, ax)
+
+    def methods(self) -> Methods:
+        """A methods section for a paper or an analysis plan.
+
+        It follows from the arguments and the design, and holds no result.
+
+        Returns
+        -------
+        Methods
+        """
+        return experiment_methods(self._fit, self._options)
 
     def checks(self, alpha: float = 0.05) -> pd.DataFrame:
         """The tests for drift, which change no estimate.

@@ -11,6 +11,7 @@ from iqlearn.core.drift import Drift
 from iqlearn.core.estimates import Estimates
 from iqlearn.core.families import GAUSSIAN, Family
 from iqlearn.reporting.display_names import DisplayNames
+from iqlearn.reporting.methods_text import Methods
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class DebiasedFit(LinearFit):
     naive: LinearFit
     cov_type: str
     method: Sequence[str]
+    methods_section: Methods
     notes: Mapping[str, Sequence[str]]
     least_squares_margin: Array | None = None
     drift: Drift = field(default_factory=Drift)

@@ -19,6 +19,7 @@ from iqlearn.formula.table import as_pandas
 from iqlearn.reporting import debiasing_plots, diagnostics
 from iqlearn.reporting.canvas import Axes, Figure
 from iqlearn.reporting.grid import Formats
+from iqlearn.reporting.methods_text import Methods
 from iqlearn.reporting.summary import PVALUE, Section, Summary
 
 _FEW_DF = 10
@@ -232,6 +233,17 @@ class DebiasedResults(LinearResults):
         section = Section("Coefficients", table, [*self._about(), *fit.method], below, _FORMATS)
         note = "Debiasing corrects for adaptive collection. It does not repair a wrong model."
         return Summary(fit.title, [section], [note])
+
+    def methods(self) -> Methods:
+        """A methods section for a paper or an analysis plan.
+
+        It follows from the arguments and the design, and holds no result.
+
+        Returns
+        -------
+        Methods
+        """
+        return self._fit.methods_section
 
     def checks(self, alpha: float = 0.05) -> pd.DataFrame:
         """The tests for drift, which change no estimate.
