@@ -1,0 +1,201 @@
+"""Default intervals on adaptive data, as each nuisance effect grows from zero to large.
+
+    python benchmarks/adaptive_sweeps.py [RUNS] [SWEEP ...]
+
+A cell has the per cent covered, and the median width. Every truth is a parameter of the generator.
+"""
+
+import sys
+import warnings
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from joblib import Parallel, delayed
+from measure import outside, report
+from scipy.special import expit, logit, softmax
+
+import iqlearn as iq
+
+# Each has a mean of zero and a range of about one, over times from −1 to 1.
+SHAPES = {
+    "line": lambda time: time / 2,
+    "learning curve": lambda time: -np.exp(-2 * (time + 1)),
+    "season": lambda time: np.sin(np.pi * time + 1) / 2,
+}
+
+
+def trend(n, size, shape="line"):
+    values = size * SHAPES[shape](np.linspace(-1, 1, n))
+    return values - values.mean()
+
+
+def draw_arms(rng, probabilities):
+    return (rng.random((len(probabilities), 1)) > probabilities.cumsum(axis=1)[:, :-1]).sum(axis=1)
+
+
+def as_log(arm, y, probabilities, batch):
+    rows = np.arange(len(arm))
+    log = pd.DataFrame(probabilities).add_prefix("p")
+    return log.assign(arm=arm, y=y, p=probabilities[rows, arm], batch=rows // batch)
+
+
+def softmax_bandit(rng, n, shift, arms=3, floor=0.03):
+    """Twenty batches favour the arms with the best means so far. Every arm's mean is ``shift``."""
+    batch, y = n // 20, shift + rng.normal(size=n)
+    arm, probabilities = np.zeros(n, dtype=int), np.empty((n, arms))
+    for start in range(0, n, batch):
+        totals, sizes = (np.bincount(arm[:start], each, arms) for each in (y[:start], None))
+        preference = softmax(np.sqrt(start) * totals / (sizes + 1))
+        rows = slice(start, start + batch)
+        probabilities[rows] = floor + (1 - arms * floor) * preference
+        arm[rows] = draw_arms(rng, probabilities[rows])
+    return as_log(arm, y, probabilities, batch)
+
+
+def of_experiment(log, formula="y ~ 1", mean=0.0, **options):
+    """The limits minus the truth: for arm 0, and for its difference from an equal arm 1."""
+    fit = iq.AdaptiveExperiment(formula, log, treatment="arm", **options).fit()
+    first, second = fit.value(0), fit.value(1)
+    return np.subtract(first.conf_int(), mean), (first - second).conf_int()
+
+
+def of_regression(log, mean=0.0, **options):
+    model, truth = (iq.DebiasedGLM, logit(mean)) if mean else (iq.DebiasedOLS, 0)
+    limits = model("y ~ factor(arm)", log, **options).fit().conf_int().to_numpy()
+    return limits[0] - truth, limits[1]
+
+
+def every_arm(log):
+    return {arm: f"p{arm}" for arm in range(log.columns.str.fullmatch(r"p\d+").sum())}
+
+
+def drift(rng, size, shape="line", n=600):
+    log = softmax_bandit(rng, n, trend(n, size, shape))
+    return {
+        "received": partial(of_experiment, log, propensity="p", batch="batch"),
+        "not contextual": partial(of_experiment, log, propensity="p", contextual=False),
+        "debiased": partial(of_regression, log, batch="batch"),
+    }
+
+
+def starved(rng, floor, after=0.4, arms=4, n=800, mean=0.0, season=0.0, batch=None):
+    """Arm 0's probability falls to the ``floor``. A nonzero ``mean`` makes the outcome binary."""
+    late = np.append(floor, np.full(arms - 1, (1 - floor) / (arms - 1)))
+    probabilities = np.where(np.arange(n)[:, None] < after * n, 1 / arms, late)
+    y = 1 * (rng.random(n) < mean) if mean else trend(n, season, "season") + rng.normal(size=n)
+    log = as_log(draw_arms(rng, probabilities), y, probabilities, n // 20)
+    options = {"mean": mean, "batch": batch}
+    return {
+        "received": partial(of_experiment, log, propensity="p", **options),
+        "every": partial(of_experiment, log, propensity=every_arm(log), **options),
+        "root weights": partial(of_regression, log, propensity="p", **options),
+    }
+
+
+def hidden_site(rng, effect, n=600):
+    """Each batch is at one of two unrecorded sites, which favour the arm that suits them."""
+    site = np.repeat(rng.permutation(np.tile([-1, 1], 10)), n // 20)
+    probabilities = 0.5 + 0.3 * np.outer(site, [1, -1])
+    arm = draw_arms(rng, probabilities)
+    log = as_log(arm, effect * site * (arm == 0) + rng.normal(size=n), probabilities, n // 20)
+    return {"received": partial(of_experiment, log, propensity="p", batch="batch")}
+
+
+def few_missing(rng, log_odds, n=600):
+    """About five outcomes per coefficient are missing at n = 600, and under one at n = 80."""
+    x = pd.DataFrame(rng.normal(size=(n, 4)), columns=list("abcd"))
+    log = softmax_bandit(rng, n, x.a.to_numpy(), floor=0.15).join(x)
+    log["y"] = log.y.mask(rng.random(n) < expit(-3 - log_odds * x.a))
+    fit = partial(of_experiment, log, "y ~ a + b + c + d", propensity="p")
+    return {"received": fit, "not contextual": partial(fit, contextual=False)}
+
+
+def smart(rng, size, n=300):
+    """No treatment has an effect, and a season is added after the allocation."""
+    trial = iq.simulate.adaptive_smart(n=n, first=0, second=(0, 0), floor=0.15, drift=size, rng=rng)
+    trial["y"] += trend(n, size, "season")
+    logged = {"propensity": {"A1": "p1", "A2": "p2"}, "order": "enrolled"}
+    options = {"treatments": ("A1", "A2"), **logged}
+
+    def learner():
+        fit = iq.QLearning(["~ x1 + A1", "y ~ x1 + A1 + x2 + A2"], trial, **options).fit()
+        first, second = fit.value((1, 1)), fit.value((-1, -1))
+        return first.conf_int(), (first - second).conf_int()
+
+    def primary():
+        fit = iq.PrimaryAnalysis("y ~ x1", trial, **options).fit()
+        tables = fit.embedded_regimes().table, fit.main_effects()
+        return [table[["lower", "upper"]].iloc[0].to_numpy() for table in tables]
+
+    return {"Q-learning": learner, "primary": primary}
+
+
+SWEEPS = {
+    "drift": [
+        *(partial(drift, size=size) for size in (0, 0.25, 1)),
+        *(partial(drift, size=size, shape="season") for size in (0.25, 0.5, 1)),
+        partial(drift, size=1, shape="learning curve"),
+        *(partial(drift, size=size, shape="season", n=80) for size in (0, 0.5, 2)),
+    ],
+    "starved": [
+        *(partial(starved, floor=floor) for floor in (0.05, 0.005, 0.0005, 1e-6)),
+        partial(starved, floor=0.002, after=0.1, arms=3, batch="batch"),
+        partial(starved, floor=0.002, after=0.8, arms=6),
+        partial(starved, floor=0.002, arms=2),
+        partial(starved, floor=0.002, mean=0.3),
+        partial(starved, floor=0.002, season=1, batch="batch"),
+        partial(starved, floor=0.005, arms=3, n=80),
+    ],
+    "hidden site": [
+        *(partial(hidden_site, effect=effect) for effect in (0, 0.15, 0.3, 1)),
+        partial(hidden_site, effect=0.5, n=80),
+    ],
+    "few missing": [
+        partial(few_missing, log_odds=log_odds, n=n) for n in (80, 600) for log_odds in (0, 1, 2)
+    ],
+    "SMART": [partial(smart, size=size, n=n) for n in (80, 300) for size in (0, 0.5, 1.5)],
+}
+
+
+def run(design, number):
+    warnings.simplefilter("ignore", iq.IQLearnWarning)
+    found = {}
+    for method, analyse in design(np.random.default_rng([7, number])).items():
+        try:
+            found[method] = np.array(analyse(), dtype=float)
+        except ValueError:
+            found[method] = np.full((2, 2), np.nan)
+    return found
+
+
+def study(design, runs):
+    results, table = Parallel(n_jobs=-1)(delayed(run)(design, each) for each in range(runs)), {}
+    for method in results[0]:
+        limits = np.array([each[method] for each in results])
+        for target, ends in zip(("mean", "difference"), limits.swapaxes(0, 1), strict=True):
+            lower, upper = ends[~np.isnan(ends).any(axis=1)].T
+            table[method, target] = {
+                "covers": 100 * np.mean((lower <= 0) & (upper >= 0)),
+                "width": np.median(upper - lower),
+                "refused": 100 * (1 - len(lower) / runs),
+                "mc_error": 100 * np.sqrt(0.94 * 0.06 / len(lower)),
+            }
+    return pd.DataFrame(table).T
+
+
+if __name__ == "__main__":
+    runs, tables = int(sys.argv[1]) if sys.argv[1:] else 1000, {}
+    for name in sys.argv[2:] or SWEEPS:
+        for design in SWEEPS[name]:
+            settings = ", ".join(f"{key}={value}" for key, value in design.keywords.items())
+            table = tables[name, settings] = study(design, runs)
+            cells = table.covers.map("{:.1f}".format) + table.width.map(" ({:.2f})".format)
+            print(f"{name}: {settings}\n{cells.unstack().to_string()}", flush=True)
+    table = pd.concat(tables)
+    report(
+        {
+            "94%, minus two standard errors": outside(table.covers + 2 * table.mc_error - 94, 0),
+            "at most 5% refused": outside(table.refused, high=5),
+        }
+    )
