@@ -114,7 +114,8 @@ def test_curves_and_interactions_keep_their_size(terms, is_binary):
     y = z * (0.2 + other) + noise
     y = 1.0 * (rng.random(size) < expit(y - noise)) if is_binary else y
     data = pd.DataFrame({"z": z, "dose": np.exp(z), "w": w, "group": group, "A": arm, "y": y})
-    is_gap = rng.random(size) < expit(y / 2 - 1)
+    # A column in a curve is imputed within its observed range, so the extremes stay observed.
+    is_gap = (rng.random(size) < expit(y / 2 - 1)) & (np.abs(z) < 3)
     gaps = data.assign(dose=data.dose.mask(is_gap), z=data.z.mask(is_gap))
     new = data.iloc[np.argsort(z)[[200, 5_000, 9_800]]].assign(group=1, w=1.0)
     whole = iq.QLearning(f"y ~ {terms}", data, treatments="A").fit().q_conf_int(new)

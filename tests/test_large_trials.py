@@ -35,8 +35,8 @@ def rare():
 CASES = {
     "no stage-2 effect, Q": lambda: null(learn_q),
     "no stage-2 effect, IQ": lambda: null(learn_iq),
-    "dropout, gaps and weights": lambda: responders(weights="w"),
-    "clusters": lambda: responders(cluster="pair", density="normal"),
+    "dropout, gaps and weights": lambda: responders(weights="w", imputations=2),
+    "clusters": lambda: responders(cluster="pair", density="normal", missing="drop"),
     "three arms": lambda: learn_iq(three_arms(SIZE, 0), STAGE1, STAGE2),
     "a threshold": lambda: learn_iq(lettered_trial(SIZE), target=iq.Threshold(0)),
     "rare events and a rare level": rare,

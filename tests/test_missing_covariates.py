@@ -46,7 +46,10 @@ def test_stage_1_and_values_are_those_of_the_whole_trial(learn, kind, is_confoun
 @pytest.mark.parametrize("learn", [learn_q, learn_iq])
 def test_drop_is_the_complete_case_analysis_which_is_biased_here(learn):
     whole, gaps = trial(5000)
-    dropped, by_hand = learn(gaps, second=STAGE2, missing="drop"), learn(gaps.dropna(), second=STAGE2)
+    dropped, by_hand = (
+        learn(gaps, second=STAGE2, missing="drop"),
+        learn(gaps.dropna(), second=STAGE2),
+    )
     assert_close(dropped.predict(NEW), by_hand.predict(NEW))
     assert_close(dropped.stage(2).bse, by_hand.stage(2).bse)
     for method in ("aipw", "ipw"):

@@ -96,7 +96,8 @@ def test_new_patients_need_the_first_treatment_only_if_the_formula_does():
     sd, target = NOISE["first"], iq.Threshold(-1)
     data = trial(lambda d: (d.A2 == "a") * (0.5 + 0.5 * d.s), sd)
     omits, holds = (
-        learn_iq(data, "~ A1", second, target=target) for second in ("y ~ A2 * s", "y ~ A1 + A2 * s")
+        learn_iq(data, "~ A1", second, target=target)
+        for second in ("y ~ A2 * s", "y ~ A1 + A2 * s")
     )
     assert omits.predict(PATHS[["s"]], stage=2).notna().all(axis=None)
     partly = holds.predict(PATHS.assign(A1=["a", None]), stage=2)

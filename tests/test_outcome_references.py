@@ -98,7 +98,7 @@ def test_censoring_weights(timed):
 )
 def test_q_learning_for_survival(timed, key, family, tolerance):
     data, values = timed
-    fit = learn_q(data, FIRST, SURVIVAL, family=family, **TIMED)
+    fit = learn_q(data, FIRST, SURVIVAL, family=family, pseudo_outcome="fitted", **TIMED)
     for stage in (1, 2):
         assert_named(fit.stage(stage).params, values[key][f"stage{stage}"], tolerance)
     assert_close(on_grid(fit), values[key]["q1"], tolerance)
@@ -106,7 +106,8 @@ def test_q_learning_for_survival(timed, key, family, tolerance):
 
 def test_iq_learning_for_survival(timed):
     data, values = timed
-    fit, expected = learn_iq(data, FIRST, SURVIVAL, contrast_variance="~ 1", **TIMED), values["iq_rmst"]
+    published = {"pseudo_outcome": "fitted", "contrast_variance": "~ 1"}
+    fit, expected = learn_iq(data, FIRST, SURVIVAL, **published, **TIMED), values["iq_rmst"]
     assert_named(fit.eligibility.params, expected["eligibility"], WITH_RIDGE)
     assert_named(fit.ineligible.params, expected["ineligible"], 1e-9)
     assert_named(fit.main.params, expected["main"], 1e-9)

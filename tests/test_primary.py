@@ -131,7 +131,9 @@ def test_a_means_error_allows_for_slopes_that_differ_by_regime():
     # A propensity that is fitted on x attains the efficiency bound, E(w²)·Var(e) + Var(E(y | x)).
     for propensity, expected in ((0.5, [3, 7]), (None, [2, 6])):
         fit = iq.PrimaryAnalysis("y ~ x", data, treatments="A1", propensity=propensity).fit()
-        np.testing.assert_allclose(len(x) * fit.embedded_regimes().table.se**2, expected, rtol=0.06)
+        np.testing.assert_allclose(
+            len(x) * fit.embedded_regimes().table.se ** 2, expected, rtol=0.06
+        )
 
 
 @pytest.mark.parametrize("name", ["adhd", "remission"])

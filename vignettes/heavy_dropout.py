@@ -2,8 +2,8 @@
 A trial with heavy dropout
 ==========================
 
-What a reviewer will ask: who dropped out, how they were allowed for, and what they could have done to
-the result.
+What a reviewer will ask: who dropped out, how they were allowed for, and what they could have done
+to the result.
 
 In this simulated trial a third of the patients have no outcome, and many lack a covariate.
 """

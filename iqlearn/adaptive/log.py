@@ -11,7 +11,7 @@ from iqlearn.adaptive.collection import Collection
 from iqlearn.adaptive.logged_probabilities import Probabilities, check_probabilities
 from iqlearn.common import Array, count, quote
 from iqlearn.core.groups import indicators
-from iqlearn.core.least_squares import LeastSquares, identified_solver
+from iqlearn.core.least_squares import identified_solver
 from iqlearn.core.probabilities import InverseProbability, LogitStep
 from iqlearn.core.steps import Fits
 from iqlearn.core.support import PROBABILITY, UNBOUNDED, Support
@@ -145,16 +145,14 @@ class Log:
 
 
 def _inverse_probability_of_outcome(data: Collection, assigned: Array) -> Array:
-    """(rows used,): from a logistic regression on the arms and the covariates."""
+    """(rows used,): from a penalised logistic regression on the arms and the covariates."""
     has_outcome = np.zeros(len(assigned), dtype=bool)
     has_outcome[data.rows] = True
     if has_outcome[assigned >= 0].all():
         return np.ones(len(data.rows))
     found = data.encode(None)
     among = found.covered & (assigned >= 0)
-    terms = np.hstack([indicators(assigned), *found.matrices])
-    step = LogitStep(
-        np.array([among & ~has_outcome, has_outcome]), terms, LeastSquares(terms, among)
-    )
-    weights = InverseProbability(step).value(Fits(np.ones((1, len(among)))))[0, data.rows]
+    is_category, everyone = np.array([among & ~has_outcome, has_outcome]), np.ones(len(among))
+    step = LogitStep.of(is_category, indicators(assigned), np.hstack(found.matrices), everyone)
+    weights = InverseProbability(step).value(Fits(everyone[None]))[0, data.rows]
     return np.asarray(weights / weights.mean())

@@ -235,8 +235,8 @@ def _missing_outcomes(fit: ExperimentFit, options: CollectionOptions) -> list[st
         use = "In averaging the predictions, observations were weighted"
     return [
         f"Any missing outcomes were assumed to be missing at random given {given}.",
-        f"{use} by the inverse probability of being observed, from a logistic regression on "
-        f"{given}. These weights were treated as known."
+        f"{use} by the inverse probability of being observed, from a ridge-penalised logistic "
+        f"regression on {given}. These weights were treated as known."
         if fit.log.probabilities or has_covariates
         else "Those observations were excluded.",
         "Any observation with a missing covariate was excluded, which assumed that covariates were "

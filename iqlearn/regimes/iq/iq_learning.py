@@ -108,7 +108,7 @@ class IQLearning(Learner[str]):
         The column of times of enrolment. It declares that the randomisation adapted to earlier
         outcomes, and needs the logged probabilities in ``propensity``.
     drift : "auto", False or int
-        With ``order``, the degree of a polynomial in time to adjust for. By default, as needed.
+        With ``order``, the degree of a polynomial in time to adjust for. The default is a cubic.
     labels : mapping, optional
         Display names for columns, in summaries, plots and the report.
     functions : mapping, optional
