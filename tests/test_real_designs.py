@@ -119,7 +119,8 @@ def test_stage_2_columns_of_the_others_are_ignored(learn, data, filler):
 @both
 def test_only_one_arm_is_randomised_again(learn, data):
     rule = {"A2": "A1 == 1 & R == 0"}
-    fit = learn(data.assign(R=data.R.where(data.A1 == 1)), eligible=rule)
+    data = data.assign(R=data.R.where(data.A1 == 1), z=data.z.where(data.A1 == 1))
+    fit = learn(data, eligible=rule)
     if learn is learn_iq:
         alone = smf.ols("y ~ x", data[data.A1 == -1]).fit()
         assert_close(fit.predict(NEW)[-1], alone.predict(NEW))
@@ -156,7 +157,9 @@ def test_second_treatments_that_differ_by_first_treatment(learn, data, is_declar
     values = nested.predict(stage=2)
     assert values.loc[data.A1 == 1, ["a", "b"]].isna().all(axis=None)
     assert_close(values.max(axis=1), shared.predict(stage=2).max(axis=1))
-    assert_close(nested.embedded_regimes().table.estimate, shared.embedded_regimes().table.estimate)
+    # The default weights would have each fit's own terms.
+    plain = {"propensity": 0.5, "dropout_model": "~ 1"}
+    assert_close(*(each.embedded_regimes(**plain).table.estimate for each in (nested, shared)))
     assert not nested.recommend_set(stage=2).loc[data.A1 == 1, "a"].any()
     effects = nested.effect_conf_int(stage=2, against="c").xs("d", level="A2").dropna()
     assert_close(effects, shared.effect_conf_int(stage=2).loc[effects.index])
@@ -173,7 +176,10 @@ def test_a_feasible_set_of_one_equals_being_ineligible(learn):
     data = Responders(linear=True).sample(LARGE, 0)
     data = data.assign(A2=data.A2.fillna(0), z=data.z.fillna(0))
     feasible = {"A2": {0: "R == 1", -1: "R == 0", 1: "R == 0"}}
-    fit = learn(data, "y ~ A1 * x + A2 * (z + x)", eligible=None, feasible=feasible)
+    options = {"eligible": None, "feasible": feasible}
+    if learn is learn_iq:
+        options |= {"pseudo_outcome": "fitted", "contrast_variance": "~ 1"}
+    fit = learn(data, "y ~ A1 * x + A2 * (z + x)", **options)
     assert (fit.recommend(data[data.R == 1], stage=2) == 0).all()
     assert_close(fit.predict(NEW), Responders(linear=True).q1(NEW.x), 0.05)
 
@@ -181,7 +187,7 @@ def test_a_feasible_set_of_one_equals_being_ineligible(learn):
 @pytest.mark.parametrize("maximize", [True, False])
 def test_three_second_treatments_equal_a_plain_average(maximize):
     data = designs.three_arms(200, 0)
-    fit = learn_iq(data, eligible=None, maximize=maximize)
+    fit = learn_iq(data, eligible=None, maximize=maximize, contrast_variance="~ 1")
     q2 = fit.predict(stage=2)
     models = [smf.ols("q ~ A1 * x", data.assign(q=q2[label])).fit() for label in q2]
     for row in range(3):
@@ -221,10 +227,9 @@ def test_whole_number_weights_equal_repeated_rows(learn, data):
     data["w"] = np.resize([1, 3, 0, 2], len(data))
     weighted, repeated = learn(data, weights="w"), learn(data.loc[data.index.repeat(data.w)])
     assert_close(weighted.predict(NEW), repeated.predict(NEW), 1e-7)
-    # Repeats would overstate the evidence for a propensity model, so it is given.
-    values = [
-        fit.value((1, 1), propensity={"A1": "~ x", "A2": "~ z"}) for fit in (weighted, repeated)
-    ]
+    # Repeats would outweigh the penalty of the default models, so those are given.
+    given = {"propensity": {"A1": "~ x", "A2": "~ z"}, "dropout_model": "~ 1"}
+    values = [fit.value((1, 1), **given) for fit in (weighted, repeated)]
     assert_close(values[0].estimate, values[1].estimate, 1e-7)
     assert_close(
         learn(data.assign(w=7 * data.w), weights="w").q_conf_int(NEW),
@@ -259,7 +264,9 @@ def test_wald_equals_the_infinitesimal_jackknife(learn, data, options):
     )
     if learn is learn_iq and options:
         options = options | {"density": "normal"}
-    fit = learn(data, main="r " + STAGE1, cov_type="HC0", **options)
+    # The derivative of a modelled variance is smoothed, as that of log e² has no bound.
+    constant = {"contrast_variance": "~ 1"} if learn is learn_iq else {}
+    fit = learn(data, main="r " + STAGE1, cov_type="HC0", **constant, **options)
     stage, target = record_of(fit).stages[0], stage1_estimand(fit, NEW, [[-1, 1]])
     nudge = 1e-4 * np.eye(len(stage.units), len(stage.units) + 1)
     up, down = (target.evaluate(Fits(stage.units.weights(1 + sign * nudge))) for sign in (1, -1))
@@ -337,7 +344,7 @@ def test_the_published_adhd_analysis(outside):
         (lambda d: d.assign(R=d.R.mask(d.index < 20)), {}, "eligibility cannot be told"),
         (lambda d: d, {"feasible": {"A2": {1: "x > 0"}}}, "received 1 although feasible="),
         (lambda d: d, {"feasible": {"A2": {2: "x > 0"}}}, "feasible= names 2"),
-        (lambda d: d.assign(y=d.y.where(d.R == 0)), {}, "nothing to carry back|no row is left"),
+        (lambda d: d.assign(y=d.y.where(d.R == 0)), {}, "no pseudo-outcome|no row is left"),
         (lambda d: d, {"weights": "x"}, "'x' must be positive"),
         (lambda d: d, {"weights": "z"}, "'z' is missing"),
         (lambda d: d, {"cluster": "A1"}, "under five levels"),
@@ -400,7 +407,7 @@ def test_groups_with_their_own_options():
     models = {"formula": "y ~ z + A2", "main": "~ x + A1", "eligible": None}
     fit = learn_q(data, feasible=feasible, **models)
     assert_worth_two(fit, ("a", lambda d: d.R.map({0: "c", 1: "e"})))
-    with pytest.raises(ValueError, match="differs between feasible sets"):
+    with pytest.raises(ValueError, match="feasible sets vary"):
         learn_iq(data, feasible=feasible, **models)
     with pytest.raises(ValueError, match=r"differ completely by 'R'.*feasible="):
         learn_q(data, **models)

@@ -77,7 +77,8 @@ def test_project_star(outside):
     star = star.assign(y=star.read1 + star.math1, sk=(star.readk + star.mathk - 900) / 100)
     first, second = "~ gender + stark * lunchk", "y ~ gender + star1 * (sk + lunchk + stark)"
     treatments = ("stark", "star1")
-    assert iq.QLearning([first, second], star, treatments=treatments).fit().stage(1).nobs == 2858
+    imputed = iq.QLearning([first, second], star, treatments=treatments, imputations=2).fit()
+    assert imputed.stage(1).nobs == len(star)
     # The reference leaves out the children who have no kindergarten score.
     star = star.dropna(subset="sk")
     q = iq.QLearning([first, second], star, treatments=treatments).fit()

@@ -138,8 +138,7 @@ def test_a_page_says_when_its_differences_are_in_a_chance(tmp_path):
 
 def test_the_vignette_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    with pytest.warns(iq.IQLearnWarning, match="carried back"):
-        runpy.run_path(str(Path(__file__).parents[1] / "vignettes/model_building.py"))
+    runpy.run_path(str(Path(__file__).parents[1] / "vignettes/model_building.py"))
     assert "Comparison of fits" in capsys.readouterr().out
     assert (tmp_path / "figures/report.html").exists()
 
@@ -154,7 +153,9 @@ def test_a_page_for_terms_that_take_gaps_codes_and_offsets(tmp_path):
     data = lettered_trial(150).assign(lab=lambda d: d.e.where(d.index % 3 > 0))
     data["s"] = data.s.mask(data.index < 4, 999)
     common = "offset(x) + A1 * cut(x, 3) + is.na(lab)"
-    fit = learn_q(data, f"~ {common}", f"y ~ {common} + A2 * ifelse(s == 999, NA, s)")
+    fit = learn_q(
+        data, f"~ {common}", f"y ~ {common} + A2 * ifelse(s == 999, NA, s)", imputations=2
+    )
     fit.report(tmp_path / "report.html")
     assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<h2>Stage") == 2
 

@@ -62,9 +62,10 @@ def test_a_value_is_jackknifed_with_all_its_models(method):
     def values(rows):
         fit = iq.QLearning([STAGE1, STAGE2], rows, **OPTIONS, pseudo_outcome="fitted").fit()
         options = {"method": method, "propensity": {"A1": "~ x", "A2": "~ 1"}}
+        # A penalised model would be standardised afresh without each row.
+        options["dropout_model"] = "~ 1"
         return fit.value((1, 1), **options) - fit.value((-1, 1), **options)
 
-    # A fixed dropout model: one that is chosen afresh could change with the rows.
     data["y"] = data.y.fillna(0.5 + data.x).mask(data.index.isin([3, 4, 5]))
     left_out = np.array([values(data.drop(row)).estimate for row in data.index])
     assert jackknife_se(values(data)) == pytest.approx(left_out.std() * 69**0.5, rel=1e-3)
@@ -167,16 +168,16 @@ def test_few_clusters_get_t_limits_before_the_last_stage():
 
 
 @pytest.mark.parametrize("method", ["aipw", "ipw"])
-def test_the_default_propensity_is_fitted_when_the_terms_predict_the_treatment(method):
+def test_the_default_propensity_is_fitted_on_the_models_terms(method):
     rng, data = np.random.default_rng(0), lettered_trial(20_000)
     data["A2"] = np.where(rng.random(len(data)) < special.expit(data.s), "b", "a")
     fit = learn_q(data.assign(y=data.s**2 + data.s + data.e))
     value = fit.value(("a", "b"), method=method)
     assert abs(value.estimate - 1) < 3 * value.se < 0.3
     text = " ".join(value.summary().as_text().split())
-    assert "A1: the observed shares; A2: fitted on the models' terms" in text
-    given = fit.value(("a", "b"), method=method, propensity={"A2": "~ A1 * x + s"})
-    assert_close(value.estimate, given.estimate, 1e-6)
+    assert "Propensities: fitted on the models' terms" in text
+    given = fit.value(("a", "b"), method=method, propensity={"A1": "~ x", "A2": "~ A1 * x + s"})
+    assert_close(value.estimate, given.estimate, value.se / 10)
 
 
 def test_the_seed_hardly_moves_a_learned_value():

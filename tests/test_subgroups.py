@@ -66,7 +66,7 @@ def test_subgroup_values_average_to_the_whole():
         by_region = fit.value(regime, by="region").table.estimate
         assert_close(by_region @ shares, fit.value(regime).estimate)
     followers = data[data.A1.eq("a") & data.A2.eq("b")]
-    weighted = fit.value(("a", "b"), by="region", method="ipw")
+    weighted = fit.value(("a", "b"), by="region", method="ipw", propensity=0.5)
     assert_close(weighted.table.estimate, followers.groupby("region").y.mean())
     assert weighted["east"].effective_n == pytest.approx(followers.region.eq("east").sum())
 
@@ -86,7 +86,7 @@ def test_usual_care_is_the_mean_outcome(learn):
     usual = fit.value(iq.AS_OBSERVED)
     assert_close(usual.estimate, data.y.mean())
     assert usual.se == pytest.approx(data.y.sem(), rel=0.01)
-    in_arm = fit.value({"A1": "b", "A2": iq.AS_OBSERVED}, method="ipw")
+    in_arm = fit.value({"A1": "b", "A2": iq.AS_OBSERVED}, method="ipw", propensity=0.5)
     assert_close(in_arm.estimate, data.y[data.A1 == "b"].mean())
 
 

@@ -12,6 +12,7 @@ from helpers import assert_close
 import iqlearn as iq
 
 SPREAD = {"main_variance": "~ A1", "contrast_variance": "~ A1"}
+PAPER = {"noise": "pooled", "pseudo_outcome": "fitted"}
 
 
 def fit(data, target, **options):
@@ -37,7 +38,7 @@ def plain_chance(result, data, row, y):
 @pytest.mark.parametrize(("size", "tolerance"), [(300, 0.001), (12_000, 0.005)])
 def test_chances_equal_the_plain_sum(size, tolerance):
     data = risky(size, 0)
-    result = fit(data, iq.Threshold(0.5))
+    result = fit(data, iq.Threshold(0.5), **PAPER)
     chances = result.predict(data[:10])
     for row in range(10):
         assert_close(
@@ -46,14 +47,14 @@ def test_chances_equal_the_plain_sum(size, tolerance):
     q2 = fit(data, None).predict(data[:10], stage=2).to_numpy()
     expected = (q2[..., None] + result.stage2.resid.to_numpy() > 0.5).mean(axis=2)
     assert_close(result.predict(data[:10], stage=2), expected, 0.005)
-    shuffled = fit(data.sample(frac=1, random_state=0), iq.Threshold(0.5))
+    shuffled = fit(data.sample(frac=1, random_state=0), iq.Threshold(0.5), **PAPER)
     assert_close(shuffled.predict(data[:10]), chances)
 
 
 @pytest.mark.parametrize("target", [iq.Threshold(-0.5), iq.Quantile(0.2)])
 def test_a_target_beats_the_mean_regime_on_its_own_ground(target):
     data = risky(6_000, 0)
-    aimed, mean = fit(data, target), fit(data, None)
+    aimed, mean = fit(data, target, **PAPER), fit(data, None)
 
     def score(regime):
         y = risky(20_000, 1, regime).y
@@ -135,7 +136,7 @@ def test_intervals_summaries_and_plots(target):
     ("options", "message"),
     [
         ({"formula": "I(y > 0) ~ z + A2"}, "two values"),
-        ({"pseudo_outcome": "regret"}, "without rewards or regret"),
+        ({"main": "z ~ A1 * x"}, "without rewards"),
         ({"density": "kernel"}, "With a target, density"),
     ],
 )

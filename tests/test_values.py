@@ -218,12 +218,12 @@ def test_a_regime_without_events_gets_an_interval_of_some_width(data):
 
 
 def test_a_saturated_multinomial_propensity_equals_the_observed_shares():
-    fit = learn(designs.three_arms(300, 0), "q", eligible=None)
+    data = designs.three_arms(300, 0)
+    fit = iq.QLearning(["~ A1", "y ~ A1 + A2"], data, treatments=("A1", "A2")).fit()
     values = (
         fit.value(("a", "v"), method="ipw", propensity=each) for each in (None, {"A2": "~ A1"})
     )
     assert_close(*(each.weights for each in values), 1e-5)
-    data = designs.three_arms(300, 0)
     never = learn(data[(data.x < 0.5) | (data.A2 != "v")], "q", eligible=None)
     with pytest.raises(ValueError, match="propensity of zero"):
         never.value(("a", "v"), propensity={"A2": "~ I(x < 0.5)"})

@@ -25,9 +25,10 @@ model = iq.IQLearning(
     trial,
     treatments=("A1", "A2"),
     main="~ gender + baseline_BMI + A1 * parent_BMI",
+    contrast_variance="~ 1",
     density="normal",
 )
-# This warns: stage 2 omits baseline terms that matter, so its residuals are carried back.
+# Stage 2 omits baseline terms, so its residuals are carried back.
 poor = show("1. A first try", model.fit())
 
 # Stage 1 builds on what stage 2 passes back, so mend stage 2 first.
@@ -43,8 +44,8 @@ curved = better.update(contrast_mean="~ A1 * bs(parent_BMI, df=4) + baseline_BMI
 print(iq.compare({"poor": poor, "fuller": fuller, "better": better, "curved": curved}))
 print("\nThe most influential patients", better.influence().head(3).round(3), sep="\n")
 
-# With the spread modelled, the regime can aim at the chance of losing 5% in place of the mean.
-aimed = better.update(target=iq.Threshold(5), main_variance="~ A1")
+# With the spread modelled, the regime can aim at the probability of losing 5% in place of the mean.
+aimed = better.update(target=iq.Threshold(5), main_variance="~ A1", density="empirical")
 print(aimed.value().summary())
 
 folder = Path("figures")

@@ -36,7 +36,7 @@ class Censoring:
     """By stage: the ``starts`` (stages, n) of those due its treatment, else +∞; spells and weights.
 
     ``paths`` number each stage's paths of treatments, which are the strata of its spells unless
-    those are pooled. A stage ``is_adjusted`` unless the user's model for it has no terms.
+    those are pooled. A stage ``is_adjusted`` if its model has terms.
     """
 
     starts: Array
@@ -117,7 +117,9 @@ def _model(
         _fitted(spells, own_paths, history, weights, slopes_by_path=True)
         for spells, own_paths, history in zip(by_stage, paths, covariates, strict=True)
     ]
-    return Censoring(starts, paths, by_stage, fitted, [True] * len(paths))
+    at_risk = (history[own >= 0] for history, own in zip(covariates, paths, strict=True))
+    is_adjusted = [bool(np.any(history != history[:1])) for history in at_risk]
+    return Censoring(starts, paths, by_stage, fitted, is_adjusted)
 
 
 def _fitted(

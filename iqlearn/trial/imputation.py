@@ -272,8 +272,10 @@ def _curved_terms(
         for variable in term:
             position = names.index(variable.columns[0])
             table, column = tables[position], columns[position]
-            rows = column.is_observed & complete([variable], table, functions)
-            if len(variable.columns) > 1 or not rows.any():
+            is_known = complete([variable], table, functions)
+            rows = column.is_observed & is_known
+            marks_missing = (is_known & ~table[names[position]].present).any()  # As is.na(x) does.
+            if len(variable.columns) > 1 or marks_missing or not rows.any():
                 break
             matrix = _standardised(term_columns((variable,), table, rows, functions), rows)
             is_linear &= not basis_beyond(matrix, column.numbers, rows).size

@@ -10,7 +10,7 @@ treatment for the target. If the noise is the same under all, that is the one wi
 """
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -119,23 +119,22 @@ class PairedCdf:
             best = functools.reduce(np.maximum if self.direction > 0 else np.minimum, contrasts)
             return self.noise.distribution(path.first, 0)(y[:, None, None] - (main + best))
 
-        def below(level: Array) -> Iterator[Array]:
-            for option, contrast in zip(path.options, contrasts, strict=True):
-                needed = level[:, None, None] - main - contrast
-                if option.log_variance is not None:
-                    needed *= np.exp(-np.clip(draws[option.log_variance], -600, 600) / 2)
-                yield self.noise.distribution(path.first, option.arm)(needed)
-
-        if aim is not None and np.array_equal(aim, y):
-            # Where larger is better, the best option is the least likely to fall below.
-            safest = np.minimum if self.direction > 0 else np.maximum
-            return np.asarray(functools.reduce(safest, below(y)))
-        if aim is None:
-            criteria = [np.broadcast_to(contrast, main.shape) for contrast in contrasts]
-        else:
-            criteria = [-probability for probability in below(aim)]
-        chosen = np.argmax(self.direction * np.array(criteria), axis=0)
-        return np.asarray(np.take_along_axis(np.array(list(below(y))), chosen[None], axis=0)[0])
+        is_at_aim = aim is not None and np.array_equal(aim, y)
+        below, best = np.zeros(1), np.full(1, -np.inf)
+        for option, contrast in zip(path.options, contrasts, strict=True):
+            cdf, mean, sd = self.noise.distribution(path.first, option.arm), main + contrast, 1.0
+            if option.log_variance is not None:
+                sd = np.exp(np.clip(draws[option.log_variance], -600, 600) / 2)
+            own = cdf((y[:, None, None] - mean) / sd)
+            if len(path.options) == 1:
+                return own
+            merit = self.direction * contrast
+            if aim is not None:
+                # Where larger is better, the best option is the least likely to fall below.
+                at_aim = own if is_at_aim else cdf((aim[:, None, None] - mean) / sd)
+                merit = -self.direction * at_aim
+            below, best = np.where(merit > best, own, below), np.maximum(merit, best)
+        return below
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 from iqlearn.core.families import GAUSSIAN
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.iq import roles
-from iqlearn.regimes.iq.noise import ROWS_PER_COEFFICIENT
+from iqlearn.regimes.iq.noise import ROWS_FOR_SD, ROWS_FOR_SHAPE, ROWS_PER_COEFFICIENT
 from iqlearn.regimes.iq.scipy_density import density_name
 from iqlearn.regimes.model_prose import describe_pseudo_outcome, name_model
 
@@ -52,8 +52,9 @@ def describe_iq_models(fit: FittedRegime, density: Any, pools_noise: bool) -> It
         return
     squares, slopes, linear = ROWS_PER_COEFFICIENT.values()
     yield (
-        "Unlike in that paper, the stage-2 residuals had their own distribution on each path of "
-        f"treatments. Their log variance was linear in the stage-2 terms if there were {linear} "
-        f"patients per coefficient, with slopes by treatment if there were {slopes}, and with "
-        f"squares too if there were {squares}."
+        "Unlike in that paper, the stage-2 residuals on each path of treatments had their own "
+        f"variance if there were at least {ROWS_FOR_SD}, and their own distribution if there were "
+        f"{ROWS_FOR_SHAPE}. Their log variance was linear in the stage-2 terms if there were "
+        f"{linear} patients per coefficient, with slopes by treatment if there were {slopes}, and "
+        f"with squares too if there were {squares}."
     )

@@ -1,7 +1,8 @@
 """The noise of a regression, as thresholds and quantiles need it: Y − Q(h, a) = σ(h, a)·e.
 
-The distribution of e is that of the residuals on each path of treatments, and log σ² is linear in
-the regression's terms. A large trial adds their slopes in each arm, and then their squares.
+The distribution of e is that of the residuals on each path of treatments; a small path has the shape
+of all of them, at its own scale. And log σ² is linear in the regression's terms. A large trial adds
+their slopes in each arm, and then their squares.
 """
 
 import itertools
@@ -18,8 +19,8 @@ from iqlearn.core.regression_steps import RegressionStep
 from iqlearn.core.steps import Fits
 from iqlearn.regimes.iq.variance import Scale, VarianceStep
 
-# Fewer residuals than this cannot stand for a distribution, so they join a larger group.
-_LEAST_RESIDUALS = 10
+# The residuals that a path needs for a standard deviation of its own, and for a shape of its own.
+ROWS_FOR_SD, ROWS_FOR_SHAPE = 10, 50
 _BINS = 4_096
 # The rows that each richness of log σ² needs for a coefficient, richest first.
 ROWS_PER_COEFFICIENT = {3: 50, 2: 20, 1: 10}
@@ -139,21 +140,45 @@ class NoiseModel:
         else:
             scale = self.log_variance.scale(fits)
             resid = self.log_variance.result(fits).standardized
-        arms = range(len(self.step.sample.features.coding) if self.form.by_arm else 1)
-        weights, distributions = self.step.sample.weights(fits), {}
-        for first, arm in itertools.product(self.form.first_arms or (0,), arms):
-            rows = self._rows(first, arm)
-            distributions[first, arm] = TabulatedCdf.of(resid[:, rows], weights[:, rows])
+        sample, weights = self.step.sample, self.step.sample.weights(fits)
+        arms = range(len(sample.features.coding) if self.form.by_arm else 1)
+        paths = list(itertools.product(self.form.first_arms or (0,), arms))
+        rows = {path: self._rows(*path) for path in paths}
+        sds = {
+            path: _root_mean_square(resid[:, own], weights[:, own]) for path, own in rows.items()
+        }
+        standardised = resid.copy()
+        for path in paths:
+            on_path = self._groups(*path)[-1]
+            standardised[:, on_path] /= sds[path]
+        distributions = {}
+        for path, own in rows.items():
+            if own.sum() >= ROWS_FOR_SHAPE:
+                distributions[path] = TabulatedCdf.of(resid[:, own], weights[:, own])
+            else:
+                rescaled = sds[path] * standardised[:, sample.used]
+                distributions[path] = TabulatedCdf.of(rescaled, weights[:, sample.used])
         return FittedNoise(self.form, scale, distributions)
 
-    def _rows(self, first: int, arm: int) -> Array:
+    def _groups(self, first: int, arm: int) -> list[Array]:
+        """Ever narrower: all the regression's rows, those of the arm, and those of the path."""
         sample = self.step.sample
         groups = [sample.used]
         if self.form.by_arm:
             groups.append(groups[-1] & (sample.arms == arm))
         if self.form.first_arms:
             groups.append(groups[-1] & (sample.features.first_arms == first))
-        return next((rows for rows in groups[::-1] if rows.sum() >= _LEAST_RESIDUALS), sample.used)
+        return groups
+
+    def _rows(self, first: int, arm: int) -> Array:
+        groups = self._groups(first, arm)
+        return next((rows for rows in groups[::-1] if rows.sum() >= ROWS_FOR_SD), groups[0])
+
+
+def _root_mean_square(values: Array, weights: Array) -> Array:
+    """(B, 1), and positive even if the values or the weights are all zero."""
+    squares = np.sum(weights * values**2, axis=1) / np.maximum(weights.sum(axis=1), 1e-300)
+    return np.asarray(np.maximum(np.sqrt(squares), 1e-150)[:, None])
 
 
 def _spread_terms(features: Features) -> list[Features]:
