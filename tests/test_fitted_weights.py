@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
+from designs import three_arms
 from helpers import assert_close, learn_iq, learn_q, lettered_trial
 from outcome_designs import Survival
 from scipy.special import expit
@@ -42,6 +43,14 @@ WEIGHTS = {
     "default propensities": lambda: (
         evaluation_of(record_of(learn_q(with_dropout(150))), "ipw", None).courses[1].weight
     ),
+    "shares": lambda: stage2_weight(learn_q(with_dropout(150), dropout_model="~ 1")),
+    "multinomial": lambda: (
+        evaluation_of(
+            record_of(learn_q(three_arms(150, 0), second="y ~ A1 * x + A2 * z")), "ipw", None
+        )
+        .courses[1]
+        .weight
+    ),
     "Cox's model": lambda: stage2_weight(survival_fit()),
     "Kaplan–Meier": lambda: stage2_weight(survival_fit(dropout_model="~ 1")),
 }
@@ -55,9 +64,15 @@ def test_the_effect_of_fitting_a_weight_is_its_derivative(name):
     up, down = (weight.value(Fits(1 + sign * 1e-4 * np.eye(150))) for sign in (1, -1))
     expected = (up - down) / 2e-4 @ values
     found = weight.estimation_effect(fits, weight.value(fits).T * values)
-    # For censoring, the derivative takes a typical relative hazard within each risk set.
-    tolerance = 0.05 if name == "Cox's model" else 0.001
-    assert np.linalg.norm(found - expected) < tolerance * np.linalg.norm(expected)
+    if name == "Cox's model":
+        # Its derivative takes a typical relative hazard in each risk set, so compare the errors.
+        own = weight.value(fits).T * (values - values.mean(axis=0))
+        np.testing.assert_allclose(
+            *np.linalg.norm([found + own, expected + own], axis=1), rtol=0.03
+        )
+        assert np.corrcoef(found.ravel(), expected.ravel())[0, 1] > 0.99
+    else:
+        assert np.linalg.norm(found - expected) < 0.001 * np.linalg.norm(expected)
 
 
 def test_a_fitted_propensity_attains_the_efficiency_bound():
@@ -77,8 +92,9 @@ def test_the_last_stages_errors_allow_for_the_dropout_model_unless_a_type_is_nam
     step, nudge = component_of(default).step, 1e-4 * np.eye(len(data))
     up, down = (Fits(1 + sign * nudge)[step].coef for sign in (1, -1))
     expected = np.linalg.norm((up - down) / 2e-4, axis=0)
-    np.testing.assert_allclose(default.bse, expected, rtol=0.03)
-    assert as_known.bse["Intercept"] > 1.06 * expected[0]
+    # The small-sample rule can only add to the sandwich.
+    assert ((expected < default.bse) & (default.bse < 1.05 * expected)).all()
+    assert as_known.bse["Intercept"] > 1.05 * default.bse["Intercept"]
 
 
 @pytest.mark.parametrize("intercept", [-1, -3, -4.5])

@@ -81,7 +81,7 @@ def test_project_star(outside):
     assert imputed.stage(1).nobs == len(star)
     # The reference leaves out the children who have no kindergarten score.
     star = star.dropna(subset="sk")
-    q = iq.QLearning([first, second], star, treatments=treatments).fit()
+    q = iq.QLearning([first, second], star, treatments=treatments, pseudo_outcome="fitted").fit()
     assert (q.stage(2).nobs, q.stage(1).nobs) == (2529, 2662)
     last = q.stage(2).params[["star1", "star1:sk", "star1:stark"]]
     assert_close(last, [6.515337, 3.034861, -1.063387], 5e-7)

@@ -27,8 +27,8 @@ def render(figure):
 
 
 def test_summary_holds_the_numbers_of_the_fit():
-    trial = random_trial(0, gaps=True)
-    fit = fit_iq(trial, missing="drop")
+    trial = random_trial(0, gaps=True).dropna(subset="mid")
+    fit = fit_iq(trial)
     summary = fit.summary()
     tables = dict(zip(summary.titles, summary.tables, strict=True))
     assert_close(tables["Main-effect model"].se, fit.main.bse)

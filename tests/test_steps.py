@@ -16,6 +16,7 @@ from sklearn.linear_model import Ridge
 import iqlearn as iq
 from iqlearn.core.families import BINOMIAL
 from iqlearn.core.glm import GLMStep
+from iqlearn.core.probabilities import ProbabilityStep
 from iqlearn.core.regression_steps import LinearPredictor, RegressionStep
 from iqlearn.core.responses import Response
 from iqlearn.core.steps import Fit, Fits, Step
@@ -121,7 +122,6 @@ CASES = {
     "a rate, carried back": lambda: coefficients(by_rates(), lambda fit: fit.stage(1)),
     "resampled: a link": lambda: in_design(Events(), "IQ"),
     "resampled: censoring": lambda: in_design(Survival(selective=0.8), "IQ"),
-    "resampled: fitted weights": lambda: q_values(by_q(propensity={"A1": "~ x", "A2": "~ z"})),
     "resampled: an unknown step": lambda: after_stage2(lambda s: Shrunken(s.sample, s.response)),
     "resampled: a regressor": lambda: q_values(by_iq((STAGE1, Ridge()))),
     "resampled: a regressor's variance": lambda: q_values(
@@ -176,6 +176,8 @@ def test_the_cases_hold_every_kind_of_step():
         fits = Fits(estimand.fits.weights)
         estimand.evaluate(fits)
         seen |= set(map(type, fits.known))
+    # Models of probabilities only give weights, whose own tests differentiate them.
+    seen |= kinds_of(ProbabilityStep)
     assert seen == {kind for kind in kinds_of(Step) if not inspect.isabstract(kind)}
 
 

@@ -75,8 +75,10 @@ def test_a_target_beats_the_mean_regime_on_its_own_ground(target):
 )
 def test_a_negated_outcome_mirrors_the_target(pair, density):
     data = risky(300, 0)
-    larger = fit(data, pair[0], density=density)
-    smaller = fit(data.assign(y=-data.y), pair[1], density=density, maximize=False)
+    # The normal's quadrature is symmetric in the main effect and contrast, but not with more.
+    options = {"density": density, **(PAPER if density == "normal" else {})}
+    larger = fit(data, pair[0], **options)
+    smaller = fit(data.assign(y=-data.y), pair[1], maximize=False, **options)
     assert_close(smaller.predict(), larger.predict(), 1e-3)
     assert_close(smaller.threshold, -larger.threshold, 1e-3)
     sign = -1 if isinstance(pair[0], iq.Quantile) else 1

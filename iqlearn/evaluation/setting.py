@@ -78,7 +78,8 @@ class Evaluation:
     """``designs`` holds each stage's terms, on which dropout may depend, and ``rewards`` its gain.
 
     A patient counts at a stage who has the terms of all its designs. Kaplan-Meier's method fits no
-    weights on those terms. ``units`` may be given, for several evaluations to share their folds.
+    weights on those terms, so it keeps every patient for regimes that are ``labels_alone``.
+    ``units`` may be given, for several evaluations to share their folds.
     """
 
     def __init__(
@@ -90,11 +91,16 @@ class Evaluation:
         propensity: Any = None,
         target: Target = None,
         units: Units | None = None,
+        *,
+        labels_alone: bool = False,
     ) -> None:
         method = _settle_method(trial, method)
         self.trial, self.designs, self.rewards = trial, designs, rewards
         self.method, self.target = method, target
         self.features = [_shared_features(stage) for stage in designs]
+        if labels_alone and not self.is_adjusted:
+            pairs = zip(self.features, trial.histories, strict=True)
+            self.features = [each and replace(each, covered=own.can_choose) for each, own in pairs]
         self._fits = Fits(trial.base_weights[None])
         self._weightings: dict[bytes, Weighting] = {}
         predictors = designs if self.is_adjusted else []

@@ -74,6 +74,11 @@ def _read_stage(
     return recode(as_categorical(labels), treatment.labels)
 
 
+def is_labels_alone(trial: Trial, regime: Any) -> bool:
+    """Whether a regime reads no covariate."""
+    return regime is not None and all(map(_is_label, by_stage(trial, regime)))
+
+
 def _is_label(part: Any) -> bool:
     return part is AS_OBSERVED or bool(pd.api.types.is_scalar(part))
 

@@ -55,8 +55,8 @@ class ModelChecks:
                 row = test.statistic, test.pvalue, is_flagged, advice if is_flagged else ""
                 rows[title, name] = row
         if self.drift:
-            for name, found in self.drift.as_checks(alpha).dropna().iterrows():
-                rows["All models", str(name)] = tuple(found)
+            for check, found in self.drift.as_checks(alpha).dropna().iterrows():
+                rows["All models", str(check)] = tuple(found)
         index = pd.MultiIndex.from_tuples(list(rows), names=["model", "check"])
         return pd.DataFrame(list(rows.values()), index, ["statistic", "pvalue", "flagged", "try"])
 

@@ -44,6 +44,7 @@ def evaluation_of(
     propensity: Any,
     units: Units | None = None,
     *,
+    labels_alone: bool = False,
     dropout_model: DropoutModel = None,
 ) -> Evaluation:
     """The learner's propensities and dropout model serve wherever no others are given."""
@@ -54,7 +55,8 @@ def evaluation_of(
         propensity = own | given
     elif propensity is None:
         propensity = own
-    return Evaluation(trial, fit.designs, fit.rewards, method, propensity, fit.target, units)
+    arguments = trial, fit.designs, fit.rewards, method, propensity, fit.target, units
+    return Evaluation(*arguments, labels_alone=labels_alone)
 
 
 def evaluations_of(fit: FittedRegime, *arguments: Any, **options: Any) -> list[Evaluation]:

@@ -11,6 +11,7 @@ from iqlearn.evaluation.balance import Balance, assess_balance, plot_propensitie
 from iqlearn.evaluation.cross_fitting import FOLDS
 from iqlearn.evaluation.embedded import EmbeddedRegimes
 from iqlearn.evaluation.sensitivity import Sensitivity, Shifts
+from iqlearn.evaluation.user_rule import is_labels_alone
 from iqlearn.regimes.clinic.saved_rule import StoredRule, record_behind
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.learner import refit
@@ -101,7 +102,10 @@ class ValueResults:
             regime = [fit] * len(fit.stages) if regime is None else regime
             with naming("In the new data"):
                 fit = refit(fit.learner, data, changes)._fit  # noqa: SLF001
-        evaluations = evaluations_of(fit, method, propensity, dropout_model=dropout_model)
+        is_fixed = is_labels_alone(fit.trial, regime)
+        evaluations = evaluations_of(
+            fit, method, propensity, labels_alone=is_fixed, dropout_model=dropout_model
+        )
         arguments = (
             fit,
             evaluations,
@@ -144,7 +148,9 @@ class ValueResults:
         Ertefaie, Wu, Lynch and Nahum-Shani (2016). Identifying a set that contains the best
         dynamic treatment regimes. *Biostatistics* 17.
         """
-        evaluations = evaluations_of(self._fit, method, propensity, dropout_model=dropout_model)
+        evaluations = evaluations_of(
+            self._fit, method, propensity, labels_alone=True, dropout_model=dropout_model
+        )
         return embedded_values(self._fit, evaluations, by or {}, alpha, fixed_seed(rng))
 
     def sensitivity(

@@ -1,8 +1,8 @@
 """The noise of a regression, as thresholds and quantiles need it: Y − Q(h, a) = σ(h, a)·e.
 
-The distribution of e is that of the residuals on each path of treatments; a small path has the shape
-of all of them, at its own scale. And log σ² is linear in the regression's terms. A large trial adds
-their slopes in each arm, and then their squares.
+The distribution of e is that of the residuals on each path of treatments; a small path has the
+shape of all of them, at its own scale. And log σ² is linear in the regression's terms. A large
+trial adds their slopes in each arm, and then their squares.
 """
 
 import itertools
