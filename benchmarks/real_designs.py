@@ -1,5 +1,7 @@
 """Real SMARTs: convergence at large n, coverage at n = 300, and the honesty of cross-fitting."""
 
+import sys
+
 import designs
 import numpy as np
 import pandas as pd
@@ -8,7 +10,7 @@ from measure import COVERAGE, covers, outside, report
 
 import iqlearn as iq
 
-TRIALS, LARGE = 1_000, 1_000_000
+TRIALS, LARGE = int([*sys.argv, 1000][1]), 1_000_000
 NEW = pd.DataFrame({"x": [-1.5, -0.5, 0.5, 1.5]})
 FIXED = [(first, second) for first in (-1, 1) for second in (-1, 1)]
 
