@@ -15,7 +15,6 @@ import iqlearn as iq
 # The only reasons for which a combination may be refused.
 REFUSALS = (
     "modelled without rewards",
-    "That would confound its effect",
     "The feasible sets vary among patients",
 )
 

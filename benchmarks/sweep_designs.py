@@ -45,12 +45,12 @@ def omitted_covariate_with_target(rng, effect, n):
 
 
 def undeclared_allocation(rng, effect, n):
-    """The second allocation depends on x, which stage 2 omits. May be refused."""
+    """The second allocation depends on x, which stage 2 omits."""
     d = _trial(rng, n)
     a2 = coin(rng, n, expit(effect * d.x))
     data = d.assign(A2=a2, y=0.3 * d.x + 0.5 * a2 * d.z + d.noise)
     fit = learn("Q", data, "~ x + A1", "y ~ A1 + A2 * z")
-    return {"effect": of_row(fit.effect_conf_int(patient(z=0.0, A1=1), stage=2), 0)}
+    return {"effect": of_row(fit.effect_conf_int(patient(x=0.0, z=0.0, A1=1), stage=2), 0)}
 
 
 def sets_by_severity(rng, effect, n):

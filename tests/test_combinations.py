@@ -11,7 +11,7 @@ def test_values_and_q1_agree_with_forward_simulation(seed):
     found = errors(seed, 4_000 if Combination.draw(seed).target else 20_000)
     if isinstance(found, str):
         design = Combination.draw(seed)
-        assert design.target or design.omits_first_terms or "flag" in design.feasible
+        assert design.target or "flag" in design.feasible
     else:
         assert {name: z for name, z in found.items() if abs(z) > 4} == {}
 

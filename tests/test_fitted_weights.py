@@ -130,6 +130,21 @@ def test_responders_may_drop_out_according_to_a_recorded_stage_2_covariate(learn
         )
 
 
+@pytest.mark.parametrize("kind", ["event", "threshold"])
+def test_so_they_may_with_an_event_or_a_threshold(kind):
+    data = lettered_trial(10_000).assign(R=np.resize([0, 1], 10_000))
+    data = data.assign(A2=data.A2.mask(data.R == 1), y=data.y + data.R * 2 * data.s)
+    options = {"eligible": {"A2": "R == 0"}, "target": iq.Threshold(1)}
+    if kind == "event":
+        data["y"], options["target"] = 1.0 * (data.y > 1), None
+    drops_out = np.random.default_rng(1).random(len(data)) < data.R * expit(data.s - 1)
+    whole, fit = (
+        learn_iq(each, **options) for each in (data, data.assign(y=data.y.mask(drops_out)))
+    )
+    new = pd.DataFrame({"x": [-1.0, 1.0]})
+    assert_close(fit.predict(new), whole.predict(new), 0.015)
+
+
 def test_curves_balance_and_checks_are_pooled_over_imputations():
     design = Survival()
     data = design.sample(300, 0)

@@ -1,9 +1,9 @@
-"""Stage-1 terms that a later model leaves out: their effects are kept, or the fit is refused."""
+"""Stage-1 terms that a later model leaves out: their effects are kept."""
 
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import TREATMENTS, assert_close, learn_iq, learn_q, lettered_trial
+from helpers import FEW, TREATMENTS, assert_close, learn_iq, learn_q, lettered_trial
 from scipy.special import expit
 
 import iqlearn as iq
@@ -92,12 +92,35 @@ def test_a_term_that_two_later_stages_leave_out():
 
 
 @both
-def test_an_omitted_term_that_predicts_the_second_treatment_is_refused(learn):
+@pytest.mark.parametrize("lacks_some", [False, True])
+def test_omitted_terms_on_which_the_second_treatment_depends_are_added(learn, lacks_some):
+    data = with_effect().rename(columns={"x": "x at entry"})
+    probability = np.where(data.A1 == "b", 0.7, 0.3)
+    data["A2"] = np.where(np.random.default_rng(1).random(len(data)) < probability, "b", "a")
+    data["s"] = data.s.mask(lacks_some & (data.index % 7 == 0))
+    first = "~ A1 * `x at entry` + I(`x at entry`^2)"
+    fit, by_hand = (
+        learn(data, first, second, **FEW) for second in ("y ~ A2 * s", f"y {first} + A2 * s")
+    )
+    for stage in (1, 2):
+        assert_close(
+            fit.predict(stage=stage), by_hand.predict(stage=stage), 0.02 * lacks_some + 1e-9
+        )
+    assert "allocation of 'A2' depends" in " ".join(str(fit.summary(method="wald")).split())
+    assert "gained the earlier terms" in " ".join(fit.methods().split())
+    assert_close(fit.update().predict(), fit.predict())
+    assert "A1" not in fit.update(pseudo_outcome="fitted").stage(2).params
+
+
+def test_the_steps_are_adjusted_when_they_are_combined_and_a_declared_propensity_is_trusted():
     data = with_effect()
-    chance = np.where(data.A1 == "b", 0.7, 0.3)
-    data["A2"] = np.where(np.random.default_rng(1).random(len(data)) < chance, "b", "a")
-    with pytest.raises(ValueError, match="term 'A1', on which the allocation of 'A2' depends"):
-        learn(data, "~ A1 + x", SHORT)
+    data["p"] = np.where(data.A1 == "b", 0.7, 0.3)
+    data["A2"] = np.where(np.random.default_rng(1).random(len(data)) < data.p, "b", "a")
+    stage2 = iq.fit_stage2(SHORT, data, treatments=TREATMENTS)
+    fit = iq.combine(stage2.fit_main("~ A1 + x"), stage2.fit_contrast_mean("~ A1 + x"))
+    assert "A1" in fit.stage2.params
+    received = data.assign(p=data.p.where(data.A2 == "b", 1 - data.p))
+    assert "A1" not in learn_q(received, "~ A1 + x", SHORT, propensity={"A2": "p"}).stage(2).params
 
 
 @pytest.mark.parametrize("target", [iq.Threshold(1), iq.Quantile(0.5)])

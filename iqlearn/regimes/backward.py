@@ -83,7 +83,9 @@ def plan_stages(
                 later_rewards=later,
             )
             design = adjusted_for_sets(build, text) if adjusts_for_sets else build(text)
-            plan = replace(plan, design=design, imputations=_imputations(design, carries, groups))
+            plan = replace(
+                plan, design=design, imputations=plan_imputations(design, carries, groups)
+            )
         plans.insert(0, plan)
         if reward:
             later.append(reward.variable)
@@ -107,7 +109,7 @@ def backward_steps(
             continue
         support = sole_support([each.reward for each in plans[stage:]])
         outcome = plan.design.trial.outcome
-        response = _imputed(carried, plan.imputations, outcome.family)
+        response = with_imputed(carried, plan.imputations, outcome.family)
         # A count that is observed weighs as much as its exposure; rates carried back weigh alike.
         exposure = 1.0 if response.parts else outcome.exposure
         step = GLMStep(plan.design.sample, response, outcome.family, support, exposure)
@@ -149,7 +151,7 @@ def expected_residual(step: GLMStep, earlier: Sequence[Sample]) -> Response:
     return regression.prediction(sample.arms).times(features.covered)
 
 
-def _imputed(response: Response, imputations: Sequence[Imputation], family: Family) -> Response:
+def with_imputed(response: Response, imputations: Sequence[Imputation], family: Family) -> Response:
     """Each from their own group: leaving them out would tilt the mix of the groups."""
     for imputation in imputations:
         predicted = GLMStep(imputation.sample, response, family).prediction(imputation.sample.arms)
@@ -157,7 +159,9 @@ def _imputed(response: Response, imputations: Sequence[Imputation], family: Fami
     return response
 
 
-def _imputations(design: StageDesign, carries: Array, groups: Sequence[Group]) -> list[Imputation]:
+def plan_imputations(
+    design: StageDesign, carries: Array, groups: Sequence[Group]
+) -> list[Imputation]:
     imputations = []
     for group in groups:
         members = design.sample.used & group.rows

@@ -11,13 +11,14 @@ from iqlearn.core.groups import crossed
 from iqlearn.core.score_tests import omitted_terms
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.learner import Learner, changed, with_terms, without_data
+from iqlearn.regimes.omission import learn_unconfounded
 from iqlearn.trial.enrolment import Enrolment
 
 
 def learn_with_drift(learner: Learner[Any], learn: Callable[[Any], FittedRegime]) -> FittedRegime:
     """Every model of a mean gets the trend's terms. A first fit supplies the designs."""
     if learner.order is None:
-        return learn(learner)
+        return learn_unconfounded(learner, learn)
     with warn_later() as repeat_warnings:
         fit = learn(learner)
     enrolment = fit.trial.enrolment

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from iqlearn.common import SUGGESTIVE
 from iqlearn.core.families import GAUSSIAN
 from iqlearn.evaluation.trial_methods import FIRTH, name_regression
 from iqlearn.regimes.component import Component
@@ -33,6 +34,12 @@ def describe_pseudo_outcome(fit: FittedRegime) -> Iterator[str]:
         yield (
             "Only fitted values were carried back, which assumes that any earlier term that a "
             "later model omits has no effect."
+        )
+    if fit.omitted or fit.has_confounders:
+        yield (
+            "A later model gained the earlier terms that it omitted if its treatment had no "
+            f"declared propensity and depended on them (p < {SUGGESTIVE:g}, in a test that used no "
+            "outcome)."
         )
     if fit.trial.outcome.family != GAUSSIAN:
         yield FIRTH

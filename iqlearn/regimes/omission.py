@@ -4,25 +4,37 @@ The earlier stage sees only the later model's fitted values. An effect that this
 express stays in its residuals, so those are then carried back too. Nothing here reads an outcome.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+from typing import Any
 
 import numpy as np
 
-from iqlearn.common import CLEAR, Array, quote
+from iqlearn.common import SUGGESTIVE, Array, quote
 from iqlearn.core.association import association_test
 from iqlearn.core.groups import crossed, indicators
 from iqlearn.core.least_squares import LeastSquares
-from iqlearn.formula.terms import term_label
+from iqlearn.formula.syntax import source
+from iqlearn.formula.terms import Term, term_label
+from iqlearn.regimes.fitted import FittedRegime
+from iqlearn.regimes.learner import Learner, changed, with_terms, without_data
+from iqlearn.trial.assignment import propensities_by_treatment
 from iqlearn.trial.stage_design import StageDesign
 
 
 @dataclass(frozen=True)
 class OmittedColumns:
-    """The earlier design's columns that a later formula lacks, and the rows that have them."""
+    """The earlier design's columns that a later formula lacks.
+
+    ``spellings`` are the terms as a formula takes them, and blank for an offset. Those who have
+    them were ``treated`` at the later stage, and are its ``rows`` if it uses them.
+    """
 
     matrix: Array
     terms: list[str]
+    spellings: list[str]
+    treated: Array
     rows: Array
 
     @classmethod
@@ -31,56 +43,102 @@ class OmittedColumns:
         included = set(map(frozenset, later.column_terms))
         included |= {frozenset([offset]) for offset in later.formula.offsets}
         columns = [np.empty((len(history.skipped), 0))]
-        terms = []
-        rows = later.sample.used
+        terms, spellings = [], []
+        rows = later.sample.features.covered & (later.sample.arms >= 0)
         if history.skipped.any():
             columns.append(1.0 * history.eligible[:, None])
             terms.append(f"I({getattr(earlier[0].treatment.eligible, 'text', '')})")
+            spellings.append(terms[-1])
         for design in earlier:
             sample = design.sample
             rows = rows & ((sample.features.covered & (sample.arms >= 0)) | history.skipped)
             is_omitted = [frozenset(term) not in included for term in design.column_terms]
             if any(is_omitted):
                 columns.append(sample.as_treated()[:, is_omitted])
-                terms += np.array([*map(term_label, design.column_terms)])[is_omitted].tolist()
+                terms += map(term_label, compress(design.column_terms, is_omitted))
+                spellings += map(_spelling, compress(design.column_terms, is_omitted))
             offset = sample.features.offset
             if offset is not None and design.formula.offsets != later.formula.offsets:
                 columns.append(offset[:, None])
                 terms.append(" + ".join(each.label for each in design.formula.offsets))
-        return cls(np.hstack(columns), terms, rows)
+                spellings.append("")
+        return cls(np.hstack(columns), terms, spellings, rows, rows & later.sample.used)
+
+
+class ConfoundedAllocationError(ValueError):
+    """A later treatment depends on omitted ``terms``, which no residual can mend."""
+
+    stage: int
+    terms: list[str]
 
 
 def find_omitted_terms(later: StageDesign, earlier: StageDesign) -> list[str]:
-    """The earlier model's terms that the later one does not span, as bs(x) spans x.
+    """The earlier model's terms that the later one does not span, as bs(x) spans x."""
+    omitted = OmittedColumns.of(later, [earlier])
+    return list(dict.fromkeys(omitted.terms[each] for each in _unspanned(later, omitted)))
 
-    It is an error if the later treatment clearly depends on them.
+
+def check_allocation(later: StageDesign, earlier: StageDesign) -> None:
+    """Unless its propensity is declared, the later treatment may not depend on omitted terms."""
+    trial, omitted = later.trial, OmittedColumns.of(later, [earlier])
+    declared = propensities_by_treatment(trial, trial.options.propensity)
+    if declared.get(later.treatment.name) is not None:
+        return
+    positions = [each for each in _unspanned(later, omitted) if omitted.spellings[each]]
+    if positions and _allocation_pvalue(later, omitted, positions) < SUGGESTIVE:
+        terms = list(dict.fromkeys(omitted.terms[each] for each in positions))
+        error = ConfoundedAllocationError(
+            f"The allocation of {later.treatment.name!r} depends on terms that the "
+            f"{later.title.lower()} omits (p < {SUGGESTIVE:g}), so it needs {quote(terms)}"
+        )
+        error.stage, error.terms = later.stage, [omitted.spellings[each] for each in positions]
+        raise error
+
+
+def learn_unconfounded(learner: Learner[Any], learn: Callable[[Any], FittedRegime]) -> FittedRegime:
+    """A later model gains the omitted terms if its allocation depends on them.
+
+    Refusing would stop one randomised trial in a hundred, which the terms do no harm.
     """
-    omitted, solver = OmittedColumns.of(later, [earlier]), later.sample.solver
+    adjusted, notes = learner, []
+    while True:
+        try:
+            fit = learn(adjusted)
+            break
+        except ConfoundedAllocationError as error:
+            if (note := f"{error}. Those were added") in notes:
+                raise
+            update = with_terms(
+                adjusted, error.stage, " + ".join(["~ .", *dict.fromkeys(error.terms)])
+            )
+            adjusted, notes = changed(adjusted, learner.data, update), [*notes, note]
+    if not notes:
+        return fit
+    as_given = without_data(learner, fit.trial)
+    return replace(fit, learner=as_given, notes=[*fit.notes, *notes], has_confounders=True)
+
+
+def _spelling(term: Term) -> str:
+    return ":".join(source(each.tree) for each in term) or "1"
+
+
+def _unspanned(later: StageDesign, omitted: OmittedColumns) -> list[int]:
     if not omitted.terms:
         return []
+    solver = later.sample.solver
     adds_to_span = LeastSquares(np.hstack([solver.basis, omitted.matrix]), omitted.rows).kept
-    positions = np.flatnonzero(adds_to_span[solver.rank :]).tolist()
-    if positions and _allocation_pvalue(later, omitted, positions) < CLEAR:
-        worst = min(positions, key=lambda each: _allocation_pvalue(later, omitted, [each]))
-        raise ValueError(
-            f"The {later.title.lower()} leaves out the stage-{earlier.stage} term "
-            f"{quote([omitted.terms[worst]])}, on which the allocation of "
-            f"{later.treatment.name!r} depends (p < {CLEAR:g}). That would confound its effect, so "
-            "add the term to that model; or, for the published estimator, pass "
-            'pseudo_outcome="fitted".'
-        )
-    return list(dict.fromkeys(omitted.terms[each] for each in positions))
+    return np.flatnonzero(adds_to_span[solver.rank :]).tolist()
 
 
 def _allocation_pvalue(later: StageDesign, omitted: OmittedColumns, positions: list[int]) -> float:
     """The p-value that the treatment is unrelated to some omitted columns, given the model's."""
     from scipy.sparse.csgraph import connected_components
 
-    sample, rows = later.sample, omitted.rows
+    sample, weights = later.sample, later.trial.base_weights
+    rows = omitted.treated & (weights > 0)
     features, arms = sample.features[rows], sample.arms[rows]
     # Treatments that are never options for the same patient are never compared.
     _, menu = connected_components(features.options.T @ features.options, directed=False)
     given = np.hstack([features.main, crossed(features.contrast, menu[arms])])
-    weights = np.broadcast_to(sample.solver.weights, len(rows))[rows]
     columns, clusters = omitted.matrix[:, positions][rows], sample.treated_together(rows)
-    return association_test(indicators(arms), columns, given, weights, clusters).pvalue
+    return association_test(indicators(arms), columns, given, weights[rows], clusters).pvalue

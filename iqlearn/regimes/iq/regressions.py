@@ -1,6 +1,7 @@
 """Each of IQ-learning's regressions, fitted from the one that supplies its response."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -15,7 +16,12 @@ from iqlearn.core.responses import Response
 from iqlearn.core.sklearn_steps import Regressor, RegressorStep, seeded_clone, takes_weights
 from iqlearn.core.steps import Fits
 from iqlearn.evaluation.q_functions import Key, Q
-from iqlearn.regimes.backward import carried_residual, expected_residual
+from iqlearn.regimes.backward import (
+    carried_residual,
+    expected_residual,
+    plan_imputations,
+    with_imputed,
+)
 from iqlearn.regimes.component import Component, FitOptions
 from iqlearn.regimes.iq import roles
 from iqlearn.regimes.iq.decomposition import NoSpread, contrast, main_effect
@@ -28,7 +34,7 @@ from iqlearn.trial.feasible_terms import adjusted_for_sets
 from iqlearn.trial.outcome import reward_values, sole_support
 from iqlearn.trial.patient_order import resampling_units
 from iqlearn.trial.stage_design import StageDesign, design_regression
-from iqlearn.trial.trial import Trial
+from iqlearn.trial.trial import Group, Trial
 
 Reasons = Mapping[str, Array]
 _FOLDS = 5
@@ -150,18 +156,36 @@ def fit_ineligible(stage2: Component, formula: str) -> Component:
     group = {"eligible or unknown": stage2.design.history.skipped}
     needs = {f"{outcome.label} missing": outcome.present}
     design = _design("Model for the ineligible", stage2, formula, group, needs, is_q=True)
-    if (recorded := trial.recorded.get(2)) and trial.staying_weight(1) is None:
-        # Their dropout may depend on stage-2 covariates, which this regression cannot hold.
-        sample = design.sample
-        terms = [sample.as_treated(), crossed(recorded.covariates, sample.arms)]
-        members = recorded.rows & sample.features.covered & (sample.arms >= 0)
-        design = design.reweighted(
-            inverse_staying(terms, members, outcome.present, trial.base_weights)
-        )
     response = Response(outcome.values + reward_values(design.reward))
     support = sole_support([design.reward, outcome])
     step = GLMStep(design.sample, response, outcome.family, support, outcome.exposure)
+    if (recorded := trial.recorded.get(2)) and trial.staying_weight(1) is None:
+        everyone = _design(design.title, stage2, formula, group, {}, is_q=True)
+        design, step = _allowing_for_dropout(design, step, everyone, recorded)
     return Component(roles.INELIGIBLE, design, step, Fits(stage2.fits.weights), stage2.options)
+
+
+def _allowing_for_dropout(
+    observed: StageDesign, step: GLMStep, everyone: StageDesign, recorded: Group
+) -> tuple[StageDesign, GLMStep]:
+    """Dropout may depend on ``recorded`` stage-2 covariates, which this regression cannot hold.
+
+    So the dropouts' outcomes are predicted from those, as in Q-learning. Predictions have no noise,
+    and a target needs it: that is from the observed rows, weighted for dropout.
+    """
+    trial, sample = observed.trial, observed.sample
+    imputations = plan_imputations(everyone, sample.used, [recorded, Group(everyone.sample.used)])
+    filled = with_imputed(step.response, imputations, step.family)
+    mean = GLMStep(everyone.sample, filled, step.family, step.support)
+    if step.family != GAUSSIAN:
+        return everyone, mean
+    terms = [sample.as_treated(), crossed(recorded.covariates, sample.arms)]
+    members = recorded.rows & everyone.sample.used
+    weighted = observed.reweighted(inverse_staying(terms, members, sample.used, trial.base_weights))
+    noise = replace(step, sample=weighted.sample).residual()
+    # The noise is orthogonal to the terms, so this regression has the coefficients of ``mean``.
+    response = mean.prediction(sample.arms) + noise
+    return weighted, replace(step, sample=weighted.sample, response=response)
 
 
 def fit_eligibility(stage2: Component, formula: str) -> Component:
