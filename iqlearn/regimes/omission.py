@@ -18,7 +18,7 @@ from iqlearn.core.least_squares import LeastSquares
 from iqlearn.formula.syntax import source
 from iqlearn.formula.terms import Term, term_label
 from iqlearn.regimes.fitted import FittedRegime
-from iqlearn.regimes.learner import Learner, changed, with_terms, without_data
+from iqlearn.regimes.learner import Learner, changed, with_terms
 from iqlearn.trial.assignment import propensities_by_treatment
 from iqlearn.trial.stage_design import StageDesign
 
@@ -114,7 +114,7 @@ def learn_unconfounded(learner: Learner[Any], learn: Callable[[Any], FittedRegim
             adjusted, notes = changed(adjusted, learner.data, update), [*notes, note]
     if not notes:
         return fit
-    as_given = without_data(learner, fit.trial)
+    as_given = replace(fit.learner, formula=learner.formula)
     return replace(fit, learner=as_given, notes=[*fit.notes, *notes], has_confounders=True)
 
 
