@@ -194,29 +194,6 @@ def moderate_drift(rng, drift=-0.3):
     return {"B": of_row(fit.mean_conf_int(patient(arm="B")), 0.3)}
 
 
-def starved_arm(rng, floor=0.001, n=600, after=150):
-    """Arm A's probability falls to almost nothing. Only the received arm's is logged."""
-    late = [floor, (1 - floor) / 2, (1 - floor) / 2]
-    p = np.where(np.arange(n)[:, None] < after, 1 / 3, late)
-    arm = (rng.random((n, 1)) > p.cumsum(axis=1)[:, :2]).sum(axis=1)
-    log = pd.DataFrame({"arm": np.array(list("ABC"))[arm], "p": p[np.arange(n), arm]})
-    model = iq.AdaptiveExperiment(
-        "y ~ 1", log.assign(y=rng.normal(size=n)), treatment="arm", propensity="p"
-    )
-    fit = model.fit()
-    return {
-        "A": of_value(fit.value("A"), 0),
-        "A minus B": of_value(fit.value("A") - fit.value("B"), 0),
-    }
-
-
-def moderate_drift(rng, drift=-0.3):
-    """The outcome drifts by 0.3 SD. The target is the better arm's mean over the study."""
-    log = iq.simulate.logged_bandit((0, 0.3), batch=50, floor=0.05, drift=drift, rng=rng)
-    fit = iq.DebiasedOLS("y ~ arm", log, batch="batch").fit()
-    return {"B": of_row(fit.mean_conf_int(patient(arm="B")), 0.3)}
-
-
 DESIGNS = [
     omitted_term,
     omitted_term_binary,
@@ -231,8 +208,6 @@ DESIGNS = [
     long_dropout_model,
     responder_dropout,
     covariate_missing_by_outcome,
-    starved_arm,
-    moderate_drift,
     starved_arm,
     moderate_drift,
 ]

@@ -100,7 +100,8 @@ def learn_unconfounded(learner: Learner[Any], learn: Callable[[Any], FittedRegim
 
     Refusing would stop one randomised trial in a hundred, which the terms do no harm.
     """
-    adjusted, notes = learner, []
+    adjusted = learner
+    notes: list[str] = []
     while True:
         try:
             fit = learn(adjusted)
