@@ -175,3 +175,20 @@ def test_a_value_may_be_needed_by_only_some_patients():
     second = "y ~ A1 * x + s + A2 * ifelse(x > 0, lab, 0)"
     expected = learn_q(whole, second=second).predict(NEW)
     assert_close(learn_q(gaps, second=second, **FEW).predict(NEW), expected, 0.06)
+
+
+@pytest.mark.parametrize("design", ["feasible sets", "a propensity column"])
+def test_imputation_respects_a_design_that_no_formula_shows(design):
+    """Patients with R = 1 do better, and have other options or probabilities."""
+    rng, data = np.random.default_rng(1), lettered_trial(20_000).assign(R=np.resize([0, 1], 20_000))
+    data["y"] = 3 * data.R + data.s + data.e
+    if design == "feasible sets":
+        data["A2"] = data.A2.mask((data.A2 == "b") & (data.R == 1), "c")
+        options = {"feasible": {"A2": {"b": "R == 0", "c": "R == 1"}}}
+    else:
+        is_b = rng.random(len(data)) < 0.2 + 0.6 * data.R
+        data = data.assign(A2=np.where(is_b, "b", "a"), p=np.where(is_b == data.R, 0.8, 0.2))
+        options = {"propensity": {"A2": "p"}}
+    whole = learn_q(data, **options).stage(2)
+    fit = learn_q(data.assign(s=data.s.mask(rng.random(len(data)) < 0.3)), **options, **FEW)
+    assert ((fit.stage(2).params - whole.params).abs() < 2 * whole.bse).all()

@@ -106,10 +106,21 @@ def test_omitted_terms_on_which_the_second_treatment_depends_are_added(learn, la
         assert_close(
             fit.predict(stage=stage), by_hand.predict(stage=stage), 0.02 * lacks_some + 1e-9
         )
-    assert "allocation of 'A2' depends" in " ".join(str(fit.summary(method="wald")).split())
-    assert "gained the earlier terms" in " ".join(fit.methods().split())
+    assert "stage-2 model gained" in " ".join(str(fit.summary(method="wald")).split())
+    assert "stage-2 model gained" in " ".join(fit.methods().split())
     assert_close(fit.update().predict(), fit.predict())
     assert "A1" not in fit.update(pseudo_outcome="fitted").stage(2).params
+
+
+def test_imputed_values_do_not_decide_whether_terms_are_added():
+    """The allocation depends on x so little that a test of each imputation would go both ways."""
+    for seed in range(4):
+        data, rng = lettered_trial(400, seed), np.random.default_rng(seed)
+        data["A2"] = np.where(rng.random(400) < expit(0.3 * data.x), "b", "a")
+        whole, lacks = data.x, rng.random((2, 400)) < [[0.25], [0.1]]
+        data = data.assign(x=data.x.mask(lacks[0]), s=data.s.mask(lacks[1]))
+        redrawn = (data.assign(y=2 * whole + rng.normal(size=400)) for _ in range(3))
+        assert len({learn_q(d, second="y ~ A2 * s", **FEW).methods() for d in redrawn}) == 1
 
 
 def test_the_steps_are_adjusted_when_they_are_combined_and_a_declared_propensity_is_trusted():

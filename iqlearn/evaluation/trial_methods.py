@@ -112,8 +112,8 @@ def describe_dropout_models(trial: Trial) -> Iterator[str]:
         if formula and treatment.labels:
             yield (
                 f"Remaining observed after {trial.names(treatment.name)} had the logistic model "
-                f"{formula}, without any term that was not yet known. It was fitted within each "
-                f"group of eligibility, {_IF_FEW_EVENTS}."
+                f"{formula}, without any term that was not yet known. It was fitted "
+                f"{_by_group(trial)}{_IF_FEW_EVENTS}."
             )
 
 
@@ -123,9 +123,13 @@ def describe_default_dropout(trial: Trial, covariates: str) -> Iterator[str]:
     if not all(formulas):
         yield (
             f"The probability of remaining observed was {'otherwise ' * any(formulas)}estimated "
-            f"within each group of eligibility, by logistic regression on {covariates} with "
-            f"{_RIDGE}."
+            f"{_by_group(trial)}by logistic regression on {covariates} with {_RIDGE}."
         )
+
+
+def _by_group(trial: Trial) -> str:
+    has_groups = any(each.eligible or each.feasible for each in trial.treatments)
+    return "within each group of eligibility, " if has_groups else ""
 
 
 def describe_censoring(trial: Trial, covariates: str) -> Iterator[str]:

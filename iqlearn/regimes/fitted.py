@@ -66,9 +66,9 @@ class LearnedModel(ABC):
 class FittedRegime:
     """``learner`` holds the arguments, but no data. The notes say what the fit decided.
 
-    ``omitted`` are the earlier stages' terms that a later model leaves out; it ``has_confounders``
-    if some had to be added. A pooled fit has ``members``, and if it imputed them itself, the
-    ``incomplete`` table. An adaptive trial has its ``drift``.
+    ``omitted`` are the earlier stages' terms that a later model leaves out, and ``confounders``
+    those that a stage's model had to gain. A pooled fit has ``members``, and if it imputed them
+    itself, the ``incomplete`` table. An adaptive trial has its ``drift``.
     """
 
     method: str
@@ -83,7 +83,7 @@ class FittedRegime:
     members: Sequence["FittedRegime"] = ()
     incomplete: Table | None = None
     drift: Drift | None = None
-    has_confounders: bool = False
+    confounders: Sequence[tuple[int, str]] = ()
     # A learned regime has a choice for every patient who has its terms.
     is_unknown = False
 

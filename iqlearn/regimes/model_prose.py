@@ -8,6 +8,7 @@ from iqlearn.evaluation.trial_methods import FIRTH, name_regression
 from iqlearn.regimes.component import Component
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.reporting.methods_text import in_words
+from iqlearn.trial.assignment import propensities_by_treatment
 
 
 def name_model(component: Component) -> str:
@@ -19,6 +20,12 @@ def name_model(component: Component) -> str:
     if design.added_terms:
         text += f", where {in_words(design.added_terms)} was added to adjust for the feasible sets"
     return text
+
+
+def describe_confounders(fit: FittedRegime) -> Iterator[str]:
+    for stage in dict(fit.confounders):
+        terms = in_words([term.replace("`", "") for own, term in fit.confounders if own == stage])
+        yield f"The stage-{stage} model gained {terms}, on which its allocation depended"
 
 
 def describe_pseudo_outcome(fit: FittedRegime) -> Iterator[str]:
@@ -35,11 +42,13 @@ def describe_pseudo_outcome(fit: FittedRegime) -> Iterator[str]:
             "Only fitted values were carried back, which assumes that any earlier term that a "
             "later model omits has no effect."
         )
-    if fit.omitted or fit.has_confounders:
+    declared = propensities_by_treatment(fit.trial, fit.trial.options.propensity)
+    is_tested = any(declared.get(each.name) is None for each in fit.trial.treatments[1:])
+    if is_tested and (fit.omitted or fit.confounders):
         yield (
-            "A later model gained the earlier terms that it omitted if its treatment had no "
-            f"declared propensity and depended on them (p < {SUGGESTIVE:g}, in a test that used no "
-            "outcome)."
+            "Omitted terms were to be added to a later model if the allocation of its treatment "
+            f"depended on them (p < {SUGGESTIVE:g}, in a test that used no outcome)."
         )
+        yield from (f"{each}." for each in describe_confounders(fit))
     if fit.trial.outcome.family != GAUSSIAN:
         yield FIRTH

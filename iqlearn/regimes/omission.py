@@ -6,12 +6,12 @@ express stays in its residuals, so those are then carried back too. Nothing here
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
+from itertools import combinations, compress
 from typing import Any
 
 import numpy as np
 
-from iqlearn.common import SUGGESTIVE, Array, quote
+from iqlearn.common import SUGGESTIVE, Array
 from iqlearn.core.association import association_test
 from iqlearn.core.groups import crossed, indicators
 from iqlearn.core.least_squares import LeastSquares
@@ -65,58 +65,50 @@ class OmittedColumns:
         return cls(np.hstack(columns), terms, spellings, rows, rows & later.sample.used)
 
 
-class ConfoundedAllocationError(ValueError):
-    """A later treatment depends on omitted ``terms``, which no residual can mend."""
-
-    stage: int
-    terms: list[str]
-
-
 def find_omitted_terms(later: StageDesign, earlier: StageDesign) -> list[str]:
     """The earlier model's terms that the later one does not span, as bs(x) spans x."""
     omitted = OmittedColumns.of(later, [earlier])
     return list(dict.fromkeys(omitted.terms[each] for each in _unspanned(later, omitted)))
 
 
-def check_allocation(later: StageDesign, earlier: StageDesign) -> None:
-    """Unless its propensity is declared, the later treatment may not depend on omitted terms."""
-    trial, omitted = later.trial, OmittedColumns.of(later, [earlier])
-    declared = propensities_by_treatment(trial, trial.options.propensity)
-    if declared.get(later.treatment.name) is not None:
-        return
-    positions = [each for each in _unspanned(later, omitted) if omitted.spellings[each]]
-    if positions and _allocation_pvalue(later, omitted, positions) < SUGGESTIVE:
-        terms = list(dict.fromkeys(omitted.terms[each] for each in positions))
-        error = ConfoundedAllocationError(
-            f"The allocation of {later.treatment.name!r} depends on terms that the "
-            f"{later.title.lower()} omits (p < {SUGGESTIVE:g}), so it needs {quote(terms)}"
-        )
-        error.stage, error.terms = later.stage, [omitted.spellings[each] for each in positions]
-        raise error
-
-
 def learn_unconfounded(learner: Learner[Any], learn: Callable[[Any], FittedRegime]) -> FittedRegime:
-    """A later model gains the omitted terms if its allocation depends on them.
+    """A later model gains the terms that it omits if its allocation depends on them.
 
-    Refusing would stop one randomised trial in a hundred, which the terms do no harm.
+    No residual can mend that. Refusing would stop one randomised trial in a hundred, which the
+    terms do no harm.
     """
-    adjusted = learner
-    notes: list[str] = []
-    while True:
-        try:
-            fit = learn(adjusted)
-            break
-        except ConfoundedAllocationError as error:
-            if (note := f"{error}. Those were added") in notes:
-                raise
-            update = with_terms(
-                adjusted, error.stage, " + ".join(["~ .", *dict.fromkeys(error.terms)])
-            )
-            adjusted, notes = changed(adjusted, learner.data, update), [*notes, note]
-    if not notes:
+    fit, adjusted = learn(learner), learner
+    added: list[tuple[int, str]] = []
+    while found := [each for each in find_confounders(fit) if each not in added]:
+        for stage, term in found:
+            adjusted = changed(adjusted, learner.data, with_terms(adjusted, stage, f"~ . + {term}"))
+        fit, added = learn(adjusted), added + found
+    if not added:
         return fit
-    as_given = replace(fit.learner, formula=learner.formula)
-    return replace(fit, learner=as_given, notes=[*fit.notes, *notes], has_confounders=True)
+    return replace(fit, learner=replace(fit.learner, formula=learner.formula), confounders=added)
+
+
+def find_confounders(fit: FittedRegime) -> list[tuple[int, str]]:
+    """Each omitted term, with its later stage, if that treatment depends on the omitted terms.
+
+    A declared propensity takes the test's place.
+    """
+    designs = [stage.first_component.design for stage in fit.stages if stage.components]
+    declared, found = propensities_by_treatment(fit.trial, fit.trial.options.propensity), []
+    for earlier, later in combinations(designs if fit.omitted else (), 2):
+        omitted = OmittedColumns.of(later, [earlier])
+        if fit.incomplete:
+            # Imputed values were drawn from the outcomes.
+            names = {*earlier.formula.columns, *later.formula.columns}
+            is_observed = np.all([fit.incomplete.series(name).notna() for name in names], axis=0)
+            omitted = replace(omitted, treated=omitted.treated & is_observed)
+        positions = [each for each in _unspanned(later, omitted) if omitted.spellings[each]]
+        is_tested = (
+            positions and omitted.treated.any() and declared.get(later.treatment.name) is None
+        )
+        if is_tested and _allocation_pvalue(later, omitted, positions) < SUGGESTIVE:
+            found += [(later.stage, omitted.spellings[each]) for each in positions]
+    return list(dict.fromkeys(found))
 
 
 def _spelling(term: Term) -> str:

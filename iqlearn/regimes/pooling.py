@@ -222,6 +222,8 @@ def _difference(one: FittedRegime, other: FittedRegime) -> str | None:
         return "its method or aim"
     if not one.trial.has_patients_of(other.trial):
         return "its patients"
+    if set(one.confounders) != set(other.confounders):
+        return "the omitted terms that a later model gained (write them in its formula)"
     if [each.labels for each in one.trial.treatments] != [
         each.labels for each in other.trial.treatments
     ] or terms(one) != terms(other):

@@ -22,7 +22,7 @@ from iqlearn.regimes.last_stage import view_of_stage
 from iqlearn.regimes.learner import Learner, without_data
 from iqlearn.regimes.model_prose import describe_pseudo_outcome, name_model
 from iqlearn.regimes.nonregular import Nonregularity
-from iqlearn.regimes.omission import check_allocation, find_omitted_terms
+from iqlearn.regimes.omission import find_omitted_terms
 from iqlearn.regimes.pooling import impute_and_pool
 from iqlearn.regimes.regime_results import RegimeResults
 from iqlearn.regimes.regression_results import RegressionResults
@@ -175,9 +175,7 @@ def learn_backwards(learner: Learner[Any], trial: Trial, formulas: Sequence[str]
     is_guarded = learner.pseudo_outcome != "fitted" and not is_robust
     plans = plan_stages(trial, formulas, rewards, weights, adjusts_for_sets=is_guarded)
     designs = [plan.design for plan in plans if plan.design]
-    pairs = list(itertools.combinations(designs, 2)) if is_guarded else []
-    for earlier, later in pairs:
-        check_allocation(later, earlier)
+    pairs = itertools.combinations(designs, 2) if is_guarded else ()
     omitted = [term for earlier, later in pairs for term in find_omitted_terms(later, earlier)]
     regret = is_robust or learner.pseudo_outcome == "regret" or bool(omitted)
     steps, fits = backward_steps(plans, trial.direction, regret), Fits(trial.base_weights[None])

@@ -99,9 +99,10 @@ def _missing_covariates(fit: FittedRegime) -> str:
         return "No covariate was allowed to be missing."
     if learner.missing == "impute":
         return f"Any missing covariates were {imputed}."
-    can_impute = not (learner.cluster or learner.order or has_propensity_formula(learner))
-    if learner.missing == "drop" or len(fit.stages) == 1 or not can_impute:
+    if learner.missing == "drop" or len(fit.stages) == 1:
         return complete_cases
+    if learner.cluster or learner.order or has_propensity_formula(learner):
+        return "Patients who lacked a baseline covariate were left out. No later one was missing."
     return (
         f"If a covariate of a later stage was missing, all missing covariates were {imputed}. "
         "Otherwise, patients who lacked a baseline covariate were left out."
@@ -114,7 +115,9 @@ def _intervals(fit: FittedRegime) -> Iterator[str]:
         "max": "jackknife (HC3) standard errors, raised towards the pooled variance in small "
         "samples, and t quantiles on the effective number of patients",
         "nonrobust": "classical standard errors",
-    }.get(cov_type, f"robust ({cov_type}) standard errors")
+    }.get(
+        cov_type, f"{'cluster-' * bool(trial.options.cluster)}robust ({cov_type}) standard errors"
+    )
     yield f"The last stage's regression had {errors}."
     if trial.censoring or trial.dropout:
         allowance = "allowed for the fitted weights" if cov_type == "max" else _AS_KNOWN

@@ -10,6 +10,7 @@ from iqlearn.common import quote
 from iqlearn.core.families import GAUSSIAN
 from iqlearn.evaluation.setting import entered
 from iqlearn.regimes.fitted import FittedRegime
+from iqlearn.regimes.model_prose import describe_confounders
 from iqlearn.regimes.regression_tables import residual_panels
 from iqlearn.reporting import diagnostics
 from iqlearn.reporting.canvas import Figure
@@ -57,6 +58,7 @@ def describe_regime(fit: FittedRegime) -> list[str]:
         lines.append(f"Residuals are carried back, as a later model omits {terms}")
     elif fit.learner.pseudo_outcome == "regret":
         lines.append("Pseudo-outcome: regret")
+    lines += describe_confounders(fit)
     lines += [
         f"{design.title}: {quote(design.added_terms)} was added, to adjust for the feasible sets"
         for design in (component.design for component in fit.components)

@@ -10,7 +10,7 @@ import pandas as pd
 from iqlearn.common import Array, naming, quote
 from iqlearn.core.chained_equations import ChainedEquations
 from iqlearn.core.families import GAUSSIAN, POISSON, Family
-from iqlearn.core.groups import indicators, patterns
+from iqlearn.core.groups import indicators, is_constant_within, patterns
 from iqlearn.core.imputation_draws import ChainColumn
 from iqlearn.core.least_squares import basis_beyond
 from iqlearn.core.outcome_likelihood import OutcomeLikelihood, Product
@@ -20,10 +20,11 @@ from iqlearn.formula.left_side import read_left_side
 from iqlearn.formula.table import Table
 from iqlearn.formula.terms import Formula, Term, Variable, terms_alone, variables_of
 from iqlearn.formula.variable import LearnedVariable, available, complete
+from iqlearn.trial.assignment import propensities_by_treatment
 from iqlearn.trial.dropout import dropout_formulas
 from iqlearn.trial.outcome import Outcome
 from iqlearn.trial.patient_order import by_values
-from iqlearn.trial.trial import Trial
+from iqlearn.trial.trial import Trial, is_formula
 
 _MOST_LEVELS = 20
 _TAIL_STEPS = 10
@@ -175,6 +176,11 @@ def _equations(
     # Arms are numbered as they first appear, so that their labels cannot change the draws.
     arms = np.array([_renumbered(each[order]) for each in arms])
     arms = np.where(declined[:, order], 0, arms)
+    for history in trial.histories:
+        # Patients with other options differ too, whether or not a formula says so.
+        sets = None if history.feasible is None else _renumbered(patterns(history.feasible[order]))
+        if sets is not None and not is_constant_within(sets, patterns(*arms)):
+            arms = np.vstack([arms, sets])
     paths = indicators(patterns(*arms))
     by_arm = np.hstack([indicators(each)[:, 1:] - 0.5 for each in arms])
     family, response, exposure = _working_model(trial)
@@ -313,8 +319,15 @@ def _outcome_terms(outcome: Outcome, has_outcome: Array) -> Array:
 
 
 def _other_terms(trial: Trial, rewards: Sequence[Variable]) -> Array:
-    """The rewards and the sampling weight, which may say something of a gap too."""
+    """The rewards, and the weights of the analysis, which may predict a missing value too."""
     columns = [trial.base_weights]
+    declared = propensities_by_treatment(trial, trial.options.propensity)
+    for treatment, history in zip(trial.treatments, trial.histories, strict=True):
+        if isinstance(name := declared.get(treatment.name), str) and not is_formula(name):
+            column = history.table[name]
+            columns.append(
+                _standardised(column.as_numbers(), column.present & (treatment.arms >= 0))
+            )
     for reward in dict.fromkeys(rewards):
         values, present = read_left_side(trial.table, reward, trial.functions)
         columns += [trial.direction * values, 1.0 * present]

@@ -1,7 +1,6 @@
 """Interactive Q-learning: in one call, or from regressions fitted one at a time."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
@@ -22,7 +21,7 @@ from iqlearn.regimes.iq.iq_results import IQLearningResults
 from iqlearn.regimes.iq.model_options import Model, split_model, update_model
 from iqlearn.regimes.iq.stepwise import MeanResults, PerTreatment, Stage2Results, VarianceResults
 from iqlearn.regimes.learner import Learner, without_data
-from iqlearn.regimes.omission import ConfoundedAllocationError, check_allocation
+from iqlearn.regimes.omission import find_confounders
 from iqlearn.regimes.pooling import impute_and_pool
 from iqlearn.regimes.q_learning import learn_backwards
 from iqlearn.regimes.regression_results import RegressionResults, component_of
@@ -257,8 +256,6 @@ def _fit_regressions(learner: IQLearning, trial: Trial) -> Regressions:
     stage2 = regressions.fit_outcome(trial, learner.formula, _fit_options(learner))
     contrast_mean = split_model(learner.contrast_mean, terms)
     main = regressions.fit_main(stage2, learner.main)
-    if main.omitted:
-        check_allocation(stage2.design, main.design)
     means = regressions.fit_contrast_means(stage2, contrast_mean)
     variances = [regressions.fit_variance(mean, learner.contrast_variance) for mean in means]
     parts = Regressions(main, variances)
@@ -377,11 +374,10 @@ def combine(
         eligibility=_in_role(eligibility, roles.ELIGIBILITY.role) if eligibility else None,
     ).completed()
     learner, trial = _as_learner(parts, density, target, noise), parts.main.design.trial
-    with suppress(ConfoundedAllocationError):
-        if parts.main.omitted:
-            check_allocation(parts.stage2.design, parts.main.design)
-        if not needs_imputation(parts.main.design):
-            return IQLearningResults(assemble(learner, parts, density, target, noise))
+    if not needs_imputation(parts.main.design):
+        fit = assemble(learner, parts, density, target, noise)
+        if not find_confounders(fit):
+            return IQLearningResults(fit)
     return replace(learner, data=trial.table.frame).fit()
 
 
