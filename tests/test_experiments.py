@@ -140,8 +140,8 @@ def test_a_few_missing_outcomes_are_still_modelled_by_the_covariates():
     log = LOG.assign(x=np.resize([0, 1], 300))
     log["y"] = (10.0 * log.x).mask(log.index.isin([101, 151, 201]))
     table = experiment(log, "y ~ x", **NOT_CONTEXTUAL).arms().table
-    # The complete rows have the mean 4.95.
-    assert_close(table.estimate, [5, 5, 5], 0.01)
+    # The complete rows have the mean 4.95. With three missing, the penalty leaves a third of that.
+    assert_close(table.estimate, [5, 5, 5], 0.05 / 3)
 
 
 def test_smaller_may_be_better():

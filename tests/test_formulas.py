@@ -181,11 +181,12 @@ def test_columns_and_names_are_those_of_patsy(data):
 
 def test_ifelse_needs_only_the_branch_taken(data):
     dose = data.score.where((data.k == 1) & (data.index > 0))
-    fit = fit_q(data.assign(dose=dose), "y ~ A2 * ifelse(k == 1 & age > 0, dose, 0)")
-    expected = fit_q(data.assign(z=dose.where(data.k == 1, 0)), "y ~ A2 * z")
+    formula = "y ~ A2 * ifelse(k == 1 & age > 0, dose, 0)"
+    fit = fit_q(data.assign(dose=dose), formula, missing="drop")
+    expected = fit_q(data.assign(z=dose.where(data.k == 1, 0)), "y ~ A2 * z", missing="drop")
     assert fit.stage(2).nobs == len(data) - 1
     assert_close(fit.predict(data.assign(dose=dose), stage=2), expected.predict(stage=2))
-    assert fit.stage(1).nobs == len(data)
+    assert fit.update(missing="auto", imputations=2).stage(1).nobs == len(data)
 
 
 def test_a_spline_goes_on_as_a_straight_line(data):
@@ -282,7 +283,9 @@ def test_an_offset_is_part_of_every_q_value_and_value(data, fit, pseudo_outcome)
         limits = [e.effect_conf_int(data[:3], stage=stage, method="wald") for e in (moved, plain)]
         assert_close(*limits)
     for method in ("aipw", "plugin"):
-        values = [each.value((1, -1), method=method).estimate for each in (moved, plain)]
+        # The default weights would be fitted on the offset too.
+        given = {"method": method, "propensity": 0.5, "dropout_model": "~ 1"}
+        values = [each.value((1, -1), **given).estimate for each in (moved, plain)]
         assert_close(values[0], values[1] + data.base.mean())
 
 

@@ -116,7 +116,7 @@ def test_imputed_values_do_not_decide_whether_terms_are_added():
     """The allocation depends on x so little that a test of each imputation would go both ways."""
     for seed in range(4):
         data, rng = lettered_trial(400, seed), np.random.default_rng(seed)
-        data["A2"] = np.where(rng.random(400) < expit(0.3 * data.x), "b", "a")
+        data["A2"] = np.where(rng.random(400) < expit(0.4 * data.x), "b", "a")
         whole, lacks = data.x, rng.random((2, 400)) < [[0.25], [0.1]]
         data = data.assign(x=data.x.mask(lacks[0]), s=data.s.mask(lacks[1]))
         redrawn = (data.assign(y=2 * whole + rng.normal(size=400)) for _ in range(3))

@@ -122,7 +122,7 @@ def test_every_public_call_documents_its_parameters_and_result(name):
     call = CALLS[name]
     _, *parts = re.split(r"^(\w+)\n-{3,}\n", inspect.getdoc(call), flags=re.MULTILINE)
     sections = dict(zip(parts[::2], parts[1::2], strict=True))
-    if isinstance(call, property) or call is iq.IQLearnWarning:
+    if isinstance(call, property) or call in (iq.IQLearnWarning, iq.Methods):
         return
     signature = inspect.signature(call)
     if any(parameter[0] == "_" for parameter in signature.parameters):

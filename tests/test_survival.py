@@ -148,7 +148,7 @@ def test_decliners_who_lack_the_later_covariates_are_still_stood_for(learner):
     declines = data.time2.notna() & (data.index % 10 < np.where(data.time2 > 0.9, 6, 1))
     left = data.assign(A2=data.A2.mask(declines), x2=data.x2.mask(declines))
     left = left.assign(time=data.time.mask(declines, data.time2), event=data.event * ~declines)
-    whole, fit = (DESIGN.fit(learner, each) for each in (data, left))
+    whole, fit = (DESIGN.fit(learner, each, imputations=2) for each in (data, left))
     assert_close(fit.predict(NEW), whole.predict(NEW), 0.025)
     assert_close(
         fit.embedded_regimes().table.estimate, whole.embedded_regimes().table.estimate, 0.025

@@ -1,5 +1,8 @@
 """Rows that fall into groups: strata, arms and clusters."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 from scipy import sparse
@@ -14,6 +17,18 @@ def patterns(*columns: Array) -> Array:
         codes, levels = pd.factorize(column, sort=True)
         numbers = pd.factorize(numbers * len(levels) + codes, sort=True)[0]
     return numbers
+
+
+def distinct_patients(values: Sequence[Array]) -> tuple[Array, Array]:
+    """Of (..., k) arrays: one patient for each set of values, and each patient's place among those.
+
+    With discrete covariates most patients repeat another, so a costly average is found once.
+    """
+    stacked = np.vstack([each.reshape(math.prod(each.shape[:-1]), -1) for each in values])
+    if stacked.shape[1] <= len(stacked):
+        return np.arange(stacked.shape[1]), np.arange(stacked.shape[1])
+    _, first, place = np.unique(stacked, axis=1, return_index=True, return_inverse=True)
+    return first, place.ravel()
 
 
 def is_constant_within(values: Array, groups: Array) -> bool:

@@ -119,9 +119,11 @@ class LogitStep(ProbabilityStep):
         return np.asarray(self.terms @ self.solver.to_coef)
 
     def fit(self, fits: Fits) -> Fit:
-        """Newton's method, from equal probabilities."""
+        """Newton's method, from equal probabilities; for a stack, from the fit to its mean."""
         weights, basis = self.weights(fits), self.solver.basis
         coef = np.zeros((len(weights), len(self.is_category) - 1, self.solver.rank))
+        if len(weights) > 1:
+            coef += self.fit(Fits(fits.weights.mean(axis=0, keepdims=True))).coef
         active = np.arange(len(weights))
         for _ in range(100):
             log_odds, own_weights = _linear(coef[active], basis), weights[active]
@@ -226,7 +228,8 @@ def _linear(coef: Array, design: Array) -> Array:
 def _softmax(log_odds: Array) -> Array:
     odds = np.ones((len(log_odds), log_odds.shape[1] + 1, log_odds.shape[2]))
     np.exp(np.minimum(log_odds, 300), out=odds[:, 1:])
-    return np.asarray(odds / odds.sum(axis=1, keepdims=True))
+    odds /= odds.sum(axis=1, keepdims=True)
+    return odds
 
 
 def _information(gram: Callable[[Array], Array], probabilities: Array, weights: Array) -> Array:

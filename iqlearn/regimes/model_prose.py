@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from iqlearn.common import SUGGESTIVE
+from iqlearn.common import CLEAR
 from iqlearn.core.families import GAUSSIAN
 from iqlearn.evaluation.trial_methods import FIRTH, name_regression
 from iqlearn.regimes.component import Component
@@ -47,7 +47,7 @@ def describe_pseudo_outcome(fit: FittedRegime) -> Iterator[str]:
     if is_tested and (fit.omitted or fit.confounders):
         yield (
             "Omitted terms were to be added to a later model if the allocation of its treatment "
-            f"depended on them (p < {SUGGESTIVE:g}, in a test that used no outcome)."
+            f"depended on them (p < {CLEAR:g}, in a test that used no outcome)."
         )
         yield from (f"{each}." for each in describe_confounders(fit))
     if fit.trial.outcome.family != GAUSSIAN:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from iqlearn.common import SUGGESTIVE, Array
+from iqlearn.common import CLEAR, Array
 from iqlearn.core.association import association_test
 from iqlearn.core.groups import crossed, indicators
 from iqlearn.core.least_squares import LeastSquares
@@ -74,7 +74,7 @@ def find_omitted_terms(later: StageDesign, earlier: StageDesign) -> list[str]:
 def learn_unconfounded(learner: Learner[Any], learn: Callable[[Any], FittedRegime]) -> FittedRegime:
     """A later model gains the terms that it omits if its allocation depends on them.
 
-    No residual can mend that. Refusing would stop one randomised trial in a hundred, which the
+    No residual can mend that. Refusing would stop one randomised trial in a thousand, which the
     terms do no harm.
     """
     fit, adjusted = learn(learner), learner
@@ -106,7 +106,7 @@ def find_confounders(fit: FittedRegime) -> list[tuple[int, str]]:
         is_tested = (
             positions and omitted.treated.any() and declared.get(later.treatment.name) is None
         )
-        if is_tested and _allocation_pvalue(later, omitted, positions) < SUGGESTIVE:
+        if is_tested and _allocation_pvalue(later, omitted, positions) < CLEAR:
             found += [(later.stage, omitted.spellings[each]) for each in positions]
     return list(dict.fromkeys(found))
 

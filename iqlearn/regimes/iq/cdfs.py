@@ -17,6 +17,7 @@ from typing import Protocol
 import numpy as np
 
 from iqlearn.common import Array
+from iqlearn.core.groups import distinct_patients
 from iqlearn.core.regression_steps import Predictor
 from iqlearn.evaluation.q_functions import Key, Terms
 from iqlearn.regimes.iq.densities import Points
@@ -94,6 +95,8 @@ class PairedCdf:
 
     def cdf(self, terms: Terms, y: Array, aim: Array | None) -> Array:
         modelled = {key: quantity.predict(terms) for key, quantity in self.quantities.items()}
+        distinct, place = distinct_patients([each for pair in modelled.values() for each in pair])
+        modelled = {key: (m[..., distinct], sd[..., distinct]) for key, (m, sd) in modelled.items()}
         totals = np.zeros_like(modelled[MAIN][0])
         masses = np.zeros((*totals.shape[:2], 1))
         for path, points in zip(self.paths, self.residuals, strict=True):
@@ -106,7 +109,7 @@ class PairedCdf:
                     draws[key] = mean[some][..., None] + scale[some][..., None] * e[:, None]
                 below = self._given(path, draws, y, aim)
                 totals[some] += (below @ points.weights[..., None])[..., 0]
-        return np.asarray(totals / np.maximum(masses, 1e-300))
+        return np.asarray(totals / np.maximum(masses, 1e-300))[..., place]
 
     def _given(self, path: Path, draws: Mapping[Key, Array], y: Array, aim: Array | None) -> Array:
         """(B, patients, residuals): Fₐ((y − m − Δₐ)/σₐ) for the chosen a, at each of the draws."""

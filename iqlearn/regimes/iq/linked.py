@@ -14,6 +14,7 @@ import numpy as np
 
 from iqlearn.common import Array
 from iqlearn.core.families import Family
+from iqlearn.core.groups import distinct_patients
 from iqlearn.core.regression_steps import Predictor, RegressionStep
 from iqlearn.core.steps import Fits
 from iqlearn.evaluation.q_functions import Key, QFunction, Terms
@@ -48,9 +49,9 @@ class LinkedPredictor:
         values = np.zeros_like(main[0])
         for first, points in self.points.items():
             modelled = [main, *(contrasts[arm] for arm in self.arms[first])]
-            values[first] = self._average(
-                [(mean[first], sd[first]) for mean, sd in modelled], points
-            )
+            distinct, place = distinct_patients([each[first] for pair in modelled for each in pair])
+            own = [(mean[first][:, distinct], sd[first][:, distinct]) for mean, sd in modelled]
+            values[first] = self._average(own, points)[:, place]
         if self.addition is not None:
             values += self.addition.predict(replace(terms[MAIN], offset=None))
             values = np.clip(values, 0, self.family.mean(np.array(np.inf)))
