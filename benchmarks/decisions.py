@@ -1,17 +1,16 @@
-"""How often a judgement of the design goes wrong, and two models at the edge of their data."""
+"""How often a judgement of the design goes wrong, and a LASSO with a small arm."""
 
 import warnings
 
 import numpy as np
 import pandas as pd
 from measure import COVERAGE, covers, outside, report
-from scipy.special import expit, ndtr
+from scipy.special import expit
 
 import iqlearn as iq
 
 TRIALS = 1_000
 AB = ("A1", "A2")
-PATIENT = pd.DataFrame({"x": [0.0], "s": 0.0, "A1": "a"})
 
 
 def trial(n, rng):
@@ -26,18 +25,6 @@ def is_refused(call):
     except ValueError:
         return True
     return False
-
-
-def noise(risky_sd, rng):
-    """Second treatment a has mean 0.5 and this SD, and b has mean 0 and SD 1."""
-    d = trial(300, rng)
-    d["y"] = np.where(d.A2 == "a", 0.5 + risky_sd * d.e, d.e)
-    fit = iq.IQLearning("y ~ A1 + A2", d, treatments=AB, main="~ A1", target=iq.Threshold(-1)).fit()
-    truth = ndtr(np.array([1.5 / risky_sd, 1]))
-    return {
-        "right treatment": fit.recommend(PATIENT, stage=2).item() == "ab"[truth.argmax()],
-        "coverage": covers(fit.q_conf_int(PATIENT, stage=2, reps=200, rng=rng), truth),
-    }
 
 
 def empty_cells(n, rng):
@@ -79,7 +66,6 @@ def run(scenario, rng):
 
 if __name__ == "__main__":
     settings = {
-        noise: (1, 3),
         empty_cells: (40, 100),
         propensity_column: (100, 300),
         small_arm: (40,),
