@@ -16,8 +16,8 @@ VERSION = "0.2.0"
 Array = NDArray[Any]
 Seed = int | np.random.Generator | None
 
-# The p-values below which a test warns or refuses input. The more a wrong verdict would cost, the
-# more evidence it takes. No test of the outcomes chooses a model.
+# The p-values below which a test warns, refuses input or judges the design. The more a wrong
+# verdict would cost, the more evidence it takes. No test of the outcomes chooses a model.
 SUGGESTIVE = 0.01
 CLEAR = 0.001
 OVERWHELMING = 0.0001

@@ -8,7 +8,7 @@ from iqlearn.evaluation.trial_methods import FIRTH, name_regression
 from iqlearn.regimes.component import Component
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.reporting.methods_text import in_words
-from iqlearn.trial.assignment import propensities_by_treatment
+from iqlearn.trial.assignment import has_declared_propensity
 
 
 def name_model(component: Component) -> str:
@@ -42,8 +42,8 @@ def describe_pseudo_outcome(fit: FittedRegime) -> Iterator[str]:
             "Only fitted values were carried back, which assumes that any earlier term that a "
             "later model omits has no effect."
         )
-    declared = propensities_by_treatment(fit.trial, fit.trial.options.propensity)
-    is_tested = any(declared.get(each.name) is None for each in fit.trial.treatments[1:])
+    later_stages = range(2, len(fit.stages) + 1)
+    is_tested = not all(has_declared_propensity(fit.trial, stage) for stage in later_stages)
     if is_tested and (fit.omitted or fit.confounders):
         yield (
             "Omitted terms were to be added to a later model if the allocation of its treatment "

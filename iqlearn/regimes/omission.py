@@ -19,7 +19,7 @@ from iqlearn.formula.syntax import source
 from iqlearn.formula.terms import Term, term_label
 from iqlearn.regimes.fitted import FittedRegime
 from iqlearn.regimes.learner import Learner, changed, with_terms
-from iqlearn.trial.assignment import propensities_by_treatment
+from iqlearn.trial.assignment import has_declared_propensity
 from iqlearn.trial.stage_design import StageDesign
 
 
@@ -94,8 +94,10 @@ def find_confounders(fit: FittedRegime) -> list[tuple[int, str]]:
     A declared propensity takes the test's place.
     """
     designs = [stage.first_component.design for stage in fit.stages if stage.components]
-    declared, found = propensities_by_treatment(fit.trial, fit.trial.options.propensity), []
+    found = []
     for earlier, later in combinations(designs if fit.omitted else (), 2):
+        if has_declared_propensity(fit.trial, later.stage):
+            continue
         omitted = OmittedColumns.of(later, [earlier])
         if fit.incomplete:
             # Imputed values were drawn from the outcomes.
@@ -103,10 +105,8 @@ def find_confounders(fit: FittedRegime) -> list[tuple[int, str]]:
             is_observed = np.all([fit.incomplete.series(name).notna() for name in names], axis=0)
             omitted = replace(omitted, treated=omitted.treated & is_observed)
         positions = [each for each in _unspanned(later, omitted) if omitted.spellings[each]]
-        is_tested = (
-            positions and omitted.treated.any() and declared.get(later.treatment.name) is None
-        )
-        if is_tested and _allocation_pvalue(later, omitted, positions) < CLEAR:
+        is_testable = positions and omitted.treated.any()
+        if is_testable and _allocation_pvalue(later, omitted, positions) < CLEAR:
             found += [(later.stage, omitted.spellings[each]) for each in positions]
     return list(dict.fromkeys(found))
 

@@ -248,7 +248,7 @@ def impute_and_pool(
     """``formulas`` are each stage's, and ``learn`` fits a learner to complete data."""
     imputer = imputer_for(trial, formulas, is_doubly_robust=has_propensity_formula(learner))
     plain = with_complete_data(learner)
-    if not imputer.gaps:
+    if not imputer.missing_counts:
         fit = learn(plain)
     else:
         frames = imputer.frames(learner.imputations, np.random.default_rng(learner.rng))

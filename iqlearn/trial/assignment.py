@@ -72,6 +72,11 @@ def propensities_by_treatment(trial: Trial, given: Any) -> dict[str, Any]:
     return trial.by_treatment("propensity", given)
 
 
+def has_declared_propensity(trial: Trial, stage: int) -> bool:
+    declared = propensities_by_treatment(trial, trial.options.propensity)
+    return declared.get(trial.treatment(stage).name) is not None
+
+
 def describe_propensities(trial: Trial, assignments: Sequence[Assignment]) -> str:
     pairs = zip(trial.treatments, assignments, strict=True)
     sources = {treatment.name: each.source for treatment, each in pairs if treatment.labels}

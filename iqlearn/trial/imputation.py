@@ -71,12 +71,12 @@ class Imputer:
         self._equations = _equations(trial, columns, curved, self._order)
 
     @property
-    def gaps(self) -> dict[Hashable, int]:
+    def missing_counts(self) -> dict[Hashable, int]:
         """The number of cells to fill in each column that has any."""
         return {name: size for name, size in zip(self._names, self._sizes, strict=True) if size}
 
     def describe(self) -> str:
-        filled = ", ".join(f"{name} ({size:,})" for name, size in self.gaps.items())
+        filled = ", ".join(f"{name} ({size:,})" for name, size in self.missing_counts.items())
         return f"Missing values imputed: {filled}" if filled else "No covariate can be imputed"
 
     def frames(self, number: int, rng: np.random.Generator) -> Iterator[pd.DataFrame]:

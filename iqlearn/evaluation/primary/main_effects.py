@@ -21,7 +21,7 @@ from iqlearn.formula.encoder import term_columns
 from iqlearn.formula.terms import Formula
 from iqlearn.formula.variable import complete
 from iqlearn.reporting.summary import PVALUE
-from iqlearn.trial.assignment import propensities_by_treatment
+from iqlearn.trial.assignment import has_declared_propensity
 from iqlearn.trial.eligibility import compared_arms
 from iqlearn.trial.future import follows_treatment
 
@@ -83,8 +83,7 @@ def _effect(
         raise NotEstimableError(f"nobody who had {quote(lacking)} has an outcome.")
     strata = patterns(*evaluation.received[: stage - 1], options)
     # The regression has the terms of the default propensity model, so it needs no weights for that.
-    declared = propensities_by_treatment(fit.trial, fit.trial.options.propensity)
-    is_declared = declared.get(fit.trial.treatment(stage).name) is not None
+    is_declared = has_declared_propensity(fit.trial, stage)
     inverse = np.where(
         population, fit.evaluation.inverse_propensities(stage) if is_declared else 1, np.nan
     )

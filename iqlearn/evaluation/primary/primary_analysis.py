@@ -118,7 +118,7 @@ class PrimaryAnalysis(TrialOptions):
             formulas = [[terms_alone(formula.text)], *[[]] * (len(trial.treatments) - 1)]
             imputer = imputer_for(trial, formulas)
             notes = [imputer.describe()]
-            if imputer.gaps:
+            if imputer.missing_counts:
                 frames = imputer.frames(self.imputations, np.random.default_rng(self.rng))
                 rounds = steps_of(range(self.imputations), "Imputing")
                 fits = [self._fit(*self._read(next(frames), self.formula)) for _ in rounds]

@@ -48,7 +48,7 @@ def imputed_stage2(stage1: Component) -> list[Component]:
     stage2, options = stage1.chain[0], stage1.options
     trial, formula = stage2.trial, stage2.formula.text
     imputer = imputer_for(trial, [[stage1.design.formula.text], [formula]])
-    if not imputer.gaps:
+    if not imputer.missing_counts:
         return []
     frames = imputer.frames(trial.options.imputations, np.random.default_rng(options.seed))
     formulas, complete = ["~ 1", formula], with_complete_data(trial.options)
